@@ -1,0 +1,91 @@
+"""Whole-or-absent writes, and listing folders as a person would."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common.errors import UserError, reason
+
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+
+
+def staging_path(path: Path) -> Path:
+    """Where `path` is written before it is published. The suffix stays, as writers read it."""
+    return path.with_name(f".partial-{path.name}")
+
+
+def publish(staged: Path, path: Path) -> None:
+    """Flush a staged file or folder to the disk, then give it its name in one step."""
+    for written in [*staged.rglob("*"), staged]:
+        _flush(written)
+    staged.replace(path)
+    _flush(path.parent)
+
+
+def discard(path: Path) -> None:
+    """Delete a file or folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """Yield a path at which to write a file or folder; it becomes `path` only on success."""
+    staged = staging_path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        discard(staged)  # left by a process that was killed
+        try:
+            yield staged
+            publish(staged, path)
+        finally:
+            discard(staged)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {reason(error)}.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write or replace a UTF-8 file, whole or not at all."""
+    with whole_or_absent(path) as staged:
+        staged.write_text(text, encoding="utf-8")
+
+
+def require_unused(path: Path, option: str) -> None:
+    """Refuse to write where there is anything but an empty folder."""
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise UserError(f"{option} {path} already exists. Choose another name, or move it away.")
+
+
+def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
+    """A sort key under which `2.png` comes before `10.png`, in every part of a path."""
+
+    def words(part: str) -> list[str | int]:
+        pieces = re.split(r"(\d+)", part.casefold())
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+    return [(words(part), part) for part in Path(path).parts]
+
+
+def list_folder(folder: Path) -> list[Path]:
+    """A folder's entries in natural order, without hidden and system files."""
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise UserError(f"cannot list {folder}: {reason(error)}.") from error
+    visible = (n for n in names if not n.startswith(".") and n.lower() not in _SYSTEM_NAMES)
+    return [folder / name for name in sorted(visible, key=natural_key)]
+
+
+def _flush(path: Path) -> None:
+    if os.name == "nt":  # Windows flushes neither folders nor files opened for reading
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

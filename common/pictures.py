@@ -1,0 +1,100 @@
+"""Titled panels, GIFs and plots."""
+
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+Picture = list[Image.Image]
+"""The frames of an animation, or one frame for a still."""
+
+CONTEXT_COLOUR = (40, 170, 70)
+_GAP = 6
+_LINE = 22
+_SMALLEST_TILE = 128
+
+
+def to_pixels(images: Tensor) -> np.ndarray:
+    """Floats in 0..1, (..., channels, height, width), as uint8 with the channels last."""
+    return (images.detach() * 255).round().clamp(0, 255).byte().movedim(-3, -1).cpu().numpy()
+
+
+def to_image(pixels: np.ndarray) -> Image.Image:
+    """A grey or RGB picture from uint8 of shape (height, width, channels)."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def panel(
+    columns: Mapping[str, Tensor], caption: str = "", border: tuple[int, int, int] | None = None
+) -> Image.Image:
+    """A grid with a title over each column. A column is (rows, channels, height, width)."""
+    rows, _, height, width = next(iter(columns.values())).shape
+    zoom = -(-_SMALLEST_TILE // width)
+    height, width = height * zoom, width * zoom
+    bottom = _LINE + rows * (height + _GAP)
+    size = (_GAP + len(columns) * (width + _GAP), bottom + (_LINE if caption else 0))
+    canvas = Image.new("RGB", size, "white")
+    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(14)
+    for column, (title, images) in enumerate(columns.items()):
+        x = _GAP + column * (width + _GAP)
+        draw.text((x + width // 2, _LINE // 2), title, fill="black", font=font, anchor="mm")
+        for row, pixels in enumerate(to_pixels(images)):
+            y = _LINE + row * (height + _GAP)
+            if border:
+                draw.rectangle((x - 2, y - 2, x + width + 1, y + height + 1), fill=border)
+            canvas.paste(to_image(pixels).resize((width, height), Image.Resampling.NEAREST), (x, y))
+    draw.text((_GAP, bottom), caption, fill=border or "black", font=font)
+    return canvas
+
+
+def continuation(context: Tensor, futures: Mapping[str, Tensor]) -> Picture:
+    """Plays the context, framed in green, then each column's future.
+
+    Clips are (rows, time, channels, height, width). A column that ends early goes blank.
+    """
+    given, horizon = context.shape[1], max(future.shape[1] for future in futures.values())
+    frames = [
+        panel(dict.fromkeys(futures, context[:, t]), f"context {t + 1}/{given}", CONTEXT_COLOUR)
+        for t in range(given)
+    ]
+    blank = torch.ones_like(context[:, 0])
+    for t in range(horizon):
+        columns = {k: clips[:, t] if t < clips.shape[1] else blank for k, clips in futures.items()}
+        frames.append(panel(columns, f"predicted {t + 1}/{horizon}"))
+    return frames
+
+
+def line_plot(
+    x: Sequence[int], lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
+) -> Picture:
+    """Named curves over whole numbers."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(5.5, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for label, y in lines.items():
+        axes.plot(x, y, marker="o", markersize=4, label=label)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    buffer = BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return [Image.open(buffer).convert("RGB")]
+
+
+def encode(picture: Picture, fps: float = 4.0) -> tuple[bytes, str]:
+    """A picture's file and its suffix: a looping GIF for an animation, a PNG for a still."""
+    buffer = BytesIO()
+    if len(picture) == 1:
+        picture[0].save(buffer, "PNG")
+        return buffer.getvalue(), ".png"
+    duration = max(20, round(1000 / fps))  # browsers slow down anything shorter
+    picture[0].save(
+        buffer, "GIF", save_all=True, append_images=picture[1:], duration=duration, loop=0
+    )
+    return buffer.getvalue(), ".gif"

@@ -1,0 +1,44 @@
+"""Random draws that depend on a key alone: never on the rank, the worker or a global generator."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Key = tuple[int | str, ...]
+
+NoiseSource = Callable[[tuple[int, ...]], Tensor]
+"""Gives standard normal draws of a shape whose first axis is the batch."""
+
+
+def keyed_seed(*key: int | str) -> int:
+    """63 bits that depend on every part of the key, and are the same on every machine."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def keyed_rng(*key: int | str) -> np.random.Generator:
+    """A NumPy generator of its own for this key."""
+    return np.random.default_rng(keyed_seed(*key))
+
+
+class Noise:
+    """A `NoiseSource` with one stream a sample, drawn on the device.
+
+    A sample gets the same numbers whichever batch or process it lands in.
+    """
+
+    def __init__(self, keys: Iterable[Key], device: torch.device) -> None:
+        self._device = device
+        self._streams = [torch.Generator(device).manual_seed(keyed_seed(*key)) for key in keys]
+
+    @torch.compiler.disable
+    def __call__(self, shape: tuple[int, ...]) -> Tensor:
+        """The next draws. With k times as many rows as samples, each sample gets k in a run."""
+        noise = torch.empty(shape, device=self._device)
+        shares = noise.unflatten(0, (len(self._streams), -1))
+        for share, stream in zip(shares, self._streams, strict=True):
+            share.normal_(generator=stream)
+        return noise

@@ -1,0 +1,98 @@
+"""A step's batch: the same samples and noise for any process count, worker count or start."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from common.batch import Batch, Samples
+from common.randomness import Key, Noise, keyed_rng
+from training.options import Options
+from training.order import sample_at
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimiser step: where it stands in the run, and this process's share of its batch."""
+
+    number: int
+    """Counted from 1."""
+    total: int
+    per_epoch: float
+    seed: int
+    micro_batches: list[Batch]
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """For a choice that holds for the whole batch: every process draws the same."""
+        return keyed_rng("step", self.seed, self.number, purpose)
+
+
+class HostBatch(NamedTuple):
+    """Samples that have been read, but are not yet on the device."""
+
+    data: Any
+    keys: list[Key]
+    indices: list[int]
+
+    def to_device(self, device: torch.device) -> Batch:
+        """Move the samples, and give each its stream of noise."""
+        data = send_to_device(self.data, device, non_blocking=device.type == "cuda")
+        return Batch(data, Noise((("noise", *key) for key in self.keys), device), self.indices)
+
+
+def read_batch(samples: Samples, indices: Sequence[int], keys: list[Key]) -> HostBatch:
+    """Read samples, each with the random draws of its key.
+
+    A data set whose samples differ in size brings a `collate` method.
+    """
+    rows = [samples.sample(i, keyed_rng("sample", *k)) for i, k in zip(indices, keys, strict=True)]
+    return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
+
+
+@dataclass
+class _Shares(Dataset[list[HostBatch]]):
+    """For a step number, the micro-batches of one process."""
+
+    samples: Samples
+    seed: int
+    batch_size: int
+    places: list[list[int]]  # in the global batch, by micro-batch
+
+    def __getitem__(self, step: int) -> list[HostBatch]:
+        size, together = len(self.samples), getattr(self.samples, "together", 1)
+        first = (step - 1) * self.batch_size
+        return [
+            read_batch(
+                self.samples,
+                [sample_at(first + place, size, self.seed, together) for place in places],
+                [(self.seed, step, place) for place in places],
+            )
+            for places in self.places
+        ]
+
+
+def load_steps(
+    accelerator: Accelerator, cfg: Options, samples: Samples, numbers: range, total: int
+) -> Iterator[Step]:
+    """The steps with these numbers.
+
+    The loader is not prepared: Accelerate's would tie the order to the process count, and
+    could only resume by replaying.
+    """
+    places = np.arange(cfg.batch_size).reshape(accelerator.num_processes, cfg.grad_accum, -1)
+    loader = DataLoader(
+        _Shares(samples, cfg.seed, cfg.batch_size, places[accelerator.process_index].tolist()),
+        batch_size=None,
+        sampler=numbers,
+        num_workers=cfg.workers,
+        pin_memory=accelerator.device.type == "cuda",
+        generator=torch.Generator(),  # or the loader would draw from the global one
+    )
+    for number, share in zip(numbers, loader, strict=True):
+        batches = [batch.to_device(accelerator.device) for batch in share]
+        yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)

@@ -1,0 +1,118 @@
+"""From the command line to a script's `Config`: a preset, then a file, then flags."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, make_dataclass, replace
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import tyro
+
+from common.errors import UserError, did_you_mean
+from common.flags import check_bounds, flag
+from common.model_folder import find_model_folder
+from training.config_file import CONFIG_FILE, is_run_folder, read_config
+from training.options import C, Options, groups, plain_values
+
+
+def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
+    """The options that `argv` asks for, starting from one of `presets`."""
+    argv = sys.argv[1:] if argv is None else argv
+    small = presets["small"]
+    given = _named(_apply(small, argv), argv)
+    if given.get("config"):
+        given = _layer(_from_file(small, given["config"].expanduser()), given)
+    given |= {key: _absolute(given[key]) for key in _PLACES if given.get(key)}
+
+    values = _layer(_to_score(small, given) if given.get("eval_only") else {}, given)
+    preset = values.get("preset", "small")
+    cfg = replace(presets[preset], **{**values, "preset": preset}, given=frozenset(given))
+    check_bounds(cfg)
+    if (cfg.steps is None) == (cfg.epochs is None):
+        raise UserError("give the length of the run as either --steps or --epochs.")
+    return cfg
+
+
+_PLACES = ("data", "val_data", "init_from", "out")
+
+
+def _absolute(place: str | Path) -> str | Path:
+    """One spelling for a place, so that a run is the same run from any working folder."""
+    text = str(place)
+    prefix = "hf:" if text.startswith("hf:") else ""
+    path = os.path.expanduser(text.removeprefix(prefix))
+    if prefix and not os.path.exists(path):
+        return place  # a name on the Hub
+    return type(place)(prefix + os.path.abspath(path))
+
+
+def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """`above` over `below`. A length in either unit replaces one in the other."""
+    length = {"steps": None, "epochs": None} if above.keys() & {"steps", "epochs"} else {}
+    return below | length | above
+
+
+def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
+    """For `--eval-only`: the options of the run that is scored. Settles `out` and `init_from`."""
+    out, model = given.pop("out", None), given.pop("init_from", None)
+    stored: dict[str, Any] = {}
+    trained = read_config(out / CONFIG_FILE, small.task) if out and is_run_folder(out) else {}
+    # The command that trained a run may have had an --init-from: that is not the model to score.
+    if model is None or str(model) == trained.get("init_from"):
+        model = out
+    if model is not None and not model.is_file():
+        model = find_model_folder(model)
+        if run := next(filter(is_run_folder, model.parents[:2]), None):
+            stored = _from_file(small, run / CONFIG_FILE)
+            out = run if out in (None, model) else out
+    if "data" in given and given["data"] != stored.get("data"):
+        stored["val_data"] = None
+    return stored | {"out": out, "init_from": model, "val_samples": 0}
+
+
+def _from_file(small: Options, path: Path) -> dict[str, Any]:
+    """A file's options, checked and converted just as flags are."""
+    known, hints = plain_values(small), get_type_hints(type(small))
+    argv, unset = [], dict[str, Any]()
+    for name, value in read_config(path, small.task).items():
+        if name not in known:
+            raise UserError(f"{path}: there is no option {name}.{did_you_mean(name, known)}")
+        if value is None and type(None) in get_args(hints[name]):
+            unset[name] = None
+        elif isinstance(value, bool) and bool in (hints[name], *get_args(hints[name])):
+            argv.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            argv += [flag(name), *map(str, value)]
+        else:
+            argv.append(f"{flag(name)}={value}")
+    try:
+        return _named(_apply(small, argv), argv) | unset
+    except SystemExit:
+        raise UserError(f"the option named above comes from {path}.") from None
+
+
+def _named(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
+    """The values whose options `argv` names."""
+    flags = (re.match(r"--([\w-]+)", word) for word in argv)
+    names = {match[1].replace("-", "_").removeprefix("no_") for match in flags if match}
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
+    """Every option's value after `argv`. tyro sees nested groups, which gives `--help` titles."""
+    titled = {cls.__name__.removesuffix("Options").lower(): cls for cls in groups(type(defaults))}
+    nested = make_dataclass("Nested", list(titled.items()))
+    parts = (
+        cls(**{f.name: getattr(defaults, f.name) for f in fields(cls)}) for cls in titled.values()
+    )
+    parsed: Any = tyro.cli(
+        nested,
+        args=argv,
+        default=nested(*parts),
+        description=type(defaults).__doc__,
+        config=(tyro.conf.OmitArgPrefixes,),
+        console_outputs=os.environ.get("RANK", "0") == "0",
+    )
+    return {name: value for title in titled for name, value in vars(getattr(parsed, title)).items()}

@@ -1,0 +1,104 @@
+"""A run's figures and pictures: `metrics.jsonl`, `samples/` and Accelerate's trackers."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from accelerate import Accelerator
+from accelerate.tracking import TensorBoardTracker, filter_trackers, get_available_trackers
+
+from common.errors import UserError
+from common.files import whole_or_absent
+from common.pictures import Picture, encode
+from training.checkpoints import Progress
+from training.config_file import CONFIG_FILE
+from training.options import Options, plain_values
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    """Refuse a tracker that Accelerate would drop without a word."""
+    available = [str(tracker) for tracker in get_available_trackers()]
+    for name in names:
+        if name not in (*available, "none"):
+            raise UserError(
+                f"--log-with {name}: no such tracker is installed. "
+                f"Install it, or choose from {', '.join(available)} and none."
+            )
+
+
+def finite_or_null(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN and no infinity."""
+    return {key: value if math.isfinite(value) else None for key, value in values.items()}
+
+
+def save_picture(stem: Path, picture: Picture) -> Path:
+    """Write a picture as a GIF or a PNG, and return its path."""
+    content, suffix = encode(picture)
+    path = stem.with_name(stem.name + suffix)
+    with whole_or_absent(path) as staged:
+        staged.write_bytes(content)
+    return path
+
+
+class Logs:
+    """Made by the main process alone. Forgets what was logged after the checkpoint."""
+
+    def __init__(
+        self, accelerator: Accelerator, cfg: Options, folder: Path, progress: Progress
+    ) -> None:
+        self._accelerator, self._folder = accelerator, folder
+        self._metrics = (folder / "metrics.jsonl").open("ab")
+        self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
+
+        # The folder is named after options that depend on the data, so the trackers start here.
+        accelerator.project_configuration.logging_dir = str(folder)
+        others = [name for name in cfg.log_with if name not in ("tensorboard", "none")]
+        accelerator.log_with = filter_trackers([*others], folder)
+        self._board: TensorBoardTracker | None = None
+        if "tensorboard" in cfg.log_with:
+            self._board = TensorBoardTracker("tensorboard", folder, purge_step=progress.step + 1)
+            accelerator.log_with.append(self._board)
+        accelerator.init_trackers("visionloops")
+        for tracker in accelerator.trackers:
+            if isinstance(
+                tracker, TensorBoardTracker
+            ):  # its table of options takes no lists, and adds folders
+                text = (folder / CONFIG_FILE).read_text(encoding="utf-8")
+                indented = "".join(f"    {line}" for line in text.splitlines(keepends=True))
+                tracker.writer.add_text("config", indented, progress.step)
+            else:
+                tracker.store_init_configuration(plain_values(cfg))
+
+    def figures(self, step: int, values: Mapping[str, float]) -> None:
+        """Write the step's one line."""
+        self._metrics.write(json.dumps({"step": step, **finite_or_null(values)}).encode() + b"\n")
+        self._metrics.flush()
+        self._accelerator.log(dict(values), step=step)
+
+    def picture(self, step: int, name: str, picture: Picture) -> Path:
+        """Write a picture to `samples/` and to TensorBoard."""
+        path = save_picture(self._folder / "samples" / f"step-{step:08d}-{name}", picture)
+        if self._board:
+            from tensorboard.compat.proto.summary_pb2 import Summary
+
+            # `add_video` needs moviepy; TensorBoard plays a GIF that is stored as an image.
+            width, height = picture[0].size
+            image = Summary.Image(
+                height=height, width=width, encoded_image_string=path.read_bytes()
+            )
+            summary = Summary(value=[Summary.Value(tag=name, image=image)])
+            self._board.writer.file_writer.add_summary(summary, step)
+        return path
+
+    def sync(self) -> int:
+        """Flush the lines to the disk, and return their length in bytes."""
+        os.fsync(self._metrics.fileno())
+        return os.fstat(self._metrics.fileno()).st_size
+
+    def close(self) -> None:
+        """Close the file and the trackers."""
+        self._metrics.close()
+        while self._accelerator.trackers:
+            self._accelerator.trackers.pop().finish()

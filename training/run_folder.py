@@ -1,0 +1,66 @@
+"""Which folder a run belongs in, and whether it may write there."""
+
+import json
+import re
+from pathlib import Path
+
+from common.errors import UserError
+from common.flags import flag
+from common.model_folder import saved_steps
+from common.randomness import keyed_seed
+from training.config_file import CONFIG_FILE, is_run_folder, read_config
+from training.options import Options, plain_values
+
+_WRITTEN = (
+    *(CONFIG_FILE, "metrics.jsonl", "train.log"),
+    *("tensorboard", "samples", "checkpoints", "best", "final"),
+)
+_MAY_BE_REVISED = ("steps", "epochs", "lr")  # in the folder's name, so this takes an --out
+
+
+def run_folder(cfg: Options) -> Path:
+    """`--out`, or a name that differs whenever an option that shapes the result does."""
+    if cfg.out:
+        return cfg.out
+    options = plain_values(cfg, shaping_only=True)
+    digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
+    data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
+    return Path("runs", f"{cfg.task}-{cfg.preset}-{data}-{digest:08x}").absolute()
+
+
+def shown(path: Path) -> Path:
+    """A path as short as it can be typed from the working folder."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def check_folder(folder: Path, cfg: Options) -> None:
+    """Refuse a folder that holds another run, or files of the same names that are not ours."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file. Name a folder.")
+    if not is_run_folder(folder):
+        if taken := [name for name in _WRITTEN if (folder / name).exists()]:
+            raise UserError(
+                f"{folder} is not a run folder, but already has {', '.join(taken)}, "
+                "which a run would overwrite. Choose another --out."
+            )
+        return
+
+    stored = read_config(folder / CONFIG_FILE, cfg.task)
+    if not saved_steps(folder):
+        if (folder / "final").exists():
+            raise UserError(
+                f"{folder} holds a finished run without checkpoints, so it cannot be continued. "
+                "To train on from its weights, give it as --init-from, with another --out."
+            )
+        if not (folder / "best").exists():
+            return  # an attempt that never got as far as a model
+    changed = [
+        f"{flag(name)} was {stored[name]} and is now {value}"
+        for name, value in plain_values(cfg, shaping_only=True).items()
+        if name not in _MAY_BE_REVISED and stored.get(name, value) != value
+    ]
+    if changed:
+        raise UserError(
+            f"{folder} holds another run: {'; '.join(changed)}. Choose another --out for a new "
+            f"run, or continue this one with --config {folder / CONFIG_FILE} --out {folder}."
+        )
