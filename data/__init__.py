@@ -1,0 +1,1 @@
+"""Readers, writers and built-in generators of data."""

@@ -1,0 +1,147 @@
+"""Recognises the clips in a file or a folder tree."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError
+from common.files import list_folder
+from data.clip_arrays import ARRAY_SUFFIXES, array_sources
+from data.digits import Digits
+from data.footage import VIDEO_SUFFIXES, Footage, Source, file_stamp, frames_source, video_source
+from data.idx import is_idx_images, read_idx_images
+from data.images import IMAGE_SUFFIXES
+from data.splits import own_split, split_word
+
+Part = Callable[[], Footage | Digits]
+"""One split of the data, which is listed only if it is asked for."""
+
+_BAIR_FOLDER = re.compile(r"traj_\d+_to_\d+")
+_CITYSCAPES_FRAME = re.compile(r"(.+_\d{6})_(\d{6})_leftImg8bit")
+_CITYSCAPES_SNIPPET = 30
+_CITYSCAPES_EPOCH = 45_000
+
+
+def find_in_files(
+    path: Path, size: tuple[int, int], time_axis: int | None
+) -> tuple[Part, Part | None]:
+    """The data at `path` and, if it has a split of its own, the held-out part."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a video, an array file, a folder or hf:NAME.")
+    if path.is_file():
+        return _in_file(path, time_axis)
+
+    entries = list_folder(path)
+    if idx_files := [entry for entry in entries if is_idx_images(entry)]:
+        train, val = own_split((split_word(f.name), f) for f in idx_files) or (idx_files, [])
+        return partial(_digits, train[0]), partial(_digits, val[0]) if val else None
+
+    # The original prepares Cityscapes as train_64, test_64, train_128 and test_128.
+    for side in (64, 128) if max(size) <= 64 else (128, 64):
+        if (prepared := path / f"train_{side}").is_dir():
+            test = path / f"test_{side}"
+            listed = partial(_footage, time_axis=time_axis, cityscapes=True)
+            return partial(listed, [prepared]), partial(listed, [test]) if test.is_dir() else None
+
+    usable = [
+        e for e in entries if e.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES or e.is_dir()
+    ]
+    if split := own_split((entry.stem, entry) for entry in usable):
+        train, val = split
+        return partial(_footage, train, time_axis), partial(
+            _footage, val, time_axis
+        ) if val else None
+    if len(usable) == 1 and not _frame_runs(entries):  # a folder that only wraps the data
+        return find_in_files(usable[0], size, time_axis)
+    return partial(_footage, [path], time_axis), None
+
+
+def sources_at(path: Path, time_axis: int | None = None) -> list[Source]:
+    """Every video in a file or under a folder, in natural path order."""
+    if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
+        return [video_source(path)]  # named on its own, it is tried whatever its suffix
+    return list(_walk(path, time_axis, set()))
+
+
+def _in_file(path: Path, time_axis: int | None) -> tuple[Part, Part | None]:
+    if is_idx_images(path):
+        return partial(_digits, path), None
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
+        return partial(_footage, [path], time_axis), None
+    clips = array_sources(path, time_axis)
+    split = own_split((split_word(key), source) for key, source in clips)
+    train, val = split or ([source for _, source in clips], [])
+    return partial(Footage, str(path), train), partial(Footage, str(path), val) if val else None
+
+
+def _digits(path: Path) -> Digits:
+    return Digits(str(path), read_idx_images(path))
+
+
+def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False) -> Footage:
+    sources = [source for path in paths for source in sources_at(path, time_axis)]
+    if not sources:
+        files = (file for file in paths[0].rglob("*") if file.is_file())
+        found = f"such as {other.name}" if (other := next(files, None)) else ""
+        raise UserError(
+            f"{paths[0]} holds no clips: it {'only has other files, ' if found else 'is empty'}"
+            f"{found}. Expected videos, folders of numbered frames, .npy, .npz or HDF5 arrays, "
+            "or MNIST's idx files."
+        )
+    first = Path(sources[0].name)
+    if cityscapes or _CITYSCAPES_FRAME.fullmatch(first.stem):
+        origin = f"Cityscapes at {paths[0]}"
+        return Footage(origin, sources, antialias=False, epoch=_CITYSCAPES_EPOCH)
+    if _BAIR_FOLDER.fullmatch(first.parent.name):
+        return Footage(f"BAIR at {paths[0]}", sources, antialias=False)
+    return Footage(str(paths[0]), sources)
+
+
+def _walk(path: Path, time_axis: int | None, seen: set[Path]) -> Iterator[Source]:
+    suffix = path.suffix.lower()
+    if suffix in IMAGE_SUFFIXES:
+        return  # a frame: its folder has dealt with it
+    if path.is_dir():
+        if (real := path.resolve()) in seen:  # links can form a loop
+            return
+        seen.add(real)
+        entries = list_folder(path)
+        runs = _frame_runs(entries)
+        for files in runs:
+            alone = len(runs) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
+            yield frames_source(str(path if alone else files[0]), files)
+        for entry in entries:
+            yield from _walk(entry, time_axis, seen)
+    elif suffix in VIDEO_SUFFIXES:
+        yield video_source(path)
+    elif suffix in ARRAY_SUFFIXES:
+        try:
+            yield from (source for _, source in array_sources(path, time_axis))
+        except UserError as error:
+            yield Source(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
+
+
+def _unreadable(error: UserError) -> Iterator[np.ndarray | UserError]:
+    yield error
+
+
+def _frame_runs(entries: list[Path]) -> list[list[Path]]:
+    """A folder's pictures as clips: those whose names differ only in their numbers form one."""
+    groups: dict[str, list[Path]] = {}
+    snippets: list[list[Path]] = []
+    expected = None
+    for file in entries:
+        if file.suffix.lower() not in IMAGE_SUFFIXES:
+            continue
+        if frame := _CITYSCAPES_FRAME.fullmatch(file.stem):
+            # A Cityscapes sequence can hold several snippets, so a jump in the numbers starts one.
+            if (frame[1], int(frame[2])) != expected or len(snippets[-1]) == _CITYSCAPES_SNIPPET:
+                snippets.append([])
+            snippets[-1].append(file)
+            expected = (frame[1], int(frame[2]) + 1)
+        elif re.search(r"\d", file.stem):
+            groups.setdefault(re.sub(r"\d+", "#", file.stem), []).append(file)
+    return snippets + [files for files in groups.values() if len(files) > 1]

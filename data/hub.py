@@ -1,0 +1,65 @@
+"""Data sets named `hf:NAME[:CONFIG]`: whatever the `datasets` library opens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from common.errors import UserError, reason
+from data.splits import own_split
+
+
+def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
+    """The training split and the held-out one, if there is one, of a Hub name or a local folder."""
+    name, config = spec.removeprefix("hf:"), ""
+    if not Path(name).expanduser().exists():
+        name, _, config = name.rpartition(":") if ":" in name else (name, "", "")
+    folder = Path(name).expanduser()
+    if not folder.exists() and name.startswith(("/", ".", "~")):
+        raise UserError(f"{spec}: the folder {folder} does not exist.")
+    try:
+        if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+            loaded = datasets.load_from_disk(str(folder))  # written by `save_to_disk`
+        else:
+            loaded = datasets.load_dataset(str(folder) if folder.exists() else name, config or None)
+    except Exception as error:  # the network, the Hub and each file format have their own
+        raise UserError(f"cannot open {spec}: {reason(error)}.") from error
+    splits = {"train": loaded} if isinstance(loaded, datasets.Dataset) else loaded
+    if split := own_split(splits.items()):
+        return split[0][0], split[1][0] if split[1] else None
+    if len(splits) > 1:
+        raise UserError(f"{spec} has the splits {', '.join(splits)}, but none is called train.")
+    return next(iter(splits.values())), None
+
+
+def find_column(
+    spec: str,
+    features: Mapping[str, Any],
+    roles: Mapping[str, Callable[[Any], bool]],
+    columns: Sequence[str],
+) -> tuple[str, str]:
+    """The first of `roles` that a column can play, and that column.
+
+    A role is a test of a column's feature type. Among several columns that pass, the one named
+    after the role is taken; `columns`, as `role=name`, settles the rest.
+    """
+    listing = f"its columns are {', '.join(features)}"
+    for choice in columns:
+        role, _, name = choice.partition("=")
+        if role not in roles or name not in features or not roles[role](features[name]):
+            raise UserError(
+                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with the role "
+                f"{' or '.join(roles)} and a column of that type; {listing}."
+            )
+        return role, name
+    for role, fits in roles.items():
+        names = [name for name, feature in features.items() if fits(feature)]
+        if role in names or len(names) == 1:
+            return role, role if role in names else names[0]
+        if names:
+            raise UserError(
+                f"{spec} has several {role} columns: {', '.join(names)}. "
+                f"Choose one with --columns {role}={names[0]}."
+            )
+    raise UserError(f"{spec} has no {' or '.join(roles)} column; {listing}.")

@@ -1,0 +1,62 @@
+"""Single pictures, as uint8 arrays of shape (height, width, channels)."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.errors import UserError, reason
+from common.pictures import to_image, to_pixels
+
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+
+
+def read_image(file: Path | BinaryIO, name: str | None = None) -> np.ndarray:
+    """A picture, upright, with one channel if it is stored as grey and otherwise three."""
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
+                return (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)[..., None]
+            grey = image.mode in ("1", "L", "LA")
+            return _pixels(image, 1 if grey else 3)
+    except Image.UnidentifiedImageError as error:
+        raise UserError(f"{name or file} is not a picture in a known format.") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read {name or file}: {reason(error)}.") from error
+
+
+def fit(
+    pixels: np.ndarray, size: tuple[int, int], channels: int, antialias: bool = True
+) -> np.ndarray:
+    """Cut the largest centred part with the shape of `size` (height, width), and resize it.
+
+    Without `antialias`, the resize is OpenCV's `INTER_LINEAR` to within one level.
+    """
+    if pixels.shape == (*size, channels):
+        return pixels
+    scale = min(pixels.shape[0] / size[0], pixels.shape[1] / size[1])
+    height, width = (max(1, round(side * scale)) for side in size)
+    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+    pixels = pixels[top : top + height, left : left + width]
+    if not antialias:
+        planes = torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]
+        resized = F.interpolate(planes, size, mode="bilinear")
+        pixels = resized[0].permute(1, 2, 0).round().byte().numpy()
+    image = to_image(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
+    return _pixels(image, channels)
+
+
+def write_frames(folder: Path, clip: Tensor) -> None:
+    """Write (time, channels, height, width), in 0..1, as `0000.png`, `0001.png` and so on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, pixels in enumerate(to_pixels(clip)):
+        to_image(pixels).save(folder / f"{number:04d}.png")
+
+
+def _pixels(image: Image.Image, channels: int) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))

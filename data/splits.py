@@ -1,0 +1,32 @@
+"""Which part of the data is trained on, and which is held out."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_TRAIN = ("train", "training")
+_HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")  # in order of preference
+
+
+def own_split(named: Iterable[tuple[str, T]]) -> tuple[list[T], list[T]] | None:
+    """The training and held-out items, if the names have a split called `train`."""
+    groups: dict[str, list[T]] = {}
+    for name, item in named:
+        groups.setdefault(name.lower(), []).append(item)
+    train = next((groups[name] for name in _TRAIN if name in groups), None)
+    held_out = next((groups[name] for name in _HELD_OUT if name in groups), [])
+    return None if train is None else (train, held_out)
+
+
+def split_word(name: str) -> str:
+    """The word in a name such as `x_train` or `test/0` that names a split, or nothing."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    return next((word for word in words if word in _TRAIN + _HELD_OUT), "")
+
+
+def every_ninth(count: int) -> tuple[list[int], list[int]]:
+    """Training and held-out positions: every ninth is held out, or the last of fewer than nine."""
+    held_out = range(min(8, count - 1), count, 9)
+    return [i for i in range(count) if i not in held_out], list(held_out)

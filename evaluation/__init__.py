@@ -1,0 +1,1 @@
+"""Scores, baselines and pictures; one module a task."""

@@ -1,0 +1,1 @@
+"""A trained model applied to your own files; one module a task."""

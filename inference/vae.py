@@ -1,0 +1,160 @@
+"""Continue a user's clips with a trained VRNN."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from tyro.conf import Positional
+
+from common.errors import UserError
+from common.files import require_unused, whole_or_absent
+from common.flags import Amount, Count, Whole
+from common.messages import counted, log
+from common.pictures import continuation, encode
+from common.randomness import Noise
+from data.clip_files import sources_at
+from data.images import fit, write_frames
+from models.vrnn import VRNN, VRNNConfig
+
+_VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv")
+
+
+@dataclass
+class Options:
+    """Continue clips with a VRNN."""
+
+    inputs: Positional[tuple[Path, ...]]
+    """Videos, folders of numbered frames, or arrays that hold one clip."""
+    out: Path
+    """A .gif, .mp4, .mov or .mkv with a row a clip; or, with no suffix, a new folder of PNGs."""
+    horizon: Count = 10
+    """Frames to predict."""
+    samples: Count = 3
+    """Futures a clip."""
+    start: Whole | None = None
+    """The first context frame, from 0; the true future is then shown too.
+    By default the clip is continued from its end."""
+    frame_stride: Count | None = None
+    """Take every n-th frame. By default as in training."""
+    temperature: Amount = 1.0
+    """Scales the prior's standard deviation; 0 follows its mean."""
+    seed: Whole = 0
+    """Decides the futures."""
+    fps: Count = 4
+    """Frames a second in a GIF or a video."""
+    overwrite: bool = False
+    """Replace the file at --out. A folder is never replaced."""
+
+
+def predict(folder: Path, options: Options) -> None:
+    """Write futures of `options.inputs` by the model in `folder`."""
+    out, inputs = options.out.expanduser(), [path.expanduser() for path in options.inputs]
+    _check_paths(inputs, out, options.overwrite)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model = VRNN.from_pretrained(folder).to(device)
+
+    clips = [_read_clip(path, model.config, options) for path in inputs]
+    given, known = model.config.context, min(map(len, clips))
+    frames = torch.stack([clip[:known] for clip in clips])
+    context, truth = frames[:, :given], frames[:, given:]
+    futures = model.sample(
+        context.to(device),
+        options.horizon,
+        samples=options.samples,
+        temperature=options.temperature,
+        noise=Noise([("predict", options.seed, row) for row in range(len(clips))], device),
+    ).cpu()
+
+    with whole_or_absent(out) as staged:
+        if out.suffix:
+            _write_animation(staged, context, truth, futures, options.fps)
+        else:
+            _write_folders(staged, inputs, context, truth, futures)
+    log.info(
+        f"wrote {out}: {counted(options.samples, 'future')} of {counted(options.horizon, 'frame')}"
+    )
+
+
+def _check_paths(inputs: list[Path], out: Path, overwrite: bool) -> None:
+    if not inputs:
+        raise UserError("name a clip to continue: a video, a folder of frames or an array file.")
+    for path in inputs:
+        if not path.exists():
+            raise UserError(f"{path} does not exist.")
+        if out.exists() and out.samefile(path):
+            raise UserError(f"--out {out} is also an input. Choose another name.")
+    if out.suffix.lower() not in ("", ".gif", *_VIDEO_OUTPUTS):
+        raise UserError(
+            f"--out {out} should end in .gif, {', '.join(_VIDEO_OUTPUTS)}, "
+            "or have no suffix for a folder of PNGs."
+        )
+    if not (out.suffix and out.is_file()):
+        require_unused(out, "--out")
+    elif not overwrite:
+        raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
+
+
+def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
+    """The context frames and, after a `start`, as much of the true future as there is."""
+    sources = sources_at(path)
+    if len(sources) != 1:
+        raise UserError(
+            f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
+            "numbered frames, or an array of one clip; several can follow one another."
+        )
+    stride = options.frame_stride or config.frame_stride
+    span = (config.context - 1) * stride + 1
+    stream = sources[0].frames()
+    if options.start is not None:
+        stream = islice(stream, options.start, options.start + span + options.horizon * stride)
+
+    # Only the last frames are kept, so that memory does not grow with the video's length.
+    kept: deque[np.ndarray] = deque(maxlen=span if options.start is None else None)
+    problem = None
+    for frame in stream:
+        if isinstance(frame, UserError):
+            problem = frame
+            if len(kept) >= span:
+                log.warning(problem)
+            if options.start is not None:
+                break
+        else:
+            if problem:  # the context must not span a missing frame
+                kept.clear()
+                problem = None
+            kept.append(frame)
+    if len(kept) < span:
+        where = "" if options.start is None else f" from --start {options.start} on"
+        raise problem or UserError(
+            f"{path} has {counted(len(kept), 'frame')}{where}, and the context takes {span}."
+        )
+    pixels = np.stack([fit(frame, config.size, config.channels) for frame in list(kept)[::stride]])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+
+
+def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor, fps: int) -> None:
+    columns = {"truth": truth} if truth.shape[1] else {}
+    columns |= {f"future {n + 1}": future for n, future in enumerate(futures.unbind(dim=1))}
+    picture = continuation(context, columns)
+    if path.suffix.lower() in _VIDEO_OUTPUTS:
+        from data.video import write_video
+
+        write_video(path, map(np.asarray, picture), fps)
+    else:
+        path.write_bytes(encode(picture, fps)[0])
+
+
+def _write_folders(
+    root: Path, inputs: list[Path], context: Tensor, truth: Tensor, futures: Tensor
+) -> None:
+    for row, path in enumerate(inputs):
+        folder = root if len(inputs) == 1 else root / f"{row + 1}-{path.stem}"
+        write_frames(folder / "context", context[row])
+        if truth.shape[1]:
+            write_frames(folder / "truth", truth[row])
+        for number, future in enumerate(futures[row], start=1):
+            write_frames(folder / f"future-{number}", future)

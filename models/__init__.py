@@ -1,0 +1,15 @@
+"""Networks, losses, and importers of the originals' checkpoints."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that importing one task's model loads no other task's.
+_MODULES = {"VRNN": "vrnn", "VRNNConfig": "vrnn"}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

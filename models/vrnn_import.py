@@ -1,0 +1,109 @@
+"""Imports checkpoints of facebookresearch/improved_vrnn: its `vrnn` and `vrnn_hier` models."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from common.loading import read_json, read_torch_file
+from models.vrnn import VRNN, VRNNConfig
+
+# Applied in order to each of the original's names.
+_RENAMES = [
+    (r"^module\.", ""),
+    (r"\.(model|main)\b", ""),
+    (r"^emb_net", "encoder"),
+    (r"conv_0\.0", "body.1"),
+    (r"conv_0\.1", "body.2"),
+    (r"conv_1\.0", "body.4"),
+    (r"conv_1\.1", "body.5"),
+    (r"conv_s", "skip"),
+    (r"ih_gates", "from_input"),
+    (r"hh_gates", "from_hidden"),
+    (r"c_norm", "cell_norm"),
+    (r"^(prior|posterior)_nets\.(\d)\.([01])", r"\1s.\2.stem.\3"),
+    (r"^(prior|posterior)_nets\.(\d)\.2", r"\1s.\2.lstm"),
+    (r"^(prior|posterior)_nets\.(\d)\.3", r"\1s.\2.head"),
+    (r"^(prior|posterior)_nets\.(\d)\.4", r"\1s.\2.head_norm"),
+    (r"^render_nets\.5\.2", "to_frame"),
+    (r"^render_nets\.(\d)\.0", r"decoder.\1.lstm"),
+    (r"^render_nets\.(\d)\.1", r"decoder.\1.onward"),
+    (r"^init_nets", "decoder_init_nets"),
+    (r"init_nets\.(\d)\.0", r"starts.\1.layers"),
+    (r"init_nets\.(\d)\.1", r"starts.\1.layers.3"),
+    (r"init_nets\.(\d)\.2", r"starts.\1.layers.4"),
+]
+
+
+def load_vrnn(path: Path) -> VRNN:
+    """One of our model or run folders, or a checkpoint file of the original."""
+    if path.suffix == ".safetensors":
+        raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
+    return import_vrnn(path) if path.is_file() else VRNN.from_pretrained(path)
+
+
+def import_vrnn(path: str | Path) -> VRNN:
+    """The model in an original `checkpoints/00001.pth`. Its sizes are read from the weights."""
+    path = Path(path).expanduser()
+    _refuse_large_frames(path)
+    stored = read_torch_file(path)
+    try:
+        weights = {_rename(name): tensor for name, tensor in stored.items()}
+        config = _config_of(weights)
+        _split_heads(weights, config)
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"{path} is not a checkpoint of the original vrnn or vrnn_hier.") from error
+
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in VRNN(config).state_dict().items()}
+    for name in shapes.keys() & weights.keys():
+        if shapes[name][2:] == (1, 1) and weights[name].shape[2:] == (3, 3):
+            weights[name] = weights[name][:, :, 1:2, 1:2]  # the other taps only ever met padding
+    found = {name: getattr(tensor, "shape", None) for name, tensor in weights.items()}
+    if odd := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
+        raise UserError(
+            f"{path} does not fit the original vrnn or vrnn_hier: {len(odd)} tensors are missing, "
+            f"extra or of another shape, such as the one that we call {odd[0]}."
+        )
+    return VRNN.from_weights(config, weights)
+
+
+def _rename(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _config_of(weights: dict[str, Tensor]) -> VRNNConfig:
+    width, channels, _, _ = weights["encoder.0.0.weight"].shape
+    return VRNNConfig(
+        channels=channels,
+        context=len(weights["decoder_starts.5.layers.0.weight"]) // width,
+        levels=3 if "priors.2.head.weight" in weights else 1,
+        width=width,
+        top_latent=len(weights["priors.0.head.weight"]) // 2,
+        conditioned_prior=False,
+    )
+
+
+def _split_heads(weights: dict[str, Tensor], config: VRNNConfig) -> None:
+    """A posterior's head reads [coarser draws, LSTM output]; ours has a weight for each."""
+    for level in range(1, config.levels):
+        head, coarser = f"posteriors.{level}.head", config.latents[:level]
+        joined = weights[f"{head}.weight"]
+        *parts, own = joined.split([*coarser, joined.shape[1] - sum(coarser)], dim=1)
+        weights[f"{head}.weight"] = own
+        weights |= {f"{head}_coarser.{i}.weight": part for i, part in enumerate(parts)}
+
+
+def _refuse_large_frames(path: Path) -> None:
+    """The weights do not tell the frame size, but the flags that were stored beside them do."""
+    flags = path.absolute().parent.parent / "config.json"
+    in_run = path.absolute().parent.name == "checkpoints" and flags.is_file()
+    if in_run and read_json(flags).get("dataset") == "cityscapes128":
+        raise UserError(
+            f"{path} was trained on 128x128 frames, says {flags}. The original's top map is "
+            "then 5x5 and ours is always 1x1, so only its 64x64 models can be imported."
+        )
