@@ -1,0 +1,35 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before any library reads them: no network, and none of the user's caches or configs.
+_scratch = tempfile.TemporaryDirectory(prefix="visionloops-tests-")
+os.environ.update(
+    VISIONLOOPS_CACHE=f"{_scratch.name}/cache",
+    HF_HOME=f"{_scratch.name}/hf",
+    HF_HUB_OFFLINE="1",
+    ACCELERATE_USE_CPU="1",
+    OMP_NUM_THREADS="1",
+)
+if Path("/sys/class/net/lo").exists():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_caplog():
+    from common.messages import log
+
+    log.handlers, log.propagate = [], True
+    log.setLevel("INFO")
+
+
+@pytest.fixture
+def real_data():
+    """Third-party data that is not in the repository."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("VISIONLOOPS_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no real data: set VISIONLOOPS_TEST_DATA")
+    return folder
