@@ -21,6 +21,7 @@ from common.flags import Amount, Count
 from common.messages import log
 from common.randomness import keyed_rng
 from data.clips import ClipData
+from data.digits import MovingDigits
 from data.images import write_frames
 from evaluation.vae import FutureScorer
 from models.vrnn import VRNN, PixelLoss, VRNNConfig
@@ -222,9 +223,10 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
         time_axis=cfg.time_axis,
         columns=cfg.columns,
     )
-    cfg = replace(cfg, channels=data.channels, loss=cfg.loss or ("bce" if data.is_digits else "l1"))
+    digits = isinstance(data.val if cfg.eval_only else data.train, MovingDigits)
+    cfg = replace(cfg, channels=data.channels, loss=cfg.loss or ("bce" if digits else "l1"))
     if cfg.predict_change is None:
-        cfg = replace(cfg, predict_change=not data.is_digits)
+        cfg = replace(cfg, predict_change=not digits)
 
     model = VRNN(model_config())
     if start:

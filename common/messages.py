@@ -43,7 +43,8 @@ def progress(
     """A progress bar that appears after a second. In a file, it is a line now and then."""
     style: dict[str, Any] = {"file": sys.stdout, "dynamic_ncols": True, "leave": False}
     if not _watched():
-        style = {"mininterval": 30, "maxinterval": 300, "bar_format": "{l_bar}{bar}{r_bar}\n"}
+        line = "{l_bar}{bar}{r_bar}\n"
+        style = {"bar_format": line, "position": 0, "mininterval": 30, "maxinterval": 300}
     return tqdm(items, label, total, initial=initial, disable=not show, delay=1, **style)
 
 

@@ -41,11 +41,6 @@ class ClipData:
         found = self._training_part
         return 1 if isinstance(found, Digits) or all(s.grey for s in found.sources) else 3
 
-    @property
-    def is_digits(self) -> bool:
-        """Whether the clips are digits that we set moving."""
-        return isinstance(self._training_part, Digits)
-
     @cached_property
     def train(self) -> Clips:
         """The clips to train on."""

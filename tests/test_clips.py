@@ -42,7 +42,7 @@ def test_idx_files_give_training_and_test_digits(tmp_path):
     save_idx(tmp_path / "train-images-idx3-ubyte.gz", np.full((18, 28, 28), 50, np.uint8))
     save_idx(tmp_path / "t10k-images.idx3-ubyte", np.full((5, 28, 28), 70, np.uint8))
     clips = open_clips(tmp_path, digits=1)
-    assert (len(clips.train), len(clips.val), clips.is_digits) == (18, 5, True)
+    assert (len(clips.train), len(clips.val), clips.channels) == (18, 5, 1)
     assert [part.sample(0, keyed_rng(0)).max() for part in (clips.train, clips.val)] == [50, 70]
     alone = open_clips(tmp_path / "train-images-idx3-ubyte.gz")
     assert (len(alone.train), len(alone.val)) == (16, 2)
@@ -173,7 +173,7 @@ def test_videos_of_mixed_sizes_and_codecs_are_read_with_their_split(tmp_path):
     (tmp_path / "train" / "._a.mp4").write_text("system file")
     (tmp_path / "train" / "notes.txt").write_text("notes")
     clips = open_clips(tmp_path)
-    assert (len(clips.train), clips.channels, clips.is_digits) == (11, 3, False)
+    assert (len(clips.train), clips.channels) == (11, 3)
     assert values(clips.val) == pytest.approx([100, 104, 108, 112], abs=2)
 
 

@@ -27,7 +27,7 @@ def test_mnist_as_the_hub_holds_it_gives_moving_digits(tmp_path):
         images = [Image.new("L", (28, 28), 10 * count)] * count
         write_parquet(tmp_path, split, {"image": images, "label": [0] * count}, features)
     clips = open_hub(tmp_path, digits=1)
-    assert (len(clips.train), len(clips.val), clips.is_digits) == (6, 3, True)
+    assert (len(clips.train), len(clips.val), clips.channels) == (6, 3, 1)
     assert clips.val.sample(0, np.random.default_rng(0)).max() == 30
 
 
