@@ -5,9 +5,9 @@ accelerate launch train_vae.py --data my_videos/  # or a file, or hf:NAME
 """
 
 import shlex
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from accelerate import Accelerator
@@ -17,7 +17,7 @@ from tyro.conf import DisallowNone
 
 from common.errors import UserError, exit_on_user_error
 from common.files import require_unused, whole_or_absent
-from common.flags import Amount, Count
+from common.flags import Amount, Count, height_and_width
 from common.messages import log
 from common.randomness import keyed_rng
 from data.clips import ClipData
@@ -31,10 +31,10 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
-from training.options import LeavesTrainingAlone, Options, adopt
+from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
-from training.run_folder import shown
+from training.run_folder import shown, starting_model
 from training.scoring import evaluate
 
 
@@ -200,23 +200,16 @@ def train_step(
 
 def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     """Open the data, settle the options that depend on it or on --init-from, and make the model."""
-    if len(cfg.size) not in (1, 2):
-        raise UserError("--size takes a side, or a height and a width.")
-    size = (cfg.size[0], cfg.size[-1])
-    cfg = replace(cfg, size=size)
-    start = load_vrnn(cfg.init_from) if cfg.init_from else None
+    cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
+    start = load_vrnn(path) if (path := starting_model(cfg)) else None
     if start:
         cfg = adopt(cfg, asdict(start.config), may_differ=["frame_stride"])
-
-    def model_config() -> VRNNConfig:
-        values: dict[str, Any] = {f.name: getattr(cfg, f.name) for f in fields(VRNNConfig)}
-        return VRNNConfig(**values)
 
     data = ClipData(
         cfg.data,
         cfg.val_data,
         frames=cfg.context + cfg.horizon,
-        size=model_config().size,  # checks the sizes before any time goes to decoding
+        size=pick(VRNNConfig, cfg).size,  # checks the sizes before any time goes to decoding
         stride=cfg.frame_stride,
         force_channels=cfg.channels,
         digits=cfg.digits,
@@ -228,7 +221,7 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     if cfg.predict_change is None:
         cfg = replace(cfg, predict_change=not digits)
 
-    model = VRNN(model_config())
+    model = VRNN(pick(VRNNConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
     parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -19,6 +19,15 @@ class Samples(Protocol):
         """What to call a held-out sample in a table of scores."""
 
 
+class Runs(NamedTuple):
+    """An order that suits a reader which decodes in sequence. A data set may have it as `runs`."""
+
+    length: int = 1
+    """Neighbouring samples that stay together."""
+    lanes: int = 1
+    """Runs that are read side by side, a sample from each in turn."""
+
+
 class Batch(NamedTuple):
     """Samples on the device, with the noise that belongs to them."""
 

@@ -22,6 +22,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def height_and_width(sides: tuple[int, ...], option: str) -> tuple[int, int]:
+    """From an option that takes both, or one number for a square."""
+    if len(sides) not in (1, 2):
+        raise UserError(f"{flag(option)} takes one number, or a height and a width.")
+    return sides[0], sides[-1]
+
+
 def check_bounds(options: Any) -> None:
     """Refuse a dataclass in which a `Count`, `Whole` or `Amount` is out of range."""
     hints = get_type_hints(type(options), include_extras=True)

@@ -38,7 +38,7 @@ def print_messages(enabled: bool = True) -> None:
 
 
 def progress(
-    items: Iterable[T], label: str, total: int, *, initial: int = 0, show: bool = True
+    items: Iterable[T], label: str, total: int | None, *, initial: int = 0, show: bool = True
 ) -> "tqdm[T]":
     """A progress bar that appears after a second. In a file, it is a line now and then."""
     style: dict[str, Any] = {"file": sys.stdout, "dynamic_ncols": True, "leave": False}

@@ -12,7 +12,7 @@ import numpy as np
 from common.errors import UserError, reason
 from common.files import natural_key
 from common.messages import log
-from data.footage import Frames, Source, file_stamp
+from data.footage import Reader, Source, file_stamp
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
@@ -68,7 +68,7 @@ def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[
     scale = _scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
     stamp = f"{file_stamp(path)} {key} {axes}"
-    read = partial(_frames, name, array, axes, scale)
+    read = partial(_readers, name, array, axes, scale)
     if "n" not in axes:
         return [Source(name, stamp, partial(read, 0), grey)]
     count = array.shape[axes.index("n")]
@@ -81,7 +81,11 @@ def _axes(name: str, array: Array, time_axis: int | None) -> str:
     if array.ndim == 3:
         return "thw"
     frame = "hwc" if shape[-1] in _CHANNELS else "chw" if shape[-3] in _CHANNELS else "hw"
+    if array.ndim == 4 and frame == "chw" and (time_axis is not None or shape[1] == 4):
+        frame = "hw"  # short grey clips
     if array.ndim == len(frame) + 1:
+        if frame == "chw" and shape[1] == 3:
+            log.info(f"{name}: reading {shape} as one RGB video; --time-axis 1 says grey clips")
         return "t" + frame
     if array.ndim == len(frame) + 2:
         if time_axis is None and _time_comes_first(array):
@@ -119,23 +123,21 @@ def _scale(name: str, array: Array) -> float:
     return 255.0 if high < 1.5 else 1.0
 
 
-def _frames(name: str, array: Array, axes: str, scale: float, clip: int) -> Frames:
-    order = [axes.replace("n", "").replace("t", "").find(axis) for axis in "hwc"]
-    for time in range(array.shape[axes.index("t")]):
-        at = {"n": clip, "t": time}
-        try:
-            frame = np.asarray(array[tuple(at.get(axis, slice(None)) for axis in axes)])
-        except _READ_ERRORS as error:
-            yield UserError(f"{name} breaks off in clip {clip}: {reason(error)}.")
-            return
-        frame = frame.transpose(order)[..., :3] if "c" in axes else frame[..., None]
-        if frame.dtype == np.uint8:
-            yield frame
-            continue
-        levels = frame.astype(np.float32) * scale
-        if levels.min() > -32 and levels.max() < 384:  # false for NaN too
-            yield levels.round().clip(0, 255).astype(np.uint8)
-        else:
-            yield UserError(
-                f"{name}: frame {time} of clip {clip} is not within 0..{255 / scale:g}."
-            )
+def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[Reader]:
+    times = range(array.shape[axes.index("t")])
+    return [partial(_frame, name, array, axes, scale, clip, time) for time in times]
+
+
+def _frame(name: str, array: Array, axes: str, scale: float, clip: int, time: int) -> np.ndarray:
+    at, where = {"n": clip, "t": time}, f"{name}: frame {time} of clip {clip}"
+    try:
+        frame = np.asarray(array[tuple(at.get(axis, slice(None)) for axis in axes)])
+    except _READ_ERRORS as error:
+        raise UserError(f"{where} cannot be read: {reason(error)}.") from error
+    frame = np.moveaxis(frame, 0, -1) if "c" in axes[:-1] else np.atleast_3d(frame)
+    if frame.dtype == np.uint8:
+        return frame[..., :3]
+    levels = frame[..., :3].astype(np.float32) * scale
+    if not (levels.min() > -32 and levels.max() < 384):  # true for NaN too
+        raise UserError(f"{where} is not within 0..{255 / scale:g}.")
+    return levels.round().clip(0, 255).astype(np.uint8)

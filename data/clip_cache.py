@@ -1,39 +1,29 @@
 """Footage decoded once, at the model's size, into a file that is mapped into memory.
 
-An entry is a folder: `frames.u8` holds every frame as raw (height, width, channels) bytes, and
-`index.json` says, for each source, how many frames it gave and what went wrong with it.
+An entry is a folder: `frames.u8` holds every readable frame as raw (height, width, channels)
+bytes, and `index.json` holds each source's survey.
 """
 
 import json
-import os
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
-from common.errors import UserError, reason
+from common.errors import UserError
 from common.files import discard, whole_or_absent
 from common.loading import read_json
 from common.messages import counted, log, progress
 from common.randomness import keyed_seed
+from data.cache import cache_root, one_at_a_time
 from data.footage import Footage
 from data.images import fit
+from data.videos import Survey, Video, readable
 
-_VERSION = 1  # part of the key: raise it when the same files would give other frames
-
-
-class Video(NamedTuple):
-    """A source's frames in the cache."""
-
-    name: str
-    origin: int
-    """Where the source's first frame lies in the cache."""
-    frames: range
-    gaps: list[int]
-    """Positions in the cache that follow an unreadable frame, which no window may cross."""
+_VERSION = 2  # part of the key: raise it when the same files would give another entry
 
 
 @dataclass
@@ -42,93 +32,62 @@ class FrameStore:
 
     path: Path
     shape: tuple[int, int, int]
+    surveys: list[Survey]
 
     @cached_property
     def frames(self) -> np.ndarray:
         """uint8, of shape (frames, height, width, channels)."""
         return np.memmap(self.path, np.uint8, "r").reshape(-1, *self.shape)
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each source's frames begin, and where the last one's end."""
+        counts = (sum(stop - start for start, stop, *_ in s.pieces) for s in self.surveys)
+        return [0, *np.cumsum(list(counts)).tolist()]
+
+    def position(self, source: int, frame: int) -> int:
+        """Where a source's frame lies in `frames`, which has no room for unreadable ones."""
+        pieces = self.surveys[source].pieces
+        return self.starts[source] + sum(max(0, min(b, frame) - a) for a, b, *_ in pieces)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "shape": self.shape}
-
-
-def cache_root() -> Path:
-    """`$VISIONLOOPS_CACHE`, or `visionloops` in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "visionloops"
-    return Path(os.environ.get("VISIONLOOPS_CACHE") or default).expanduser()
+        return {name: value for name, value in vars(self).items() if name != "frames"}
 
 
 def decode(
     footage: Footage, size: tuple[int, int], channels: int
 ) -> tuple[FrameStore, list[Video]]:
-    """The readable videos of `footage`, from the cache; the others are named and counted."""
+    """The frames of `footage`, from the cache, and its readable videos."""
     stamps = (f"{source.name} {source.stamp}" for source in footage.sources)
     key = keyed_seed(_VERSION, *size, channels, footage.antialias, *stamps)
-    folder = cache_root() / "clips" / f"{key:016x}"
-    store = FrameStore(folder / "frames.u8", (*size, channels))
-    index = _read_index(store) or _build_once(footage, store)
-
-    videos, start = [], 0
-    for source, entry in zip(footage.sources, index, strict=True):
-        frames = range(start, start + entry["frames"])
-        if frames:
-            videos.append(Video(source.name, start, frames, [start + g for g in entry["gaps"]]))
-        start = frames.stop
-    problems = [problem for entry in index for problem in entry["problems"]]
-    if not videos:
-        raise UserError(problems[0] if problems else f"{footage.origin} has no frames.")
-    for problem in problems:
-        log.warning(problem)
-    if problems:
-        skipped, damaged = len(index) - len(videos), sum(bool(video.gaps) for video in videos)
-        log.warning(
-            f"{footage.origin}: skipped {skipped} of {counted(len(index), 'video')} as unreadable"
-            + (f", and kept what decodes of {damaged} more" if damaged else "")
-        )
-    return store, videos
-
-
-def _read_index(store: FrameStore) -> list[dict[str, Any]]:
-    """The entry's index, or nothing if the entry is absent or a clean-up took part of it."""
-    try:
-        index: list[dict[str, Any]] = read_json(store.path.with_name("index.json"))["sources"]
-        expected = sum(entry["frames"] for entry in index) * np.prod(store.shape)
-        return index if store.path.stat().st_size == expected else []
-    except (UserError, OSError):
-        return []
-
-
-def _build_once(footage: Footage, store: FrameStore) -> list[dict[str, Any]]:
-    folder = store.path.parent
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # A lock, not a barrier: it also serves separate jobs, and has no collective's time limit.
-        with FileLock(folder.with_suffix(".lock")):
-            if not _read_index(store):
+    folder, shape = cache_root() / "clips" / f"{key:016x}", (*size, channels)
+    while (store := _open(folder, shape)) is None:
+        with one_at_a_time(folder):
+            if _open(folder, shape) is None:
                 discard(folder)
                 with whole_or_absent(folder) as staged:
-                    staged.mkdir()
-                    _build(footage, staged, store.shape)
-    except OSError as error:
-        raise UserError(
-            f"cannot write the cache {folder}: {reason(error)}. "
-            "Set VISIONLOOPS_CACHE to a folder with room."
-        ) from error
-    return _read_index(store)
+                    _build(footage, staged, shape)
+    return store, readable(footage, store.surveys)
+
+
+def _open(folder: Path, shape: tuple[int, int, int]) -> FrameStore | None:
+    """The entry, unless it is absent or a clean-up took part of it."""
+    try:
+        surveys = [Survey(**survey) for survey in read_json(folder / "index.json")["sources"]]
+        store = FrameStore(folder / "frames.u8", shape, surveys)
+        return store if store.path.stat().st_size == store.starts[-1] * math.prod(shape) else None
+    except (UserError, OSError):
+        return None
 
 
 def _build(footage: Footage, folder: Path, shape: tuple[int, int, int]) -> None:
     log.info(f"decoding {counted(len(footage.sources), 'video')} once, into {cache_root()}")
-    index = []
+    folder.mkdir()
+    surveys = []
     with (folder / "frames.u8").open("wb") as file:
         for source in progress(footage.sources, "decoding", len(footage.sources)):
-            count, gaps, problems = 0, [], []
-            for frame in source.frames():
-                if isinstance(frame, UserError):
-                    gaps.append(count)
-                    problems.append(str(frame))
-                else:
-                    file.write(fit(frame, shape[:2], shape[2], footage.antialias).tobytes())
-                    count += 1
-            index.append({"frames": count, "gaps": gaps, "problems": problems})
-    (folder / "index.json").write_text(json.dumps({"origin": footage.origin, "sources": index}))
+            surveys.append(survey := Survey())
+            for frame in survey.watch(source.frames()):
+                file.write(fit(frame, shape[:2], shape[2], footage.antialias).tobytes())
+    index = {"origin": footage.origin, "sources": [asdict(survey) for survey in surveys]}
+    (folder / "index.json").write_text(json.dumps(index))

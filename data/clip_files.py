@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import NoReturn
 
 from common.errors import UserError
 from common.files import list_folder
+from common.messages import counted, log
 from data.clip_arrays import ARRAY_SUFFIXES, array_sources
 from data.digits import Digits
 from data.footage import VIDEO_SUFFIXES, Footage, Source, file_stamp, frames_source, video_source
@@ -25,9 +25,7 @@ _CITYSCAPES_SNIPPET = 30
 _CITYSCAPES_EPOCH = 45_000
 
 
-def find_in_files(
-    path: Path, size: tuple[int, int], time_axis: int | None
-) -> tuple[Part, Part | None]:
+def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, Part | None]:
     """The data at `path` and, if it has a split of its own, the held-out part."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a video, an array file, a folder or hf:NAME.")
@@ -40,22 +38,22 @@ def find_in_files(
         return partial(_digits, train[0]), partial(_digits, val[0]) if val else None
 
     # The original prepares Cityscapes as train_64, test_64, train_128 and test_128.
-    for side in (64, 128) if max(size) <= 64 else (128, 64):
-        if (prepared := path / f"train_{side}").is_dir():
-            test = path / f"test_{side}"
+    for stored in (64, 128) if side <= 64 else (128, 64):
+        if (prepared := path / f"train_{stored}").is_dir():
+            test = path / f"test_{stored}"
             listed = partial(_footage, time_axis=time_axis, cityscapes=True)
             return partial(listed, [prepared]), partial(listed, [test]) if test.is_dir() else None
 
     usable = [
         e for e in entries if e.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES or e.is_dir()
     ]
-    if split := own_split((entry.stem, entry) for entry in usable):
-        train, val = split
-        return partial(_footage, train, time_axis), partial(
-            _footage, val, time_axis
-        ) if val else None
+    train, val = own_split((entry.stem, entry) for entry in usable) or ([], [])
+    if val:  # without it, a `train` among others is more likely a railway
+        if unused := [entry.name for entry in usable if entry not in train + val]:
+            log.info(f"{path} has its own split; not used: {', '.join(unused)}")
+        return partial(_footage, train, time_axis), partial(_footage, val, time_axis)
     if len(usable) == 1 and not _frame_runs(entries):  # a folder that only wraps the data
-        return find_in_files(usable[0], size, time_axis)
+        return find_in_files(usable[0], side, time_axis)
     return partial(_footage, [path], time_axis), None
 
 
@@ -63,7 +61,22 @@ def sources_at(path: Path, time_axis: int | None = None) -> list[Source]:
     """Every video in a file or under a folder, in natural path order."""
     if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
         return [video_source(path)]  # named on its own, it is tried whatever its suffix
-    return list(_walk(path, time_axis, set()))
+    others: list[Path] = []
+    sources = list(_walk(path, time_axis, set(), others))
+    if sources and others:
+        log.info(f"passed over {counted(len(others), 'file')} of other kinds, such as {others[0]}")
+    return sources
+
+
+def single_source(path: Path) -> Source:
+    """The one video at `path`."""
+    sources = sources_at(path)
+    if len(sources) != 1:
+        raise UserError(
+            f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
+            "numbered frames, or an array of one clip; several can follow one another."
+        )
+    return sources[0]
 
 
 def _in_file(path: Path, time_axis: int | None) -> tuple[Part, Part | None]:
@@ -100,7 +113,9 @@ def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False)
     return Footage(str(paths[0]), sources)
 
 
-def _walk(path: Path, time_axis: int | None, seen: set[Path]) -> Iterator[Source]:
+def _walk(
+    path: Path, time_axis: int | None, seen: set[Path], others: list[Path]
+) -> Iterator[Source]:
     suffix = path.suffix.lower()
     if suffix in IMAGE_SUFFIXES:
         return  # a frame: its folder has dealt with it
@@ -109,12 +124,14 @@ def _walk(path: Path, time_axis: int | None, seen: set[Path]) -> Iterator[Source
             return
         seen.add(real)
         entries = list_folder(path)
+        if {path / "config.yaml", path / "train.log"} <= set(entries):
+            return  # a run folder, whose pictures are not data
         runs = _frame_runs(entries)
         for files in runs:
             alone = len(runs) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
             yield frames_source(str(path if alone else files[0]), files)
         for entry in entries:
-            yield from _walk(entry, time_axis, seen)
+            yield from _walk(entry, time_axis, seen, others)
     elif suffix in VIDEO_SUFFIXES:
         yield video_source(path)
     elif suffix in ARRAY_SUFFIXES:
@@ -122,10 +139,12 @@ def _walk(path: Path, time_axis: int | None, seen: set[Path]) -> Iterator[Source
             yield from (source for _, source in array_sources(path, time_axis))
         except UserError as error:
             yield Source(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
+    else:
+        others.append(path)
 
 
-def _unreadable(error: UserError) -> Iterator[np.ndarray | UserError]:
-    yield error
+def _unreadable(error: UserError) -> NoReturn:
+    raise error
 
 
 def _frame_runs(entries: list[Path]) -> list[list[Path]]:

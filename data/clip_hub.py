@@ -10,9 +10,10 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
+from common.messages import log
 from data.clip_files import Part
 from data.digits import Digits
-from data.footage import Footage, Frames, Source, picture_frames, video_frames
+from data.footage import Content, Footage, Reader, Source, past_damage
 from data.hub import find_column, load_splits
 from data.images import fit, read_image
 
@@ -32,42 +33,44 @@ def find_in_hub(spec: str, columns: Sequence[str]) -> tuple[Part, Part | None]:
     def part(rows: datasets.Dataset, origin: str) -> Footage | Digits:
         if not len(rows):
             raise UserError(f"{origin} has no rows.")
-        # Undecoded, so that our own readers get the bytes and torchcodec is not needed.
-        image = datasets.Image(decode=False)
-        raw = {
-            "video": datasets.Video(decode=False),
-            "frames": datasets.List(image),
-            "image": image,
-        }
         stamp = rows._fingerprint
-        rows = rows.select_columns([column]).cast_column(column, raw[role])
+        # As stored, so that our own readers get the bytes and torchcodec is not needed.
+        rows = rows.select_columns([column]).with_format("arrow")
         if role == "image":
-            return _digits(origin, [row[column] for row in rows])
+            return _digits(origin, rows[:][column].to_pylist())
         names = [f"{origin} row {i}" for i in range(len(rows))]
-        read = partial(_frames, rows, column)
+        read = partial(_content, rows, column)
         return Footage(origin, [Source(n, stamp, partial(read, i, n)) for i, n in enumerate(names)])
 
     held_out = None if val is None else partial(part, val, f"{spec} (held-out split)")
     return partial(part, train, spec), held_out
 
 
-def _frames(rows: datasets.Dataset, column: str, index: int, name: str) -> Frames:
-    cell = rows[index][column]
+def _content(rows: datasets.Dataset, column: str, index: int, name: str) -> Content:
+    cell = rows[index][column][0].as_py()
     if isinstance(cell, list):
-        return picture_frames([partial(read_image, _file(frame), name) for frame in cell])
-    return video_frames(_file(cell), name)
+        return [partial(_picture, frame, name) for frame in cell]
+    return _file(cell)
+
+
+def _picture(cell: dict[str, Any], name: str) -> np.ndarray:
+    return read_image(_file(cell), name)
 
 
 def _digits(origin: str, cells: list[dict[str, Any]]) -> Digits:
-    first = read_image(_file(cells[0]), f"{origin} row 0")
+    readers: list[Reader] = [partial(_picture, c, f"{origin} row {i}") for i, c in enumerate(cells)]
+    pictures = past_damage(Source(origin, "", lambda: readers).frames())
+    first = next(pictures)
     height, width = first.shape[:2]
     if max(height, width) > _LARGEST_DIGIT:
         raise UserError(
-            f"{origin} holds still pictures of {width}x{height}. Video prediction needs a video "
-            f"column, or digits of up to {_LARGEST_DIGIT} pixels a side to set moving."
+            f"{origin} holds still pictures of {width}x{height}. Expected a video column, or, for "
+            f"video prediction, digits of up to {_LARGEST_DIGIT} pixels a side to set moving."
         )
-    images = (read_image(_file(cell), f"{origin} row {i}") for i, cell in enumerate(cells))
-    return Digits(origin, np.stack([fit(image, (height, width), 1)[..., 0] for image in images]))
+    images = [fit(picture, (height, width), 1)[..., 0] for picture in [first, *pictures]]
+    if skipped := len(cells) - len(images):
+        log.warning(f"{origin}: skipped {skipped} of {len(cells)} rows as unreadable")
+    return Digits(origin, np.stack(images))
 
 
 def _file(cell: dict[str, Any] | None) -> Path | BinaryIO:

@@ -1,27 +1,36 @@
 """Videos before they are decoded, however they are stored."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
 from common.errors import UserError
+from common.messages import log
 from common.randomness import keyed_seed
 from data.images import read_image
 
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg"),
-    *(".wmv", ".flv", ".ogv", ".3gp", ".mxf", ".y4m", ".gif"),
+    *(".wmv", ".flv", ".ogv", ".3gp", ".mxf", ".y4m", ".gif", ".vob", ".h264", ".h265", ".hevc"),
 }
 _READ_AHEAD = 8  # pictures that are decoded at once
 
+T = TypeVar("T")
+
+Reader = Callable[[], np.ndarray]
+"""Gives one uint8 frame, (height, width, channels), or raises a `UserError`."""
+
+Content = Path | BinaryIO | list[Reader]
+"""A compressed video, or frames that can each be read on their own."""
+
 Frames = Iterator[np.ndarray | UserError]
-"""uint8 frames, (height, width, channels), with an error in place of a part that is unreadable."""
+"""Frames in order, with an error in place of a part that is unreadable."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,21 @@ class Source:
     name: str
     stamp: str
     """Changes whenever the frames do."""
-    frames: Callable[[], Frames]
+    content: Callable[[], Content]
     grey: bool = False
+
+    def frames(self) -> Frames:
+        """Every frame, as far as they decode."""
+        try:
+            content = self.content()
+            if isinstance(content, list):
+                yield from _read_ahead(content)
+            else:
+                from data.video import read_video  # PyAV loads only when a video is opened
+
+                yield from read_video(content, self.name)
+        except UserError as error:
+            yield error
 
 
 @dataclass(frozen=True)
@@ -53,23 +75,27 @@ def file_stamp(path: Path) -> str:
         status = path.stat()
     except OSError:  # a broken link, say: reading it will give the message
         return f"{path} unreadable"
-    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+    # With its permissions, so that a file is tried again once those have been mended.
+    access = f"{status.st_mode} {status.st_uid} {status.st_gid}"
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {access}"
 
 
-def video_frames(file: Path | BinaryIO, name: str | None = None) -> Frames:
-    """The frames of a video file, as far as they decode."""
-    from data.video import read_video  # PyAV loads only when a video is opened
-
-    try:
-        yield from read_video(file, name)
-    except UserError as error:
-        yield error
+def video_source(path: Path) -> Source:
+    """A video file."""
+    return Source(str(path), file_stamp(path), partial(Path, path))
 
 
-def picture_frames(readers: Sequence[Callable[[], np.ndarray]]) -> Frames:
-    """The frames that `readers` give, in order, decoded a few at a time."""
+def frames_source(name: str, files: Sequence[Path]) -> Source:
+    """A video that is stored as a picture a frame."""
+    return Source(name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_readers, files))
 
-    def attempt(read: Callable[[], np.ndarray]) -> np.ndarray | UserError:
+
+def _readers(files: Sequence[Path]) -> list[Reader]:
+    return [partial(read_image, file) for file in files]
+
+
+def _read_ahead(readers: list[Reader]) -> Frames:
+    def attempt(read: Reader) -> np.ndarray | UserError:
         try:
             return read()
         except UserError as error:
@@ -84,12 +110,18 @@ def picture_frames(readers: Sequence[Callable[[], np.ndarray]]) -> Frames:
         yield from (future.result() for future in waiting)
 
 
-def video_source(path: Path) -> Source:
-    """A video file."""
-    return Source(str(path), file_stamp(path), partial(video_frames, path))
-
-
-def frames_source(name: str, files: Sequence[Path]) -> Source:
-    """A video that is stored as a picture a frame."""
-    stamp = f"{keyed_seed(*map(file_stamp, files)):x}"
-    return Source(name, stamp, lambda: picture_frames([partial(read_image, f) for f in files]))
+def past_damage(frames: Iterable[T | UserError]) -> Iterator[T]:
+    """The readable frames, with a warning for each unreadable part; an error if there are none."""
+    problems, any_frame = [], False
+    for frame in frames:
+        if isinstance(frame, UserError):
+            problems.append(frame)
+            continue
+        any_frame = True
+        while problems:
+            log.warning(problems.pop(0))
+        yield frame
+    if problems and not any_frame:
+        raise problems[0]
+    for problem in problems:
+        log.warning(problem)

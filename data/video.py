@@ -1,61 +1,112 @@
-"""Reading and writing video files with PyAV."""
+"""Reading video files with PyAV: in order, and from any frame."""
 
-from collections.abc import Iterable, Iterator
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import VideoReformatter
 
 from common.errors import UserError, reason
 
+KeyFrame = Sequence[int]
+"""A key frame's number and its timestamp."""
 
-def read_video(file: Path | BinaryIO, name: str | None = None) -> Iterator[np.ndarray]:
-    """Every frame in the order shown, as upright 8-bit RGB of shape (height, width, 3).
-
-    Frames are counted by decoding them, never from the header or the frame rate, and colours
-    follow the stream's tags. A file that breaks off yields what decodes, then raises.
-    """
-    name = name or str(file)
-    count = 0
-    try:
-        with av.open(_address(file), "r", metadata_errors="ignore") as container:
-            stream = container.streams.best("video")
-            if not isinstance(stream, av.VideoStream):
-                raise UserError(f"{name} has no video stream.")
-            for frame in container.decode(stream):
-                # The tag counts degrees counter-clockwise, as rot90 does.
-                yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                count += 1
-    except (av.FFmpegError, OSError) as error:
-        trouble = f"breaks off after {count} frames" if count else "cannot be read as a video"
-        raise UserError(f"{name} {trouble}: {reason(error)}.") from error
-    if not count:
-        raise UserError(f"{name} has no frames that decode.")
+Numbered = tuple[int, av.VideoFrame | UserError]
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
-    """Write RGB frames of one size as H.264 that common players open, tagged BT.709."""
-    with av.open(_address(path), "w") as container:
-        rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, options={"crf": "14"})
-        stream.pix_fmt = "yuv420p"
-        codec = stream.codec_context
-        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
-        for index, pixels in enumerate(frames):
-            height, width = pixels.shape[:2]
-            even = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], mode="edge")
-            if index == 0:
-                stream.height, stream.width = even.shape[:2]
-            frame = av.VideoFrame.from_ndarray(even, format="rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+class VideoFile:
+    """An open video. Frames are numbered by decoding, never by the header or the frame rate."""
+
+    def __init__(self, file: Path | BinaryIO, name: str | None = None) -> None:
+        self.name = name or str(file)
+        self._converter = VideoReformatter()  # a new one for each frame would take 6 times as long
+        try:
+            self.container = av.open(address(file), "r", metadata_errors="ignore")
+        except (av.FFmpegError, OSError) as error:
+            raise UserError(f"{self.name} cannot be read as a video: {reason(error)}.") from error
+        stream = self.container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            self.container.close()
+            raise UserError(f"{self.name} has no video stream that can be decoded.")
+        self.stream = stream
+        # Threads would make the frame at which a damaged file breaks off a matter of chance.
+        stream.codec_context.thread_count = 1
+
+    def close(self) -> None:
+        """Release the file and the decoder."""
+        self.container.close()
+
+    def frames(self) -> Iterator[av.VideoFrame | UserError]:
+        """Every frame in the order shown, with one error in place of each damaged stretch.
+
+        Such a stretch lasts until the next key frame: the frames up to it build on the damage.
+        """
+        count, damaged = 0, False
+        try:
+            for packet in self.container.demux(self.stream):
+                if damaged and not packet.is_keyframe:
+                    continue
+                damaged = False
+                try:
+                    decoded = self.stream.codec_context.decode(packet)
+                except av.FFmpegError as error:
+                    damaged, decoded = True, []
+                    self.stream.codec_context.flush_buffers()
+                    yield self._trouble(count, error)
+                yield from decoded
+                count += len(decoded)
+        except (av.FFmpegError, OSError) as error:
+            yield self._trouble(count, error)
+        else:
+            if not (count or damaged):
+                yield UserError(f"{self.name} has no frames that decode.")
+
+    def frames_from(self, keys: Sequence[KeyFrame]) -> Iterator[Numbered]:
+        """What `frames` gives from the last of `keys` on, or from an earlier one; or nothing.
+
+        Seeks often land late, and frames that lead a key frame may be wrong after one. So
+        counting starts only at a key frame that is known by its timestamp.
+        """
+        number_at = {timestamp: number for number, timestamp in keys}
+        for _, timestamp in keys[:-4:-1]:
+            try:
+                self.container.seek(timestamp, stream=self.stream)
+            except av.FFmpegError:
+                continue
+            decoded = self.frames()
+            landed = next(
+                (f for f in decoded if isinstance(f, av.VideoFrame) and f.key_frame), None
             )
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            if landed is not None and landed.pts in number_at:
+                yield from enumerate(chain([landed], decoded), start=number_at[landed.pts])
+                return
+
+    def pixels(self, frame: av.VideoFrame) -> np.ndarray:
+        """Upright 8-bit RGB, (height, width, 3), converted as the frame's colour tags say."""
+        rgb = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        return np.rot90(rgb, quarter_turns(frame))
+
+    def _trouble(self, count: int, error: Exception) -> UserError:
+        what = f"breaks off after {count} frames" if count else "is damaged at its start"
+        return UserError(f"{self.name} {what}: {reason(error)}.")
 
 
-def _address(file: Path | BinaryIO) -> str | BinaryIO:
-    # FFmpeg would take the start of a relative name such as `12:30.mp4` for a protocol.
+def quarter_turns(frame: av.VideoFrame) -> int:
+    """Counter-clockwise, as `np.rot90` counts them, that set a frame upright."""
+    return round(frame.rotation / 90)
+
+
+def read_video(file: Path | BinaryIO, name: str | None = None) -> Iterator[np.ndarray | UserError]:
+    """The pixels of what `VideoFile.frames` gives."""
+    with closing(VideoFile(file, name)) as video:
+        for frame in video.frames():
+            yield frame if isinstance(frame, UserError) else video.pixels(frame)
+
+
+def address(file: Path | BinaryIO) -> str | BinaryIO:
+    """What to hand to FFmpeg, which takes the start of a name like `12:30.mp4` for a protocol."""
     return str(file.absolute()) if isinstance(file, Path) else file

@@ -13,6 +13,7 @@ from common.files import whole_or_absent
 from common.pictures import Picture, continuation, line_plot
 from data.images import write_frames
 from evaluation.image_scores import psnr, ssim
+from evaluation.naming import score_name
 from models.vrnn import VRNN, PixelLoss
 
 _FUTURES_SHOWN = 5
@@ -62,9 +63,7 @@ class FutureScorer:
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Means over the clips, with 95% intervals for the two best-of-N scores."""
         scores = {
-            name.replace("_", "/") if name.startswith("baseline") else f"val/{name}": column.mean()
-            for name, column in table.items()
-            if column.ndim == 1
+            score_name(name): column.mean() for name, column in table.items() if column.ndim == 1
         }
         scores["val/loss"] = scores["val/reconstruction"] + self.beta * scores["val/kl"]
         for name in ("psnr", "ssim"):

@@ -11,13 +11,14 @@ from torch import Tensor
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import require_unused, whole_or_absent
+from common.files import whole_or_absent
 from common.flags import Amount, Count, Whole
 from common.messages import counted, log
 from common.pictures import continuation, encode
 from common.randomness import Noise
-from data.clip_files import sources_at
+from data.clip_files import single_source
 from data.images import fit, write_frames
+from inference.setting import best_device, check_paths
 from models.vrnn import VRNN, VRNNConfig
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv")
@@ -52,9 +53,9 @@ class Options:
 
 def predict(folder: Path, options: Options) -> None:
     """Write futures of `options.inputs` by the model in `folder`."""
-    out, inputs = options.out.expanduser(), [path.expanduser() for path in options.inputs]
-    _check_paths(inputs, out, options.overwrite)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    out, inputs = options.out.expanduser().resolve(), [path.expanduser() for path in options.inputs]
+    check_paths(inputs, out, (".gif", *_VIDEO_OUTPUTS), options.overwrite)
+    device = best_device()
     model = VRNN.from_pretrained(folder).to(device)
 
     clips = [_read_clip(path, model.config, options) for path in inputs]
@@ -79,36 +80,11 @@ def predict(folder: Path, options: Options) -> None:
     )
 
 
-def _check_paths(inputs: list[Path], out: Path, overwrite: bool) -> None:
-    if not inputs:
-        raise UserError("name a clip to continue: a video, a folder of frames or an array file.")
-    for path in inputs:
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        if out.exists() and out.samefile(path):
-            raise UserError(f"--out {out} is also an input. Choose another name.")
-    if out.suffix.lower() not in ("", ".gif", *_VIDEO_OUTPUTS):
-        raise UserError(
-            f"--out {out} should end in .gif, {', '.join(_VIDEO_OUTPUTS)}, "
-            "or have no suffix for a folder of PNGs."
-        )
-    if not (out.suffix and out.is_file()):
-        require_unused(out, "--out")
-    elif not overwrite:
-        raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
-
-
 def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
     """The context frames and, after a `start`, as much of the true future as there is."""
-    sources = sources_at(path)
-    if len(sources) != 1:
-        raise UserError(
-            f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
-            "numbered frames, or an array of one clip; several can follow one another."
-        )
     stride = options.frame_stride or config.frame_stride
     span = (config.context - 1) * stride + 1
-    stream = sources[0].frames()
+    stream = single_source(path).frames()
     if options.start is not None:
         stream = islice(stream, options.start, options.start + span + options.horizon * stride)
 
@@ -141,7 +117,7 @@ def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor
     columns |= {f"future {n + 1}": future for n, future in enumerate(futures.unbind(dim=1))}
     picture = continuation(context, columns)
     if path.suffix.lower() in _VIDEO_OUTPUTS:
-        from data.video import write_video
+        from data.video_writer import write_video
 
         write_video(path, map(np.asarray, picture), fps)
     else:

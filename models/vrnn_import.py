@@ -1,18 +1,17 @@
 """Imports checkpoints of facebookresearch/improved_vrnn: its `vrnn` and `vrnn_hier` models."""
 
-import re
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.loading import read_json, read_torch_file
+from common.loading import read_json
+from models.importing import check_fit, read_state_dict, renamed
 from models.vrnn import VRNN, VRNNConfig
 
 # Applied in order to each of the original's names.
 _RENAMES = [
-    (r"^module\.", ""),
     (r"\.(model|main)\b", ""),
     (r"^emb_net", "encoder"),
     (r"conv_0\.0", "body.1"),
@@ -39,8 +38,6 @@ _RENAMES = [
 
 def load_vrnn(path: Path) -> VRNN:
     """One of our model or run folders, or a checkpoint file of the original."""
-    if path.suffix == ".safetensors":
-        raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
     return import_vrnn(path) if path.is_file() else VRNN.from_pretrained(path)
 
 
@@ -48,32 +45,20 @@ def import_vrnn(path: str | Path) -> VRNN:
     """The model in an original `checkpoints/00001.pth`. Its sizes are read from the weights."""
     path = Path(path).expanduser()
     _refuse_large_frames(path)
-    stored = read_torch_file(path)
+    weights = renamed(read_state_dict(path), _RENAMES)
     try:
-        weights = {_rename(name): tensor for name, tensor in stored.items()}
         config = _config_of(weights)
         _split_heads(weights, config)
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, ValueError, RuntimeError) as error:
         raise UserError(f"{path} is not a checkpoint of the original vrnn or vrnn_hier.") from error
 
     with torch.device("meta"):
-        shapes = {name: tensor.shape for name, tensor in VRNN(config).state_dict().items()}
-    for name in shapes.keys() & weights.keys():
-        if shapes[name][2:] == (1, 1) and weights[name].shape[2:] == (3, 3):
+        model = VRNN(config)
+    for name, ours in model.state_dict().items():
+        if ours.shape[2:] == (1, 1) and weights.get(name, ours).shape[2:] == (3, 3):
             weights[name] = weights[name][:, :, 1:2, 1:2]  # the other taps only ever met padding
-    found = {name: getattr(tensor, "shape", None) for name, tensor in weights.items()}
-    if odd := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
-        raise UserError(
-            f"{path} does not fit the original vrnn or vrnn_hier: {len(odd)} tensors are missing, "
-            f"extra or of another shape, such as the one that we call {odd[0]}."
-        )
+    check_fit(path, weights, model, "the original vrnn or vrnn_hier")
     return VRNN.from_weights(config, weights)
-
-
-def _rename(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _config_of(weights: dict[str, Tensor]) -> VRNNConfig:

@@ -34,4 +34,7 @@ class Case:
 
     def check(self, name, ours):
         expected = self.tensors[f"output/{name}"]
-        torch.testing.assert_close(ours, expected, atol=self.tolerance["outputs_atol"], rtol=0)
+        atol = (
+            self.tolerance.get("outputs_atol") or self.tolerance["tensors"] * expected.abs().max()
+        )
+        torch.testing.assert_close(ours, expected, atol=float(atol), rtol=0)

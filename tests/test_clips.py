@@ -228,7 +228,7 @@ def test_data_that_cannot_be_trained_on_gets_a_message(tmp_path):
     (tmp_path / "a.mp4").write_text("")
     assert "a.mp4 cannot be read as a video" in message(tmp_path)
     save_video(tmp_path / "a.mp4", ramp(6))
-    assert "the longest has 3 frames, and context + horizon need 4" in message(tmp_path)
+    assert f"has 3 frames ({tmp_path}/a.mp4), and a sample spans 4" in message(tmp_path)
 
 
 def test_links_that_form_a_loop_are_followed_once(tmp_path):
@@ -272,3 +272,25 @@ def test_the_real_awkward_videos_are_read(real_data, tmp_path, caplog):
     assert f"8 videos ({150 + 6 * 48 + 22} frames)" in str(train)
     assert "truncated.mp4 breaks off after 22 frames" in caplog.text
     assert "no-index.mp4 cannot be read" in caplog.text
+
+
+def test_a_stray_short_clip_is_never_all_that_is_held_out(tmp_path):
+    for name, frames in [("a", 8), ("b", 8), ("z", 3)]:
+        save_frames(tmp_path / name, ramp(frames))
+    assert open_clips(tmp_path).val.name(0) == f"{tmp_path / 'b'} at frame 0"
+
+
+def test_a_train_among_other_vehicles_is_no_split_and_runs_are_no_data(tmp_path, caplog):
+    for name in ("boat", "car", "train", "runs/a/samples"):
+        save_frames(tmp_path / name, ramp(4))
+    for name in ("runs/a/config.yaml", "runs/a/train.log", "film.xyz"):
+        (tmp_path / name).touch()
+    assert len(open_clips(tmp_path).train) == 2
+    assert "passed over 1 file of other kinds, such as" in caplog.text
+
+
+@pytest.mark.parametrize(("frames", "time_axis"), [(4, None), (3, 1)])
+def test_short_grey_clips_are_not_taken_for_colours(frames, time_axis, tmp_path):
+    np.save(tmp_path / "a.npy", CLIPS[:, :frames, ..., 0])
+    clips = open_clips(tmp_path / "a.npy", frames=3, time_axis=time_axis)
+    assert (len(clips.train), clips.channels) == (9, 1)

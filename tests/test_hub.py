@@ -6,6 +6,7 @@ from PIL import Image
 from common.errors import UserError
 from data.clips import ClipData
 from tests.media import ramp, save_video
+from tests.running import snapshot
 
 
 def open_hub(folder, **settings):
@@ -59,7 +60,9 @@ def test_lists_of_frames_saved_to_disk_are_read(tmp_path):
     clip = [Image.fromarray(frame) for frame in ramp(5)]
     features = datasets.Features({"steps": datasets.List(datasets.Image())})
     datasets.Dataset.from_dict({"steps": [clip, clip]}, features).save_to_disk(tmp_path)
+    before = snapshot(tmp_path)
     assert first_values(open_hub(tmp_path).val) == [0, 4, 8, 12]
+    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize(

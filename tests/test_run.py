@@ -192,3 +192,29 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         staged.write_text("half")
         raise OSError(28, "No space left on device")
     assert snapshot(tmp_path) == {tmp_path / "a.txt": b"old"}
+
+
+def test_a_run_is_not_declared_finished_at_a_step_that_was_never_evaluated(tmp_path):
+    train(tmp_path, "--stop-at", 2)
+    with pytest.raises(UserError, match="has reached step 2"):
+        train(tmp_path, "--steps", 2)
+
+
+def test_a_finished_run_keeps_the_options_that_made_it(run):
+    train(run, "--lr", 0.5)
+    assert yaml.safe_load((run / "config.yaml").read_text())["lr"] != 0.5
+
+
+def test_a_last_step_that_spoils_the_weights_gives_no_model(tmp_path):
+    with pytest.raises(UserError, match=r"no longer finite by step 1\. Try a lower --lr"):
+        train(tmp_path, "--steps", 1, "--lr", 1e30)
+    assert not (tmp_path / "final").exists()
+
+
+def test_a_fine_tuning_resumes_after_its_starting_model_has_gone(run, tmp_path):
+    with pytest.raises(UserError, match="is a model folder"):
+        train(run / "best", "--init-from", run / "best")
+    train(tmp_path / "tuned", "--init-from", run / "best", "--stop-at", 1)
+    shutil.rmtree(run)
+    train(tmp_path / "tuned", "--init-from", run / "best")
+    assert (tmp_path / "tuned" / "final").exists()

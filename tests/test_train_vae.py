@@ -120,7 +120,7 @@ def test_identical_frames_score_finitely():
 
 
 def test_export_writes_the_original_samplers_layout(tmp_path):
-    video = save_video(tmp_path / "clip.mp4", drifting(80))
+    video = save_frames(tmp_path / "clip", drifting(80))
     run, export = tmp_path / "run", tmp_path / "export"
     call("train_vae", "--data", video, "--steps", 1, "--out", run)
     flags = ("--eval-only", "--out", run, "--val-data", video, "--export", export)
@@ -131,7 +131,7 @@ def test_export_writes_the_original_samplers_layout(tmp_path):
     counts = {p.name: len(list(p.glob("*.png"))) for p in (export / "0001").iterdir()}
     assert counts == {"ctx": 2, "gt": 24, "0000": 24, "0001": 24, "0002": 24}
     first_truth = np.asarray(Image.open(export / "0001" / "gt" / "0000.png"), float)
-    assert np.abs(first_truth - drifting(80)[28]).mean() < 6
+    np.testing.assert_array_equal(first_truth, drifting(80)[28])
     with pytest.raises(UserError, match=r"--export .* already exists"):
         call("train_vae", *flags)
 

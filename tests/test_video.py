@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.errors import UserError
 from data.images import fit, read_image
-from data.video import read_video, write_video
-from tests.media import drifting, save_video
+from data.video import read_video
+from data.video_writer import write_video
+from tests.media import drifting, save_video, spoil_packet, tinted
 
-# One tint throughout, so that halving the chroma loses nothing.
-FRAMES = drifting(24, (32, 48))[..., :1] // 2 + np.array([100, 20, 60], np.uint8)
+FRAMES = tinted(24)
 
 
 def error(frames, expected):
@@ -42,10 +41,18 @@ def test_a_rotated_video_comes_upright(turns, tmp_path):
 def test_a_cut_video_gives_what_decodes_and_then_says_so(tmp_path):
     path = save_video(tmp_path / "a.mp4", drifting(60, (64, 64)), movflags="faststart")
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
-    frames = []
-    with pytest.raises(UserError, match="breaks off after"):
-        frames.extend(read_video(path))
+    *frames, problem = read_video(path)
     assert 0 < len(frames) < 60
+    assert f"breaks off after {len(frames)} frames" in str(problem)
+
+
+def test_reading_goes_on_at_the_key_frame_after_a_bad_packet(tmp_path):
+    path = spoil_packet(
+        save_video(tmp_path / "a.mp4", FRAMES, codec_options={"g": "8", "bf": "0"}), 11
+    )
+    frames = list(read_video(path))
+    assert "breaks off after 11 frames" in str(frames.pop(11))
+    assert error(frames, np.concatenate([FRAMES[:11], FRAMES[16:]])) < 3
 
 
 def test_a_written_video_reads_back_even_if_its_name_looks_like_a_protocol(tmp_path, monkeypatch):

@@ -233,7 +233,7 @@ def test_the_importer_names_what_it_cannot_take(tmp_path):
     path = case.checkpoint(tmp_path / "checkpoints")
     whole = path.read_bytes()
     for content, message in [
-        (torch.zeros(3), "not a checkpoint of the original"),
+        (torch.zeros(3), "not a state dict"),
         ({"fc.weight": torch.zeros(3)}, "not a checkpoint of the original"),
         (case.state_dict() | {"more": torch.zeros(3)}, "does not fit"),
     ]:

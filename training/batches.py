@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from common.batch import Batch, Samples
+from common.batch import Batch, Runs, Samples
 from common.randomness import Key, Noise, keyed_rng
 from training.options import Options
 from training.order import sample_at
@@ -64,12 +64,12 @@ class _Shares(Dataset[list[HostBatch]]):
     places: list[list[int]]  # in the global batch, by micro-batch
 
     def __getitem__(self, step: int) -> list[HostBatch]:
-        size, together = len(self.samples), getattr(self.samples, "together", 1)
+        size, runs = len(self.samples), getattr(self.samples, "runs", Runs())
         first = (step - 1) * self.batch_size
         return [
             read_batch(
                 self.samples,
-                [sample_at(first + place, size, self.seed, together) for place in places],
+                [sample_at(first + place, size, self.seed, runs) for place in places],
                 [(self.seed, step, place) for place in places],
             )
             for places in self.places

@@ -20,6 +20,7 @@ class Progress:
     """All that a run knows beyond its weights and optimisers."""
 
     step: int = 0
+    total: int = 0
     train_samples: int = 0
     metrics_bytes: int = 0
     """The length of `metrics.jsonl` at this step."""

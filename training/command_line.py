@@ -23,15 +23,21 @@ def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
     small = presets["small"]
     given = _named(_apply(small, argv), argv)
     if given.get("config"):
-        given = _layer(_from_file(small, given["config"].expanduser()), given)
+        file = given["config"].expanduser()
+        below = _from_file(small, file)
+        if given.get("eval_only") and is_run_folder(file.parent):
+            below.pop("val_samples", None)  # that was for evaluating along the way
+        given = _layer(below, given)
+    if empty := [key for key in _PLACES if given.get(key) == ""]:
+        raise UserError(f"{flag(empty[0])} is empty.")
     given |= {key: _absolute(given[key]) for key in _PLACES if given.get(key)}
 
     values = _layer(_to_score(small, given) if given.get("eval_only") else {}, given)
     preset = values.get("preset", "small")
     cfg = replace(presets[preset], **{**values, "preset": preset}, given=frozenset(given))
     check_bounds(cfg)
-    if (cfg.steps is None) == (cfg.epochs is None):
-        raise UserError("give the length of the run as either --steps or --epochs.")
+    if bool(cfg.steps) == bool(cfg.epochs):
+        raise UserError("give the length of the run, above 0, as either --steps or --epochs.")
     return cfg
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from common.batch import Samples
 from common.errors import UserError
 from common.files import write_text
-from common.messages import log
+from common.messages import counted, log
 from common.model_folder import WEIGHTS, find_model_folder
 from training.logs import finite_or_null, save_picture
 from training.options import Options, plain_values
@@ -49,7 +49,7 @@ def score_stored_model(
             "samples": samples,
         }
         write_text(path, json.dumps(result, indent=1) + "\n")
-        log.info(beside_baseline(report.scores, lead))
+        log.info(f"{counted(len(samples), 'sample')}: {beside_baseline(report.scores, lead)}")
         log.info(f"scores: {shown(path)}")
         for name, picture in report.pictures.items():
             log.info(

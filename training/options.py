@@ -7,7 +7,7 @@ Options come in groups, each a dataclass that `--help` shows under its own title
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from common.errors import UserError
 from common.flags import Amount, Count, Whole, flag
@@ -104,6 +104,8 @@ class MachineOptions(LeavesTrainingAlone):
     """CPU threads for each process. By default the cores divided by the local processes."""
     deterministic: bool = False
     """Repeatable GPU kernels, in place of cuDNN's fastest."""
+    timing: bool = False
+    """Wait for the GPU after each step, so that perf/data_s and perf/compute_s are exact."""
 
 
 @dataclass
@@ -119,6 +121,7 @@ class Options(
 
 
 C = TypeVar("C", bound=Options)
+T = TypeVar("T")
 
 
 def groups(config_class: type[Options]) -> list[type]:
@@ -153,3 +156,8 @@ def adopt(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -
                 f"built with {stored[name]}. Leave the flag out."
             )
     return replace(cfg, **{k: v for k, v in stored.items() if k not in cfg.given})
+
+
+def pick(config_class: type[T], cfg: Options) -> T:
+    """A model's config, from the options of the same names."""
+    return config_class(**{f.name: getattr(cfg, f.name) for f in fields(cast(Any, config_class))})

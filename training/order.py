@@ -1,20 +1,23 @@
 """The order of the samples, as a function that costs the same at any step and any size."""
 
+from common.batch import Runs
 from common.randomness import keyed_seed
 
 _ROUNDS = 6
 
 
-def sample_at(position: int, size: int, seed: int, together: int = 1) -> int:
+def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
     """The sample at a position in a run's endless stream of shuffled epochs.
 
-    Each epoch holds every sample once. With `together` above 1, neighbouring samples stay in
-    runs of that length, for readers that decode in order.
+    Each epoch holds every sample once. It is shuffled as whole runs of neighbours, and then cut
+    into as many lanes as are read side by side.
     """
     epoch, offset = divmod(position, size)
-    run, within = divmod(offset, together)
-    if run < size // together:  # a shorter run is left over, and comes last
-        offset = _shuffled(run, size // together, (seed, epoch)) * together + within
+    turn, lane = divmod(offset, runs.lanes)
+    offset = lane * (size // runs.lanes) + min(lane, size % runs.lanes) + turn
+    run, within = divmod(offset, runs.length)
+    if run < size // runs.length:  # a shorter run is left over, and comes last
+        offset = _shuffled(run, size // runs.length, (seed, epoch)) * runs.length + within
     # Turning the whole order gives the runs other ends in each epoch.
     return (offset + keyed_seed("turn", seed, epoch)) % size
 

@@ -23,7 +23,7 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
     torch.set_num_threads(cfg.threads or max(1, (cores or 1) // local_processes))
 
-    torch.manual_seed(cfg.seed)  # for the first weights; every later draw is keyed
+    torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

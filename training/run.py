@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from common.batch import Samples
 from common.errors import UserError
 from common.messages import log, progress
-from common.model_folder import Storable
+from common.model_folder import Storable, saved_steps
 from training.batches import Step, load_steps
 from training.best import Best
 from training.checkpoints import Progress, load_checkpoint, save_checkpoint
@@ -68,6 +68,7 @@ class Run:
         fresh = Progress(train_samples=len(self._train_set))
         self._progress = load_checkpoint(accelerator, self.folder) or fresh
         self._check_progress()
+        self._progress.total = self._total
         self._tally = Tally(accelerator, self._progress.unlogged)
         accelerator.wait_for_everyone()  # all have read the folder before one writes to it
 
@@ -75,7 +76,8 @@ class Run:
             step, final = self._progress.step, self.folder / "final"
             if final.exists() and not self.finished:  # a finished run is being extended
                 final.rename(_unused(final.with_name(f"final-step-{step:08d}")))
-            write_config(self.folder, cfg)
+            if not self.finished:
+                write_config(self.folder, cfg)
             self._cleanup.enter_context(transcript_in(self.folder / "train.log"))
             logs = Logs(accelerator, cfg, self.folder, self._progress)
             self._logs = self._cleanup.enter_context(closing(logs))
@@ -125,6 +127,8 @@ class Run:
         self._tally.add(figures)
         if logging := self.due(self._cfg.log_every):
             self._read_back()  # waits for the device, so it belongs to the compute time
+        elif self._cfg.timing and self._accelerator.device.type != "cpu":
+            torch.accelerator.synchronize()
         self._seconds.append((self._given - self._asked, time.perf_counter() - self._given))
         if logging:
             self._line |= {f"train/{name}": value for name, value in self._tally.take().items()}
@@ -133,6 +137,8 @@ class Run:
     def report(self, report: Report) -> None:
         """Log an evaluation, and keep the model as `best/` if it has earned that."""
         step = self._progress.step
+        if not math.isfinite(report.scores[self._best.score]):
+            raise self._diverged(self._best.score)
         self._line |= report.scores
         self._progress.scores = report.scores
         if self._logs:
@@ -146,10 +152,10 @@ class Run:
 
     def _check_progress(self) -> None:
         progress = self._progress
-        if progress.step > self._total:
+        if self._total <= progress.step and not self._total == progress.step == progress.total:
             raise UserError(
-                f"{self.folder} has reached step {progress.step}, beyond the {self._total} "
-                "that --steps or --epochs asks for. Ask for more, or choose another --out."
+                f"{self.folder} has reached step {progress.step}, and --steps or --epochs now asks "
+                f"for {self._total}. Ask for more, or choose another --out."
             )
         if progress.train_samples != len(self._train_set):
             raise UserError(
@@ -164,10 +170,13 @@ class Run:
         # A scaler skips such steps by design. Without one, they have spoilt the weights.
         losses = (row.get("loss", 0.0) for row in self._tally.rows)
         if self._accelerator.scaler is None and not all(map(math.isfinite, losses)):
-            raise UserError(
-                f"the loss is no longer finite by step {self._progress.step}; nothing was saved "
-                f"since. Go on from the last checkpoint with a lower --lr and --out {self.folder}."
-            )
+            raise self._diverged("the loss")
+
+    def _diverged(self, what: str) -> UserError:
+        saved = saved_steps(self.folder)
+        advice = f"Go on from step {saved[-1]} with --out {self.folder} and" if saved else "Try"
+        step = self._progress.step
+        return UserError(f"{what} is no longer finite by step {step}. {advice} a lower --lr.")
 
     def _speed(self) -> dict[str, float]:
         seconds = torch.tensor(self._seconds, device=self._accelerator.device).mean(dim=0)

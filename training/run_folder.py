@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common.errors import UserError
 from common.flags import flag
-from common.model_folder import saved_steps
+from common.model_folder import WEIGHTS, checkpoint_folder, saved_steps
 from common.randomness import keyed_seed
 from training.config_file import CONFIG_FILE, is_run_folder, read_config
 from training.options import Options, plain_values
@@ -25,7 +25,17 @@ def run_folder(cfg: Options) -> Path:
     options = plain_values(cfg, shaping_only=True)
     digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
     data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
-    return Path("runs", f"{cfg.task}-{cfg.preset}-{data}-{digest:08x}").absolute()
+    kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset  # not a run that began there
+    return Path("runs", f"{cfg.task}-{kind}-{data}-{digest:08x}").absolute()
+
+
+def starting_model(cfg: Options) -> Path | None:
+    """`--init-from`; or, once that has gone, the checkpoint in `--out` that has replaced it."""
+    if cfg.init_from and cfg.out and not cfg.init_from.exists() and not cfg.eval_only:
+        return next(
+            (checkpoint_folder(cfg.out, s) for s in saved_steps(cfg.out)[-1:]), cfg.init_from
+        )
+    return cfg.init_from
 
 
 def shown(path: Path) -> Path:
@@ -37,6 +47,8 @@ def check_folder(folder: Path, cfg: Options) -> None:
     """Refuse a folder that holds another run, or files of the same names that are not ours."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file. Name a folder.")
+    if (folder / WEIGHTS).exists():
+        raise UserError(f"--out {folder} is a model folder. A run needs a folder of its own.")
     if not is_run_folder(folder):
         if taken := [name for name in _WRITTEN if (folder / name).exists()]:
             raise UserError(

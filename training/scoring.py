@@ -97,9 +97,10 @@ def evaluate(
     return Report({"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table)
 
 
-def beside_baseline(scores: Mapping[str, float], lead: str = "") -> str:
+def beside_baseline(scores: Mapping[str, float], lead: str) -> str:
     """The score `lead`, then each score that has a baseline, with it."""
-    parts = [f"{lead} {scores[lead]:.5g}"] if lead in scores else []
+    alone = lead.replace("val/", "baseline/") not in scores
+    parts = [f"{lead} {scores[lead]:.5g}"] if alone else []
     for name, baseline in scores.items():
         ours = name.replace("baseline/", "val/")
         if name.startswith("baseline/") and ours in scores:

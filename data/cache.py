@@ -1,0 +1,31 @@
+"""The folder for what is worked out once from a user's data."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from common.errors import UserError, reason
+
+
+def cache_root() -> Path:
+    """`$VISIONLOOPS_CACHE`, or `visionloops` in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "visionloops"
+    return Path(os.environ.get("VISIONLOOPS_CACHE") or default).expanduser()
+
+
+@contextmanager
+def one_at_a_time(entry: Path) -> Iterator[None]:
+    """Hold an entry's lock. Look again once inside: another process may just have made it."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        # A lock, not a barrier: it also serves separate jobs, and has no collective's time limit.
+        with FileLock(entry.with_suffix(".lock")):
+            yield
+    except OSError as error:
+        raise UserError(
+            f"cannot write the cache {entry}: {reason(error)}. "
+            "Set VISIONLOOPS_CACHE to a folder with room."
+        ) from error

@@ -1,0 +1,137 @@
+"""Which frames of which videos can be used, and which of them are held out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from common.errors import UserError
+from common.messages import counted, log
+from data.footage import Footage, Frames
+from data.splits import every_ninth
+
+_LEAST_HELD_OUT = 30  # frames, of a single video
+_STRAY = 12  # frames
+_NAMED = 10  # of the videos that are left out
+
+
+@dataclass
+class Survey:
+    """What reading a source to its end showed."""
+
+    pieces: list[list[int]] = field(default_factory=list)
+    """[start, stop, height, width] of each run of readable frames of one size."""
+    problems: list[str] = field(default_factory=list)
+
+    def note(self, number: int, size: Sequence[int]) -> None:
+        """Take note of a readable frame."""
+        if self.pieces and self.pieces[-1][1:] == [number, *size]:
+            self.pieces[-1][1] += 1
+        else:
+            self.pieces.append([number, number + 1, *size])
+
+    def watch(self, frames: Frames) -> Iterable[np.ndarray]:
+        """Pass on the readable frames, and take note of all."""
+        for number, frame in enumerate(frames):
+            if isinstance(frame, UserError):
+                self.problems.append(str(frame))
+            else:
+                self.note(number, frame.shape[:2])
+                yield frame
+
+
+class Piece(NamedTuple):
+    """Frames that a window may span."""
+
+    frames: range
+    size: tuple[int, int]
+
+
+class Video(NamedTuple):
+    """The usable frames of a source."""
+
+    name: str
+    source: int
+    """Its place in the footage."""
+    pieces: list[Piece]
+
+    @property
+    def length(self) -> int:
+        """Usable frames."""
+        return sum(len(piece.frames) for piece in self.pieces)
+
+
+def readable(footage: Footage, surveys: Sequence[Survey]) -> list[Video]:
+    """The sources that have frames. What is wrong with any is named and counted."""
+    videos = [
+        Video(source.name, number, [Piece(range(a, b), (h, w)) for a, b, h, w in survey.pieces])
+        for number, (source, survey) in enumerate(zip(footage.sources, surveys, strict=True))
+        if survey.pieces
+    ]
+    problems = [problem for survey in surveys for problem in survey.problems]
+    if not videos:
+        raise UserError(problems[0] if problems else f"{footage.origin} has no frames.")
+    for problem in problems:
+        log.warning(problem)
+    if problems:
+        skipped = len(surveys) - len(videos)
+        damaged = sum(bool(survey.pieces and survey.problems) for survey in surveys)
+        log.warning(
+            f"{footage.origin}: skipped {skipped} of {counted(len(surveys), 'video')} as unreadable"
+            + (f", and kept what decodes of {damaged} more" if damaged else "")
+        )
+    return videos
+
+
+def hold_out(videos: list[Video]) -> tuple[list[Video], list[Video]]:
+    """Every ninth video; of a single one, the last ninth, but at least 30 frames and at most half.
+
+    The cut ignores the window's length, so that no later evaluation can reach training frames.
+    """
+    # A stray of a few frames takes no turn, or it might be all that is held out.
+    least = min(_STRAY, max(video.length for video in videos) // 2 + 1)
+    strays = [video for video in videos if video.length < least]
+    videos = [video for video in videos if video.length >= least]
+    if len(videos) > 1:
+        kept, held_out = every_ninth(len(videos))
+        return [videos[i] for i in kept] + strays, [videos[i] for i in held_out]
+    (video,) = videos
+    count = video.pieces[-1].frames.stop
+    cut = count - max(count // 9, min(_LEAST_HELD_OUT, count // 2))
+
+    def between(start: int, stop: int) -> list[Video]:
+        parts = [(range(max(f.start, start), min(f.stop, stop)), size) for f, size in video.pieces]
+        return [video._replace(pieces=[Piece(*part) for part in parts if part[0]])]
+
+    return between(0, cut) + strays, between(cut, count)
+
+
+def long_enough(videos: list[Video], span: int, what: str, advice: str) -> list[Video]:
+    """Only the pieces of `span` frames or more. `what` and `advice` go into the error."""
+    lengths = ((len(piece.frames), video.name) for video in videos for piece in video.pieces)
+    longest, name = max(lengths, default=(0, videos[0].name))
+    if longest < span:
+        raise UserError(
+            f"the {what} are too short: the longest has {counted(longest, 'frame')} ({name}), and "
+            f"a sample spans {span}. {advice}, or bring longer clips."
+        )
+    kept = [v._replace(pieces=[p for p in v.pieces if len(p.frames) >= span]) for v in videos]
+    return with_pieces(kept, f"of under {span} frames")
+
+
+def with_pieces(videos: list[Video], why: str) -> list[Video]:
+    """The videos that have pieces left. The others are named, as videos `why`."""
+    if names := [video.name for video in videos if not video.pieces]:
+        listed = ", ".join(names[:_NAMED]) + (", and more" if len(names) > _NAMED else "")
+        log.warning(f"skipped {counted(len(names), 'video')} {why}: {listed}")
+    return [video for video in videos if video.pieces]
+
+
+def summary(samples: int, noun: str, videos: list[Video], origin: str) -> str:
+    """What was found, for a run's first lines."""
+    frames = sum(video.length for video in videos)
+    return (
+        f"{counted(samples, noun)} from {counted(len(videos), 'video')} "
+        f"({frames:,} frames) of {origin}"
+    )

@@ -1,0 +1,35 @@
+"""What every task's prediction settles first: its paths and its device."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+
+from common.errors import UserError
+from common.files import require_unused
+
+
+def best_device() -> torch.device:
+    """The machine's accelerator, or the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def check_paths(
+    inputs: Sequence[Path], out: Path, suffixes: Collection[str], overwrite: bool
+) -> None:
+    """Refuse a missing input, and an `out` that is taken or is neither a folder nor `suffixes`."""
+    if not inputs:
+        raise UserError("name an input after the model: python predict.py MODEL INPUT --out PATH")
+    for path in inputs:
+        if not path.exists():
+            raise UserError(f"{path} does not exist.")
+        if out.exists() and out.samefile(path):
+            raise UserError(f"--out {out} is also an input. Choose another name.")
+    if out.suffix and out.suffix.lower() not in suffixes:
+        raise UserError(
+            f"--out {out} should end in {', '.join(suffixes)}, or have no suffix for a folder."
+        )
+    if not (out.suffix and out.is_file()):
+        require_unused(out, "--out")
+    elif not overwrite:
+        raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
