@@ -25,6 +25,7 @@ class Script(NamedTuple):
 
 SCRIPTS = [
     Script("train_vae"),
+    Script("train_superres", batch_norm=True),
 ]
 
 STEPS = 6

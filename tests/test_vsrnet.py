@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from common.errors import UserError
+from models import VSRNet, VSRNetConfig
+from models.flow import DISFlow, SelfSupervisedFlow
+from models.resampling import enlarge, inside, luma, shrink, warp
+from models.vsrnet_import import check_flow_unit, import_flownet, load_vsrnet
+
+TINY = VSRNetConfig(widths=(4, 4), flow_width=2)
+FLOWS = ["none", "dis", "self-supervised", "flownet"]
+
+
+def shaken(**changes):
+    torch.manual_seed(0)
+    model = VSRNet(replace(TINY, **changes))
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def moving(step, batch=1, side=96):
+    """Three frames of a texture that moves `step` pixels to the right a frame."""
+    noise = torch.rand(batch, 3, side // 8, side // 8)
+    texture = F.interpolate(noise, size=(side, side), mode="bicubic").clamp(0, 1)
+    return torch.stack([texture.roll(t * step, dims=-1) for t in (-1, 0, 1)], dim=1)
+
+
+def test_the_original_has_as_many_parameters():
+    assert sum(p.numel() for p in VSRNet(VSRNetConfig()).parameters()) == 159_777
+
+
+def test_a_new_residual_model_is_bicubic():
+    small = torch.rand(2, 3, 3, 9, 11)
+    bicubic = enlarge(small[:, 1], "bicubic").clamp(0, 1)
+    torch.testing.assert_close(VSRNet(TINY).eval().upscale(small), bicubic, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("size", [(1, 1), (5, 70), (23, 17)])
+def test_any_size_comes_out_four_times_as_large(flow, size):
+    large = shaken(flow=flow, frames=5).upscale(torch.rand(2, 5, 3, *size), tile=40)
+    assert large.shape == (2, 3, 4 * size[0], 4 * size[1])
+    assert large.isfinite().all()
+
+
+@pytest.mark.parametrize("head", ["residual", "sigmoid"])
+def test_tiles_leave_no_seams_and_change_nothing_inside(head):
+    model, small = shaken(head=head), torch.rand(1, 3, 3, 30, 41)
+    whole = model.upscale_luma(small)
+    torch.testing.assert_close(model.upscale_luma(small, tile=7), whole)
+    torch.testing.assert_close(inside(whole, 12), inside(model(small).luma, 12))
+
+
+def test_a_flat_frame_gets_no_rim():
+    large = shaken().upscale(torch.full((1, 3, 3, 12, 12), 0.5))
+    assert large.max() - large.min() < 1e-5
+
+
+def test_dis_finds_the_motion_and_aligns_the_frames():
+    torch.manual_seed(0)
+    sharp = moving(3)
+    flow = inside(DISFlow()(sharp), 16).mean(dim=(-2, -1))
+    torch.testing.assert_close(flow, torch.tensor([[[-3.0, 0], [3, 0]]]), atol=0.2, rtol=0)
+    with_flow, without = (inside(shaken(flow=f).align(shrink(sharp)), 16) for f in ("dis", "none"))
+    assert with_flow.std(dim=1).mean() < 0.3 * without.std(dim=1).mean()
+
+
+def test_the_self_supervised_loss_teaches_a_flow():
+    torch.manual_seed(0)
+    flow = SelfSupervisedFlow(width=4)
+    optimizer = torch.optim.Adam(flow.parameters(), 2e-3)
+    for _ in range(150):
+        windows = moving(2, batch=2, side=64)
+        flow.loss(torch.cat([windows[:, 1:], windows[:, :2].flip(1)])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    backward, forward = flow(moving(2))[0, :, 0].mean(dim=(1, 2)).tolist()
+    assert backward < -1 < 1 < forward
+
+
+def test_the_warp_and_the_flow_stay_in_float32_under_autocast():
+    model, small, seen = shaken(flow="self-supervised"), torch.rand(1, 3, 3, 8, 240), []
+    model.extract.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(small)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(small).luma.dtype == torch.float32
+    assert torch.equal(torch.cat(seen[:3]), torch.cat(seen[3:]))
+
+
+def test_the_warp_follows_each_batchs_shape_and_clamps_at_the_edge():
+    for width in (5, 9):
+        x = torch.arange(float(width)).expand(1, 1, 3, width)
+        flow = torch.tensor([1.5, 0]).view(1, 2, 1, 1).expand(1, 2, 3, width)
+        torch.testing.assert_close(warp(x, flow), (x + 1.5).clamp(max=width - 1))
+
+
+def test_shrinking_by_blocks_by_bicubic_and_with_rounding():
+    sharp = torch.rand(2, 3, 3, 16, 24)
+    torch.testing.assert_close(shrink(sharp)[..., 1, 2], sharp[..., 4:8, 8:12].mean(dim=(-2, -1)))
+    assert shrink(sharp, "bicubic").std() < shrink(sharp).std()  # its kernel is wider
+    levels = 255 * shrink(sharp, "bicubic", rounded=True)
+    torch.testing.assert_close(levels, levels.round())
+    assert luma(torch.ones(3, 1, 1)).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_model_folder_gives_the_model_back(flow, tmp_path):
+    model, small = shaken(flow=flow, shrink="bicubic", rounded=True), torch.rand(1, 3, 3, 8, 8)
+    model.save_pretrained(tmp_path)
+    loaded = VSRNet.from_pretrained(tmp_path)
+    assert loaded.config == model.config
+    assert torch.equal(loaded.upscale(small), model.upscale(small))
+
+
+class ScaledFlow(DISFlow):
+    """Stands in for a trained network whose output is `unit` times the flow."""
+
+    divisor = 20.0
+
+    def __init__(self, unit):
+        super().__init__()
+        self.unit = unit
+
+    def forward(self, windows):
+        return super().forward(windows) * self.unit / self.divisor
+
+
+def test_the_unit_of_an_imported_flow_is_checked(caplog):
+    check_flow_unit(ScaledFlow(20))
+    assert "with the divisor 20" in caplog.text
+    with pytest.raises(UserError, match=r"Add --flow-divisor 0\.0(49|5)"):
+        check_flow_unit(ScaledFlow(0.05))
+    with pytest.raises(UserError, match="does not seem to be trained"):
+        check_flow_unit(ScaledFlow(0))
+    check_flow_unit(ScaledFlow(0), insist=True)
+    assert "as told" in caplog.text
+
+
+def test_the_importers_refuse_other_networks(tmp_path):
+    torch.save({"state_dict": {"conv0.0.bias": torch.zeros(64)}}, tmp_path / "a.pth.tar")
+    with pytest.raises(UserError, match="does not fit FlowNet2-SD"):
+        import_flownet(tmp_path / "a.pth.tar")
+    with pytest.raises(UserError, match="give it as --flow"):
+        load_vsrnet(tmp_path / "a.pth.tar")
