@@ -79,7 +79,7 @@ class ModelOptions:
     """Channels for each frame, and after the frames are fused."""
     head: Head = "residual"
     """residual corrects the bicubic enlargement. sigmoid is the original's."""
-    flow: str = "none"
+    flow: str = "dis"
     """What aligns the frames: none, dis, self-supervised, or a FlowNet2-SD checkpoint's path."""
     flow_width: Count = 8
     """Channels of a self-supervised flow's first layer. FlowNet2-SD has 64."""
@@ -135,7 +135,6 @@ PRESETS = {
         flip=False,
         reverse=False,
         widths=(64, 32),
-        flow="dis",  # the original's needs a checkpoint that we cannot ship
         flow_width=64,
         cycle_epochs=4,
         weight_decay=4e-4,
@@ -214,8 +213,10 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
             f"--flow {checkpoint or cfg.flow}: expected none, dis, self-supervised, or the path "
             "of FlowNet2-SD_checkpoint.pth.tar."
         )
-    if cfg.frames == 1 and cfg.flow != "none":
-        raise UserError("one frame has no neighbours to align: use --flow none, or more --frames.")
+    if cfg.frames == 1:
+        if "flow" in cfg.given and cfg.flow != "none":
+            raise UserError("one frame has no neighbours to align: leave --flow out.")
+        cfg = replace(cfg, flow="none")
     cfg = replace(cfg, flow_divisor=cfg.flow_divisor or 20.0)
 
     model = VSRNet(pick(VSRNetConfig, cfg))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import benchmark_loader
 import data.video
 from common.batch import Runs
 from common.errors import UserError
@@ -213,3 +214,11 @@ def test_built_in_windows_move_and_depend_on_their_key():
     first, again, other = (pixels(windows, 7, key) for key in (0, 0, 1))
     assert first.shape == (5, 32, 300, 3)
     assert (first == again).all() and (first != other).any() and (first[0] != first[1]).any()
+
+
+def test_the_loader_benchmark_reports_both_forms(tmp_path, capsys):
+    path = save_video(tmp_path / "a.mp4", FRAMES)
+    benchmark_loader.main(benchmark_loader.Options(tmp_path, windows=10, crop=16))
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[0] for row in rows] == ["| videos", "| PNG"]
+    assert list(tmp_path.iterdir()) == [path]

@@ -1,0 +1,83 @@
+"""Times the super-resolution loader on compressed videos and on the same frames as PNG folders.
+
+python benchmark_loader.py my_videos/
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import tyro
+from tyro.conf import Positional
+
+from common.batch import Runs
+from common.errors import UserError, exit_on_user_error
+from common.flags import Count, check_bounds
+from common.messages import print_messages, progress
+from common.pictures import to_image
+from common.randomness import keyed_rng
+from data.clip_files import sources_at
+from data.footage import past_damage
+from data.window_data import WindowData
+from data.windows import Cut
+from training.order import sample_at
+
+
+@dataclass
+class Options:
+    """Windows a second on one core, and bytes on the disk, for videos against PNG folders."""
+
+    videos: Positional[Path]
+    """A folder of videos, without a split."""
+    windows: Count = 3000
+    """Windows that are read in runs. A tenth as many are read fully shuffled."""
+    frames: Count = 3
+    crop: Count = 64
+    run_length: Count = 48
+    lanes: Count = 32
+    """Runs that are read side by side: --interleave times --batch-size."""
+
+
+def windows_a_second(folder: Path, runs: Runs, count: int, options: Options) -> float:
+    """The rate of the first `count` windows of a training run. Indexing is not timed."""
+    cut = Cut(options.frames, crop=(options.crop, options.crop))
+    windows = WindowData(str(folder), str(folder), cut, runs, runs.lanes + 1).train
+    start = time.perf_counter()
+    for position in range(count):
+        windows.sample(sample_at(position, len(windows), 0, runs), keyed_rng(position))
+    return count / (time.perf_counter() - start)
+
+
+def main(options: Options) -> None:
+    """Write the PNG files to a temporary folder, time both forms, and print a table."""
+    check_bounds(options)
+    print_messages()
+    torch.set_num_threads(1)
+    sources = sources_at(options.videos)
+    files = [Path(source.name) for source in sources]
+    if not files or not all(file.is_file() for file in files):
+        raise UserError(f"{options.videos} should hold video files, and no other clips.")
+
+    with TemporaryDirectory() as temporary:
+        pictures = Path(temporary)
+        for number, source in enumerate(progress(sources, "writing PNG files", len(sources))):
+            (pictures / str(number)).mkdir()
+            for index, frame in enumerate(past_damage(source.frames())):
+                to_image(frame).save(pictures / str(number) / f"{index}.png")
+
+        print("| stored as | MB | windows a second, in runs | fully shuffled |")
+        print("| --- | --- | --- | --- |")
+        forms = [("videos", options.videos, files), ("PNG", pictures, pictures.rglob("*.png"))]
+        for name, folder, stored in forms:
+            size = sum(file.stat().st_size for file in stored) / 1e6
+            runs = Runs(options.run_length, options.lanes)
+            in_runs = windows_a_second(folder, runs, options.windows, options)
+            shuffled = windows_a_second(folder, Runs(), -(-options.windows // 10), options)
+            print(f"| {name} | {size:,.1f} | {in_runs:,.0f} | {shuffled:,.0f} |")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(tyro.cli(Options))
