@@ -8,9 +8,11 @@ from typing import BinaryIO
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from common.errors import UserError, reason
+
+_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 KeyFrame = Sequence[int]
 """A key frame's number and its timestamp."""
@@ -85,10 +87,15 @@ class VideoFile:
                 yield from enumerate(chain([landed], decoded), start=number_at[landed.pts])
                 return
 
-    def pixels(self, frame: av.VideoFrame) -> np.ndarray:
-        """Upright 8-bit RGB, (height, width, 3), converted as the frame's colour tags say."""
-        rgb = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        return np.rot90(rgb, quarter_turns(frame))
+    def pixels(self, frame: av.VideoFrame, exact: bool = False) -> np.ndarray:
+        """Upright 8-bit RGB, (height, width, 3), converted as the frame's colour tags say.
+
+        FFmpeg's usual, quick conversion is about one level too dark. `exact` is for frames that
+        are to be encoded again.
+        """
+        how = _EXACT if exact else None
+        rgb = self._converter.reformat(frame, format="rgb24", interpolation=how, threads=1)
+        return np.rot90(rgb.to_ndarray(), quarter_turns(frame))
 
     def _trouble(self, count: int, error: Exception) -> UserError:
         what = f"breaks off after {count} frames" if count else "is damaged at its start"

@@ -50,7 +50,7 @@ def rewrite_video(source: Path, out: Path, change: Filter, crf: int) -> None:
                 else:
                     latest += usual
                 times.append((latest, frame.duration or usual))
-                yield video.pixels(frame)
+                yield video.pixels(frame, exact=True)
 
         changed = change(pictures())
         opening = next(changed)

@@ -93,6 +93,13 @@ def test_the_sound_is_kept(name, codec, out, run, tmp_path):
     assert np.abs(after[len(after) // 2].to_ndarray()).max() > 0.3
 
 
+def test_the_brightness_is_kept(run, tmp_path):
+    main(run, save_video(tmp_path / "a.mp4", FRAMES), "--out", tmp_path / "b.mp4")
+    small, large = (decoded(tmp_path / name, video=0)[0] for name in ("a.mp4", "b.mp4"))
+    means = [frame.to_ndarray()[: frame.height].mean() for frame in (small, large)]
+    assert means[1] == pytest.approx(means[0], abs=0.3)
+
+
 def test_frame_folders_and_single_pictures(run, tmp_path):
     folder = save_frames(tmp_path / "frames", FRAMES)
     main(run, folder, "--out", tmp_path / "large")
