@@ -148,7 +148,8 @@ def learning_rate(step: Step, cfg: Config) -> float:
     """Triangles from `min_lr` up to `lr` and back (Smith, 2017)."""
     cycle = cfg.cycle_epochs * step.per_epoch if cfg.cycle_epochs else step.total
     phase = (step.number - 1) / cycle % 1
-    return cfg.min_lr + (cfg.lr - cfg.min_lr) * (1 - abs(2 * phase - 1))
+    low = min(cfg.min_lr, cfg.lr)
+    return low + (cfg.lr - low) * (1 - abs(2 * phase - 1))
 
 
 def flow_rate(step: Step, cfg: Config) -> float:
@@ -222,7 +223,7 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
     model = VSRNet(pick(VSRNetConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
-    elif checkpoint:
+    if checkpoint and not (start and cfg.eval_only):
         model.flow = import_flownet(checkpoint, model.config.flow_divisor)
         check_flow_unit(model.flow, insist)
     if cfg.flow == "self-supervised" and 0 in (cfg.flow_steps, cfg.flow_lr) and not start:
@@ -237,6 +238,10 @@ def open_windows(cfg: Config, processes: int) -> WindowData:
     crop = height_and_width(cfg.crop, "crop") if cfg.crop else None
     if crop and any(side % SCALE or side < max(16, 2 * cfg.border + 1) for side in crop):
         raise UserError(f"--crop {crop} needs multiples of 4, from 16 and over twice --border.")
+    if not crop and cfg.border > 16:
+        raise UserError("a --border of over 16 pixels goes with a --crop.")
+    if cfg.resize and not (cfg.data or cfg.val_data):
+        raise UserError("--resize goes with --data: the built-in frames are made to measure.")
     if cfg.resize:
         height_and_width(cfg.resize, "resize")
     cut = Cut(
@@ -267,13 +272,11 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
 
 def main(cfg: Config) -> None:
     """Train, or with --eval-only, score."""
+    freezes = cfg.flow_steps is not None or cfg.flow_lr == 0  # and then gets no gradients
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
-        # A flow that is frozen part of the way through stops getting gradients.
-        kwargs_handlers=[
-            DistributedDataParallelKwargs(find_unused_parameters=cfg.flow_steps is not None)
-        ],
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=freezes)],
     )
     set_up(accelerator, cfg)
     cfg, vsrnet = build_model(cfg)

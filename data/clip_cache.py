@@ -23,7 +23,7 @@ from data.footage import Footage
 from data.images import fit
 from data.videos import Survey, Video, readable
 
-_VERSION = 2  # part of the key: raise it when the same files would give another entry
+_VERSION = 3  # part of the key: raise it when the same files would give another entry
 
 
 @dataclass

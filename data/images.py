@@ -47,6 +47,13 @@ def fit(
         planes = torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]
         resized = F.interpolate(planes, size, mode="bilinear")
         pixels = resized[0].permute(1, 2, 0).round().byte().numpy()
+    return resize(pixels, size, channels)
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
+    """To `size` (height, width), with antialiasing."""
+    if pixels.shape == (*size, channels):
+        return pixels
     image = to_image(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
     return _pixels(image, channels)
 

@@ -35,6 +35,7 @@ class VideoFile:
             self.container.close()
             raise UserError(f"{self.name} has no video stream that can be decoded.")
         self.stream = stream
+        self._mirrored: bool | None = None
         # Threads would make the frame at which a damaged file breaks off a matter of chance.
         stream.codec_context.thread_count = 1
 
@@ -95,7 +96,9 @@ class VideoFile:
         """
         how = _EXACT if exact else None
         rgb = self._converter.reformat(frame, format="rgb24", interpolation=how, threads=1)
-        return np.rot90(rgb.to_ndarray(), quarter_turns(frame))
+        if self._mirrored is None:  # it holds for the whole stream, and is slow to look up
+            self._mirrored = _is_mirrored(frame)
+        return np.rot90(rgb.to_ndarray()[:: -1 if self._mirrored else 1], quarter_turns(frame))
 
     def _trouble(self, count: int, error: Exception) -> UserError:
         what = f"breaks off after {count} frames" if count else "is damaged at its start"
@@ -117,3 +120,12 @@ def read_video(file: Path | BinaryIO, name: str | None = None) -> Iterator[np.nd
 def address(file: Path | BinaryIO) -> str | BinaryIO:
     """What to hand to FFmpeg, which takes the start of a name like `12:30.mp4` for a protocol."""
     return str(file.absolute()) if isinstance(file, Path) else file
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """Whether the display matrix flips the picture, top to bottom, before it turns it."""
+    tag = frame.side_data.get("DISPLAYMATRIX")
+    if tag is None:
+        return False
+    matrix = np.frombuffer(bytes(tag), np.int32).reshape(3, 3)
+    return bool(np.linalg.det(matrix[:2, :2]) < 0)

@@ -43,9 +43,13 @@ def rewrite_video(source: Path, out: Path, change: Filter, crf: int) -> None:
 
         def pictures() -> Iterator[np.ndarray]:
             usual, latest = max(1, round(1 / (rate * time_base))), None
+            # AVI stores no times, and FFmpeg's guesses are out of order where there are B-frames.
+            timed = (
+                video.container.format.name != "avi" or not video.stream.codec_context.has_b_frames
+            )
             for frame in chain([first], frames):
                 # A timestamp that is missing, or runs backwards, follows on from the last.
-                if latest is None or (frame.pts is not None and frame.pts > latest):
+                if latest is None or (timed and frame.pts is not None and frame.pts > latest):
                     latest = frame.pts or 0
                 else:
                     latest += usual
@@ -97,7 +101,8 @@ class _Sound:
             if track.codec_context is None:
                 log.warning(f"{source.name}: left out a sound track of an unknown codec")
                 continue
-            if track.codec_context.codec.canonical_name in codecs:
+            # MP4 takes no MP3 below 16 kHz.
+            if track.codec_context.codec.canonical_name in codecs and track.sample_rate >= 16_000:
                 self._tracks[track.index] = out.add_stream_from_template(track)
                 continue
             layout = "mono" if track.channels == 1 else "stereo"
@@ -126,8 +131,18 @@ class _Sound:
             self._out.mux(self._tracks[index].encode())
 
     def _read(self, source: InputContainer) -> Iterator[av.Packet]:
+        offsets = dict.fromkeys(self._tracks, 0)
+        last: dict[int, tuple[int, int]] = {}  # each track's latest start and end
         try:
-            yield from source.demux(*self._tracks) if self._tracks else ()
+            for packet in source.demux(*self._tracks) if self._tracks else ():
+                track = packet.stream.index
+                if packet.dts is not None:
+                    # Where time starts again, as in joined recordings, the sound follows on.
+                    if track in last and packet.dts + offsets[track] <= last[track][0]:
+                        offsets[track] = last[track][1] - packet.dts
+                    packet.pts = packet.dts = start = packet.dts + offsets[track]
+                    last[track] = start, start + (packet.duration or 1)
+                yield packet
         except av.FFmpegError as error:
             log.warning(f"the sound of {source.name} breaks off: {reason(error)}")
 

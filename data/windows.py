@@ -12,7 +12,7 @@ from common.batch import Runs
 from common.errors import UserError
 from data.cursor import Cursor
 from data.footage import Footage
-from data.images import fit
+from data.images import resize
 from data.videos import Video, long_enough, summary, with_pieces
 
 _SMALLEST = (36, 36)  # frames that leave an SSIM window once a border of 12 is dropped
@@ -134,7 +134,7 @@ class Windows:
         return self._cursors[-1]
 
     def _prepare(self, frame: np.ndarray) -> np.ndarray:
-        return fit(frame, self._cut.resized((frame.shape[0], frame.shape[1])), 3)
+        return resize(frame, self._cut.resized((frame.shape[0], frame.shape[1])), 3)
 
     def _large_enough(self, videos: list[Video]) -> list[Video]:
         height, width = least = self._cut.crop or _SMALLEST
@@ -147,7 +147,8 @@ class Windows:
             rows, columns = self._cut.resized(videos[0].pieces[0].size)
             raise UserError(
                 f"the frames of {self._footage.origin} are too small: {videos[0].name} has "
-                f"{columns}x{rows}, and a sample needs {width}x{height}. Lower --crop, or bring "
-                "the sharp originals: training shrinks them itself."
+                f"{columns}x{rows}, and a sample needs {width}x{height}. "
+                f"{'Lower --crop, or bring' if self._cut.crop else 'Bring'} the sharp originals: "
+                "training shrinks them itself."
             )
         return with_pieces(kept, f"smaller than {width}x{height}")

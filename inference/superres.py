@@ -53,6 +53,8 @@ def predict(folder: Path, options: Options) -> None:
     """Write `options.inputs`, enlarged by the model in `folder`."""
     out, inputs = options.out.expanduser().resolve(), [path.expanduser() for path in options.inputs]
     check_paths(inputs, out, _VIDEO_OUTPUTS + _PICTURE_OUTPUTS, options.overwrite)
+    if options.crf > 51:
+        raise UserError(f"--crf is {options.crf}, but goes up to 51.")
     names = [_result_name(path) for path in inputs]
     if len(inputs) > 1 and (out.suffix or len(set(names)) < len(names)):
         raise UserError("several inputs need different names, and a folder as --out.")
@@ -88,22 +90,30 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
             return
         frames = source.frames()
 
-    large = enlarge(past_damage(frames))
+    numbers: deque[int] = deque()  # in the input, where an unreadable frame leaves a gap
+
+    def numbered() -> Frames:
+        for number, frame in enumerate(frames):
+            if not isinstance(frame, UserError):
+                numbers.append(number)
+            yield frame
+
+    large = enlarge(past_damage(numbered()))
     if to_video:
         from data.video_writer import Colours, VideoWriter
 
         first, rate = next(large), Fraction(options.fps)
         size = (first.shape[0], first.shape[1])
         with closing(VideoWriter(out, size, rate, 1 / rate, Colours(), options.crf)) as writer:
-            for number, pixels in enumerate(chain([first], large)):
-                writer.write(pixels, number)
+            for pixels in chain([first], large):
+                writer.write(pixels, numbers.popleft())
             writer.finish()
     elif out.suffix:
         to_image(next(large)).save(out, quality=95)
     else:
         out.mkdir()
-        for number, pixels in enumerate(large):
-            to_image(pixels).save(out / f"{number:06d}.png")
+        for pixels in large:
+            to_image(pixels).save(out / f"{numbers.popleft():06d}.png")
 
 
 def _enlarged(

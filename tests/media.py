@@ -33,6 +33,7 @@ def save_video(
     codec="libx264",
     pix_fmt="yuv420p",
     rotation=0,
+    mirrored=False,
     codec_options=None,
     times=None,  # in 25ths of a second
     full_709=False,
@@ -46,8 +47,8 @@ def save_video(
         stream.pix_fmt = pix_fmt
         if codec == "mpeg4":  # it has no crf
             stream.codec_context.qmax = 3
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         if full_709:
             stream.codec_context.colorspace, stream.codec_context.color_range = 1, 2
         if sound:

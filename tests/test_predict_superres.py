@@ -93,6 +93,32 @@ def test_the_sound_is_kept(name, codec, out, run, tmp_path):
     assert np.abs(after[len(after) // 2].to_ndarray()).max() > 0.3
 
 
+def test_b_frames_in_avi_come_out_evenly_timed(run, tmp_path):
+    options = {"x264-params": "bframes=3:b-adapt=0"}
+    main(
+        run,
+        save_video(tmp_path / "a.avi", FRAMES, codec_options=options),
+        "--out",
+        tmp_path / "b.mp4",
+    )
+    times = [frame.time for frame in decoded(tmp_path / "b.mp4", video=0)]
+    assert np.diff(times) == pytest.approx([0.04] * 11)
+
+
+def test_joined_recordings_keep_all_their_frames_and_sound(run, tmp_path):
+    part = save_video(tmp_path / "part.ts", FRAMES, sound="aac")
+    (tmp_path / "a.ts").write_bytes(2 * part.read_bytes())
+    main(run, tmp_path / "a.ts", "--out", tmp_path / "b.mp4")
+    assert len(decoded(tmp_path / "b.mp4", video=0)) == 24
+    assert len(decoded(tmp_path / "b.mp4", audio=0)) >= 2 * len(decoded(part, audio=0)) - 2
+
+
+def test_an_unreadable_picture_leaves_a_gap_in_the_numbers(run, tmp_path):
+    (save_frames(tmp_path / "frames", FRAMES[:4]) / "2.png").write_bytes(b"")
+    main(run, tmp_path / "frames", "--out", tmp_path / "large")
+    assert sorted(int(path.stem) for path in (tmp_path / "large").iterdir()) == [0, 1, 3]
+
+
 def test_the_brightness_is_kept(run, tmp_path):
     main(run, save_video(tmp_path / "a.mp4", FRAMES), "--out", tmp_path / "b.mp4")
     small, large = (decoded(tmp_path / name, video=0)[0] for name in ("a.mp4", "b.mp4"))
@@ -141,6 +167,7 @@ def test_a_cut_video_gives_what_decodes_with_a_warning(run, tmp_path, capsys):
         ("mixed/0.png broken.mp4 --out large", "cannot be read as a video"),
         ("mixed --out a.png", "not a single picture"),
         ("mixed mixed/0.png --out a.mp4", "a folder as --out"),
+        ("mixed --out a.webm --crf 70", "goes up to 51"),
         ("mixed --out a.avi", "should end in .mp4"),
     ],
 )

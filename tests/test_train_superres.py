@@ -166,7 +166,7 @@ def test_the_baseline_is_that_of_the_real_datas_readme(real_data, tmp_path):
         ("--flow flownet", "expected none, dis"),
         ("--flow self-supervised --flow-steps 0", "untrained flow"),
         ("--flow self-supervised --flow-lr 0", "untrained flow"),
-        ("--resize 1 2 3", "--resize takes"),
+        ("--data x --resize 1 2 3", "--resize takes"),
     ],
 )
 def test_impossible_options_are_refused(flags, message, tmp_path):

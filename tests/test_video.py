@@ -38,6 +38,13 @@ def test_a_rotated_video_comes_upright(turns, tmp_path):
     )
 
 
+@pytest.mark.parametrize("turns", [0, 1, 2])
+def test_a_mirrored_video_is_shown_as_its_tag_says(turns, tmp_path):
+    stored = np.rot90(FRAMES[:, :, ::-1], -turns, axes=(1, 2))
+    path = save_video(tmp_path / "a.mov", stored, rotation=90 * turns, mirrored=True)
+    assert error(read_video(path), FRAMES) < 3
+
+
 def test_a_cut_video_gives_what_decodes_and_then_says_so(tmp_path):
     path = save_video(tmp_path / "a.mp4", drifting(60, (64, 64)), movflags="faststart")
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
