@@ -1,6 +1,7 @@
 """What a command tells its user: log lines and progress bars."""
 
 import logging
+import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -41,7 +42,13 @@ def progress(
     items: Iterable[T], label: str, total: int | None, *, initial: int = 0, show: bool = True
 ) -> "tqdm[T]":
     """A progress bar that appears after a second. In a file, it is a line now and then."""
-    style: dict[str, Any] = {"file": sys.stdout, "dynamic_ncols": True, "leave": False}
+    columns, rows = shutil.get_terminal_size()  # tqdm hides in a terminal that reports no size
+    style: dict[str, Any] = {
+        "file": sys.stdout,
+        "ncols": columns - 1,
+        "nrows": rows,
+        "leave": False,
+    }
     if not _watched():
         line = "{l_bar}{bar}{r_bar}\n"
         style = {"bar_format": line, "position": 0, "mininterval": 30, "maxinterval": 300}

@@ -34,7 +34,6 @@ class Noise:
         self._device = device
         self._streams = [torch.Generator(device).manual_seed(keyed_seed(*key)) for key in keys]
 
-    @torch.compiler.disable
     def __call__(self, shape: tuple[int, ...]) -> Tensor:
         """The next draws. With k times as many rows as samples, each sample gets k in a run."""
         noise = torch.empty(shape, device=self._device)

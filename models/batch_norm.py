@@ -25,7 +25,6 @@ class SyncedBatchNorm(_BatchNorm):
             return super().forward(x)
         return self._forward_together(x.float()).to(x.dtype)
 
-    @torch.compiler.disable
     def _forward_together(self, x: Tensor) -> Tensor:
         axes = [0, *range(2, x.ndim)]
         by_channel = (-1, *[1] * (x.ndim - 2))

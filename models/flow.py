@@ -74,7 +74,6 @@ class SelfSupervisedFlow(nn.Module):
 class DISFlow(nn.Module):
     """OpenCV's dense inverse search (Kroeger et al., 2016) on 8-bit luma. It runs on the CPU."""
 
-    @torch.compiler.disable
     def forward(self, windows: Tensor) -> Tensor:
         import cv2
 

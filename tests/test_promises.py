@@ -143,6 +143,7 @@ def test_help_is_grouped_and_loads_no_format_library(script):
     assert "--stop-at" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert not imported & {"av", "h5py", "datasets", "matplotlib", "tensorboard", "cv2"}
+    assert "torch._dynamo" not in imported  # it alone would take a third of the time
 
 
 @pytest.mark.slow
