@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import closing
 from fractions import Fraction
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,11 +83,18 @@ class VideoWriter:
             self.container.mux(packet)
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: int) -> None:
-    """Write a short animation."""
-    frames = list(frames)
-    size = (frames[0].shape[0], frames[0].shape[1])
-    with closing(VideoWriter(path, size, Fraction(fps), Fraction(1, fps), Colours(), 14)) as writer:
-        for number, pixels in enumerate(frames):
+def write_video(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    fps: int,
+    crf: int = 14,
+    numbers: Iterable[int] | None = None,
+) -> None:
+    """Stream frames into a video of constant rate. `numbers` places them, if there are gaps."""
+    frames, rate = iter(frames), Fraction(fps)
+    first = next(frames)
+    size = (first.shape[0], first.shape[1])
+    with closing(VideoWriter(path, size, rate, 1 / rate, Colours(), crf)) as writer:
+        for pixels, number in zip(chain([first], frames), numbers or count(), strict=False):
             writer.write(pixels, number)
         writer.finish()

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -100,14 +99,9 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
 
     large = enlarge(past_damage(numbered()))
     if to_video:
-        from data.video_writer import Colours, VideoWriter
+        from data.video_writer import write_video
 
-        first, rate = next(large), Fraction(options.fps)
-        size = (first.shape[0], first.shape[1])
-        with closing(VideoWriter(out, size, rate, 1 / rate, Colours(), options.crf)) as writer:
-            for pixels in chain([first], large):
-                writer.write(pixels, numbers.popleft())
-            writer.finish()
+        write_video(out, large, options.fps, options.crf, iter(numbers.popleft, None))
     elif out.suffix:
         to_image(next(large)).save(out, quality=95)
     else:
