@@ -1,13 +1,33 @@
 """Reading stored files without running anything that they hold."""
 
+import codecs
 import json
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common.errors import UserError, reason
+
+# Training code often stores its best score as one. NumPy 1 kept the constructor in another module.
+_make_scalar = np.float64(0).__reduce__()[0]
+_NUMPY_NUMBERS: list[Any] = [
+    _make_scalar,
+    (_make_scalar, "numpy.core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
+]
+_PLAIN_PICKLE = {
+    "numpy.core.multiarray.scalar": _make_scalar,
+    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+    "_codecs.encode": str.encode,  # how protocol 2 stores bytes
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -21,10 +41,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line's number and its stripped text, whatever the line ends. Skips `#` comments."""
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        # Bytes that are not UTF-8 pass through, so that they still name the same files.
+        with path.open(
+            encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape"
+        ) as text:
+            for number, line in enumerate(map(str.strip, text), 1):
+                if not line.startswith("#"):
+                    yield number, line
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+
+
 def read_torch_file(path: Path) -> Any:
     """The tensors and plain values in a `torch.save` file, on the CPU."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is not a PyTorch file of tensors and plain values. "
@@ -32,6 +69,23 @@ def read_torch_file(path: Path) -> Any:
         ) from error
     except Exception as error:  # a damaged file can fail in any part of the unpickler
         raise UserError(f"cannot read {path} as a PyTorch file: {reason(error)}.") from error
+
+
+def read_plain_pickle(path: Path) -> Any:
+    """A pickle of plain values and NumPy arrays, also from Python 2. Any other is refused."""
+    try:
+        with path.open("rb") as file:
+            return _PlainUnpickler(file, encoding="latin1").load()
+    except Exception as error:  # a damaged file can fail in any part of the unpickler
+        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = _PLAIN_PICKLE.get(f"{module.replace('._core', '.core')}.{name}")
+        if allowed is None:
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}, which could run code")
+        return allowed
 
 
 def check_format(path: Path, found: object, newest: int) -> None:

@@ -68,16 +68,16 @@ def continuation(context: Tensor, futures: Mapping[str, Tensor]) -> Picture:
 
 
 def line_plot(
-    x: Sequence[int], lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
+    x: Sequence[int] | np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
 ) -> Picture:
-    """Named curves over whole numbers."""
+    """Named curves, with whole numbers as ticks, and a dot on each value if there are few."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(5.5, 3.5), layout="constrained")
     axes = figure.subplots()
     for label, y in lines.items():
-        axes.plot(x, y, marker="o", markersize=4, label=label)
+        axes.plot(x, y, marker="o" if len(x) <= 100 else "", markersize=4, label=label)
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

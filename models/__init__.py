@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import Any
 
 # Loaded on first use, so that importing one task's model loads no other task's.
-_MODULES = {"VRNN": "vrnn", "VRNNConfig": "vrnn", "VSRNet": "vsrnet", "VSRNetConfig": "vsrnet"}
+_MODULES = {
+    "VRNN": "vrnn",
+    "VRNNConfig": "vrnn",
+    "VSRNet": "vsrnet",
+    "VSRNetConfig": "vsrnet",
+    "SGANet": "sganet",
+    "SGANetConfig": "sganet",
+}
 
 __all__ = list(_MODULES)
 

@@ -1,0 +1,156 @@
+"""The blocks of SGA-Net.
+
+Features are (points, batch, channels), and those of edges (points, neighbours, batch, channels).
+With the batch beside the channels, both norms are one call on a view, with no copy. A linear map
+in front of a norm has no bias, which the norm would remove.
+"""
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from models.batch_norm import SyncedBatchNorm
+
+RING = 3
+"""Neighbours of consecutive rank that the annular convolution takes together."""
+
+
+class BatchNorm(SyncedBatchNorm):
+    """Over every axis but the last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(0, -2)).view_as(x)
+
+
+class ContextNorm(BatchNorm):
+    """Standardises each channel over the points of one pair (Yi et al., 2018). Then batch norm."""
+
+    def __init__(self, channels: int, context_eps: float = 1e-5) -> None:
+        super().__init__(channels)
+        self.context_eps = context_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        columns = x.flatten(-2).flatten(0, -2)  # one for each channel of each pair
+        context = F.batch_norm(columns, None, None, training=True, eps=self.context_eps)
+        return super().forward(context.view_as(x))
+
+
+def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
+    """A linear map of each point, normalised."""
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
+
+
+class Residual(nn.Module):
+    """Two units and a skip, which is projected only if the width changes."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.second = unit(inputs, outputs), unit(outputs, outputs)
+        self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.second(self.first(x).relu_()) + self.skip(x)).relu_()
+
+
+@torch.no_grad()
+def nearest_neighbours(x: Tensor, count: int) -> Tensor:
+    """(points, count, batch) indices, nearest first, so that each point's first is itself."""
+    with torch.autocast(x.device.type, enabled=False):
+        x = x.float().transpose(0, 1)
+        # Less the point's own squared norm, this is the negative squared distance.
+        closeness = torch.baddbmm(-x.square().sum(-1)[:, None], x, x.mT, alpha=2)
+    return rearrange(closeness.topk(count).indices, "b n k -> n k b")
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """The points of (points, batch, channels) that (..., batch) indices name."""
+    batch = x.shape[1]
+    rows = indices * batch + torch.arange(batch, device=x.device)
+    return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, indices.shape)
+
+
+class GraphAttention(nn.Module):
+    """Edge features [point, point - neighbour], with a learned gate for each rank of neighbour."""
+
+    def __init__(self, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.neighbours = neighbours
+        self.edge, self.edge_norm = nn.Linear(2 * width, width, bias=False), ContextNorm(width)
+        self.summary = unit(width, width)
+        self.gate = nn.Sequential(
+            nn.Linear(neighbours, neighbours // RING),
+            nn.ReLU(),
+            nn.Linear(neighbours // RING, neighbours),
+            nn.Sigmoid(),
+        )
+        self.widen = unit(width, 2 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        indices = nearest_neighbours(x, self.neighbours)
+        # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
+        p, q = self.edge.weight.chunk(2, dim=1)
+        edges = F.linear(x, p + q)[:, None] + take(F.linear(x, -q), indices)
+        edges = self.edge_norm(edges).relu_()
+
+        summary = rearrange(self.summary(edges).relu_().mean(dim=0), "k b c -> b c k")
+        gate = rearrange(self.gate(summary), "b c k -> k b c").contiguous()
+        skip = torch.cat([x, x], dim=-1)[:, None] + take(F.pad(-x, (x.shape[-1], 0)), indices)
+        return (self.widen(edges * gate) + skip).relu_()
+
+
+class Annular(nn.Module):
+    """From edges back to points: over each ring of neighbours, then over the rings."""
+
+    def __init__(self, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.within = unit(RING * 2 * width, width, BatchNorm)
+        self.across = unit(neighbours // RING * width, width, BatchNorm)
+
+    def forward(self, edges: Tensor) -> Tensor:
+        rings = self.within(rearrange(edges, "n (r k) b c -> n b r (k c)", k=RING)).relu_()
+        return self.across(rings.flatten(2)).relu_()
+
+
+class ClusterTransformer(nn.Module):
+    """Pools the points into soft clusters, relates those, and hands the result back."""
+
+    def __init__(self, width: int, clusters: int, heads: int) -> None:
+        super().__init__()
+        # A softmax over the points removes a bias, and one over the clusters does not.
+        self.pool, self.unpool = (
+            nn.Sequential(ContextNorm(width, 1e-3), nn.ReLU(), nn.Linear(width, clusters, bias))
+            for bias in (False, True)
+        )
+        self.layer = nn.TransformerEncoderLayer(clusters, heads, 2 * clusters, 0, batch_first=True)
+        attention = self.layer.self_attn
+        for tensor in (attention.in_proj_weight, attention.in_proj_bias, attention.out_proj.bias):
+            nn.init.uniform_(tensor, -(clusters**-0.5), clusters**-0.5)  # as in a Linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = einsum(x, self.pool(x).softmax(dim=0), "n b c, n b k -> b c k")
+        pooled = pooled + self.layer(pooled)  # the tokens are the channels, not the clusters
+        return einsum(self.unpool(x).softmax(dim=-1), pooled, "n b k, b c k -> n b c")
+
+
+class Fusion(nn.Module):
+    """Mixes four feature maps, stacked on the last axis, by four mixers and then a fifth."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixers = unit(4, 16, BatchNorm)  # the four side by side
+        self.weight = nn.Parameter(torch.empty(4, 4).uniform_(-0.5, 0.5))
+        self.bias = nn.Parameter(torch.empty(4).uniform_(-0.5, 0.5))
+        self.last = nn.Sequential(*unit(4, 2, BatchNorm), nn.Linear(2, 1))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if self.training:
+            return self._mix(maps)
+        # With fixed statistics and no activation, it is affine: its values at 5 points give it.
+        with torch.autocast(maps.device.type, enabled=False):
+            values = self._mix(torch.eye(5, 4, device=maps.device))
+        return maps @ (values[:4] - values[4]) + values[4]
+
+    def _mix(self, maps: Tensor) -> Tensor:
+        mixed = F.linear(self.mixers(maps), torch.block_diag(*self.weight), self.bias)
+        return self.last(mixed).squeeze(-1)
