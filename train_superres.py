@@ -5,7 +5,6 @@ accelerate launch train_superres.py --data my_videos/  # sharp videos: training 
 """
 
 import math
-import shlex
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
@@ -37,7 +36,7 @@ from training.figures import Figures, mean_of
 from training.options import Options, adopt, pick
 from training.process import set_up
 from training.run import Run
-from training.run_folder import shown, starting_model
+from training.run_folder import print_next_command, starting_model
 from training.scoring import evaluate
 
 
@@ -266,8 +265,7 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
         sharp = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
         with whole_or_absent(small) as staged:
             write_frames(staged, shrink(sharp, cfg.shrink))
-    paths = shlex.join([str(shown(run.folder)), str(shown(small))])
-    log.info(f"try next: python predict.py {paths} --out large.mp4")
+    print_next_command(run.folder, [small], "large.mp4")
 
 
 def main(cfg: Config) -> None:

@@ -4,7 +4,6 @@ accelerate launch train_vae.py                    # built-in bouncing digits
 accelerate launch train_vae.py --data my_videos/  # or a file, or hf:NAME
 """
 
-import shlex
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -34,7 +33,7 @@ from training.figures import Figures, mean_of
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
-from training.run_folder import shown, starting_model
+from training.run_folder import print_next_command, starting_model
 from training.scoring import evaluate
 
 
@@ -235,9 +234,8 @@ def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
     if not clip.exists():
         with whole_or_absent(clip) as staged:
             write_frames(staged, data.val.sample(len(data.val) // 2, keyed_rng("example")) / 255)
-    paths = shlex.join([str(shown(run.folder)), str(shown(clip))])
-    stride = " --frame-stride 1" if cfg.frame_stride > 1 else ""  # the clip is strided already
-    log.info(f"try next: python predict.py {paths}{stride} --out future.gif")
+    stride = ["--frame-stride", "1"] if cfg.frame_stride > 1 else []  # the clip is strided already
+    print_next_command(run.folder, [clip, *stride], "future.gif")
 
 
 def main(cfg: Config) -> None:

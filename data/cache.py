@@ -29,3 +29,14 @@ def one_at_a_time(entry: Path) -> Iterator[None]:
             f"cannot write the cache {entry}: {reason(error)}. "
             "Set VISIONLOOPS_CACHE to a folder with room."
         ) from error
+
+
+def file_stamp(path: Path) -> str:
+    """A file's identity, as far as it can be told without reading it."""
+    try:
+        status = path.stat()
+    except OSError:  # a broken link, say: reading it will give the message
+        return f"{path} unreadable"
+    # With its permissions, so that a file is tried again once those have been mended.
+    access = f"{status.st_mode} {status.st_uid} {status.st_gid}"
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {access}"

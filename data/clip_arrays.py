@@ -12,7 +12,8 @@ import numpy as np
 from common.errors import UserError, reason
 from common.files import natural_key
 from common.messages import log
-from data.footage import Reader, Source, file_stamp
+from data.cache import file_stamp
+from data.footage import Reader, Source
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)

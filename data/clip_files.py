@@ -9,9 +9,10 @@ from typing import NoReturn
 from common.errors import UserError
 from common.files import list_folder
 from common.messages import counted, log
+from data.cache import file_stamp
 from data.clip_arrays import ARRAY_SUFFIXES, array_sources
 from data.digits import Digits
-from data.footage import VIDEO_SUFFIXES, Footage, Source, file_stamp, frames_source, video_source
+from data.footage import VIDEO_SUFFIXES, Footage, Source, frames_source, video_source
 from data.idx import is_idx_images, read_idx_images
 from data.images import IMAGE_SUFFIXES
 from data.splits import own_split, split_word

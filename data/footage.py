@@ -13,6 +13,7 @@ import numpy as np
 from common.errors import UserError
 from common.messages import log
 from common.randomness import keyed_seed
+from data.cache import file_stamp
 from data.images import read_image
 
 VIDEO_SUFFIXES = {
@@ -67,17 +68,6 @@ class Footage:
     """Off for the benchmarks whose published preparation resizes without it."""
     epoch: int | None = None
     """Training samples an epoch, where a benchmark fixes that."""
-
-
-def file_stamp(path: Path) -> str:
-    """A file's identity, as far as it can be told without reading it."""
-    try:
-        status = path.stat()
-    except OSError:  # a broken link, say: reading it will give the message
-        return f"{path} unreadable"
-    # With its permissions, so that a file is tried again once those have been mended.
-    access = f"{status.st_mode} {status.st_uid} {status.st_gid}"
-    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {access}"
 
 
 def video_source(path: Path) -> Source:

@@ -15,11 +15,11 @@ from common.pictures import to_image, to_pixels
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
-def read_image(file: Path | BinaryIO, name: str | None = None) -> np.ndarray:
-    """A picture, upright, with one channel if it is stored as grey and otherwise three."""
+def read_image(file: Path | BinaryIO, name: str | None = None, upright: bool = True) -> np.ndarray:
+    """A picture, turned as its EXIF says, with one channel if it is grey and otherwise three."""
     try:
         with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
+            image = ImageOps.exif_transpose(stored) if upright else stored
             if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
                 return (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)[..., None]
             grey = image.mode in ("1", "L", "LA")

@@ -74,7 +74,7 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
             stored = _from_file(small, run / CONFIG_FILE)
             out = run if out in (None, model) else out
     if "data" in given and given["data"] != stored.get("data"):
-        stored["val_data"] = None
+        stored = {k: v for k, v in stored.items() if k not in ("val_data", "val_scenes")}
     return stored | {"out": out, "init_from": model, "val_samples": 0}
 
 

@@ -129,7 +129,9 @@ def groups(config_class: type[Options]) -> list[type]:
     found = [
         cls
         for cls in config_class.__mro__
-        if "__dataclass_fields__" in vars(cls) and not issubclass(cls, Options)
+        if "__dataclass_fields__" in vars(cls)
+        and cls.__name__.endswith("Options")  # a group may inherit from a plain dataclass
+        and not issubclass(cls, Options)
     ]
     return sorted(found, key=lambda cls: cls.__module__ != __name__)
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import UserError
 from common.flags import flag
+from common.messages import log
 from common.model_folder import WEIGHTS, checkpoint_folder, saved_steps
 from common.randomness import keyed_seed
 from training.config_file import CONFIG_FILE, is_run_folder, read_config
@@ -41,6 +44,12 @@ def starting_model(cfg: Options) -> Path | None:
 def shown(path: Path) -> Path:
     """A path as short as it can be typed from the working folder."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def print_next_command(run: Path, inputs: Sequence[str | Path], out: str) -> None:
+    """Print the `predict.py` command to try next."""
+    words = [str(shown(word)) if isinstance(word, Path) else word for word in [run, *inputs]]
+    log.info(f"try next: python predict.py {shlex.join(words)} --out {out}")
 
 
 def check_folder(folder: Path, cfg: Options) -> None:

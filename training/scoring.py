@@ -98,9 +98,14 @@ def evaluate(
 
 
 def beside_baseline(scores: Mapping[str, float], lead: str) -> str:
-    """The score `lead`, then each score that has a baseline, with it."""
-    alone = lead.replace("val/", "baseline/") not in scores
-    parts = [f"{lead} {scores[lead]:.5g}"] if alone else []
+    """The score `lead`, then each score that has a baseline, with it.
+
+    A lead such as `val/auc20_ransac` shares the baseline of `val/auc20`.
+    """
+    own = lead.replace("val/", "baseline/")
+    parts = [] if own in scores else [f"{lead} {scores[lead]:.5g}"]
+    if parts and (shared := own.rpartition("_")[0]) in scores:
+        parts[0] += f" (baseline {scores[shared]:.4g})"
     for name, baseline in scores.items():
         ours = name.replace("baseline/", "val/")
         if name.startswith("baseline/") and ours in scores:

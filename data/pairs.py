@@ -1,0 +1,129 @@
+"""A pair of views as matches with their true pose, and data sets of those."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.epipolar import epipolar_distance, essential_from_pose
+from common.messages import counted
+from data.cameras import View
+
+_BY_MATCH = ("matches", "distances", "ratios", "mutuals")
+
+
+class Pair(NamedTuple):
+    """In float32. `stack_pairs` gives the same with a batch axis in front."""
+
+    matches: Tensor
+    """(n, 4), in normalised camera coordinates."""
+    distances: Tensor
+    """(n,): the squared symmetric epipolar distance under the true pose."""
+    rotation: Tensor
+    translation: Tensor
+    ratios: Tensor | None = None
+    mutuals: Tensor | None = None
+    intrinsics: Tensor | None = None
+    """(2, 4): fx, fy, cx and cy of each camera."""
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """What a model may see: the matches, their ratios and mutual flags, and focal lengths."""
+        focals = None if self.intrinsics is None else self.intrinsics[..., :2]
+        return self.matches, self.ratios, self.mutuals, focals
+
+    def select(self, rows: Tensor) -> "Pair":
+        """Some of the matches, by indices or by a mask."""
+        columns = {name: getattr(self, name) for name in _BY_MATCH}
+        return self._replace(**{name: x[rows] for name, x in columns.items() if x is not None})
+
+
+def labelled(matches: Tensor, rotation: Tensor, translation: Tensor, **rest: Tensor | None) -> Pair:
+    """A pair whose distances are worked out from its pose. Matches that are not finite go."""
+    matches, rotation, translation = matches.double(), rotation.double(), translation.double()
+    translation = translation / translation.norm()
+    distances = epipolar_distance(matches, essential_from_pose(rotation, translation))
+    pair = Pair(matches.float(), distances.float(), rotation.float(), translation.float(), **rest)
+    return pair.select(pair.matches.isfinite().all(dim=1))
+
+
+def stack_pairs(pairs: Sequence[Pair], size: int, rng: Callable[[], np.random.Generator]) -> Pair:
+    """A batch. A longer pair is cut to a random `size` of its matches, by a new `rng()`."""
+
+    def cut(pair: Pair) -> Pair:
+        if len(pair.matches) == size:
+            return pair
+        return pair.select(torch.from_numpy(rng().permutation(len(pair.matches))[:size]))
+
+    columns = zip(*map(cut, pairs), strict=True)
+    return Pair._make(None if any(x is None for x in xs) else torch.stack(xs) for xs in columns)
+
+
+class PairSource(Protocol):
+    """Pairs as they are stored."""
+
+    def __len__(self) -> int: ...
+
+    def pair(self, index: int) -> Pair:
+        """Read one."""
+
+    def name(self, index: int) -> str:
+        """What to call it."""
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """Its photographs, if they are known."""
+
+
+class Part(NamedTuple):
+    """Some of a source's pairs."""
+
+    label: str
+    source: PairSource
+    rows: Sequence[int]
+
+
+@dataclass
+class Pairs:
+    """The pairs of several parts, one after another and as they are stored."""
+
+    parts: list[Part]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __str__(self) -> str:
+        labels = [part.label for part in self.parts]
+        more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
+        return f"{counted(len(self), 'pair')} of {', '.join(labels[:5])}{more}"
+
+    def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
+        source, row = self._locate(index)
+        return source.pair(row)
+
+    def name(self, index: int) -> str:
+        source, row = self._locate(index)
+        return source.name(row)
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """A pair's photographs, if they are known."""
+        source, row = self._locate(index)
+        return source.views(row)
+
+    def collate(self, samples: list[Pair]) -> list[Pair]:
+        """Pairs differ in length, so a batch is a list."""
+        return samples
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((len(part.rows) for part in self.parts), initial=0))
+
+    def _locate(self, index: int) -> tuple[PairSource, int]:
+        number = bisect_right(self._starts, index) - 1
+        part = self.parts[number]
+        return part.source, int(part.rows[index - self._starts[number]])
