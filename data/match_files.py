@@ -1,0 +1,80 @@
+"""Matches that another program has written."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+
+from common.errors import UserError, reason
+from common.loading import text_lines
+from data.photographs import Matches
+
+MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
+_COLUMNS = "x1 y1 x2 y2, then optionally the ratio and the mutual flag"
+_ENDS = [("keypoints0", "keypoints1"), ("mkpts0", "mkpts1")]
+
+
+def read_matches(path: Path) -> Matches:
+    """A table with a row a match, or an archive of named arrays."""
+    if path.suffix.lower() in (".npy", ".npz"):
+        try:
+            with path.open("rb") as file:
+                stored = np.load(file, allow_pickle=False)
+                table = stored if isinstance(stored, np.ndarray) else _from_archive(stored)
+            table = table.astype(float)
+        except (OSError, ValueError, IndexError, TypeError, EOFError, BadZipFile) as error:
+            raise UserError(f"cannot read matches from {path}: {reason(error)}.") from error
+    else:
+        table = _from_text(path)
+    if table.ndim == 3 and table.shape[1:] == (2, 2):
+        table = table.reshape(-1, 4)
+    table = table[0] if table.ndim == 3 and len(table) == 1 else table
+    if table.ndim != 2 or not 4 <= table.shape[1] <= 6:
+        raise UserError(f"{path} has the shape {table.shape}. Expected a row a match: {_COLUMNS}.")
+    sides = [torch.from_numpy(column).float() for column in table[:, 4:].T]
+    return Matches(table[:, :4], *sides)
+
+
+def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """`matches` as coordinates, or two lists of keypoints, which `matches` may index."""
+    if ends := next((keys for keys in _ENDS if all(key in arrays for key in keys)), None):
+        first, second = (arrays[key].reshape(-1, 2) for key in ends)
+        if key := next((key for key in ("matches", "matches0") if key in arrays), None):
+            indices = arrays[key].astype(int)
+            if indices.size == len(first) and indices.shape[-1] == len(first):
+                # SuperGlue's form: for each first keypoint its partner, or -1.
+                indices = np.column_stack([np.arange(len(first)), indices.ravel()])
+            indices = indices[(indices >= 0).all(axis=-1)]
+            first, second = first[indices[:, 0]], second[indices[:, 1]]
+        table = np.hstack([first, second])
+    elif "matches" in arrays:
+        table = arrays["matches"]
+    else:
+        raise ValueError(
+            f"it holds {', '.join(arrays) or 'nothing'}, and not matches, keypoints0 and "
+            "keypoints1, or mkpts0 and mkpts1"
+        )
+    if "mutuals" in arrays or "ratios" in arrays:
+        table = np.column_stack([table, arrays.get("ratios", np.full(len(table), np.nan))])
+    return np.column_stack([table, arrays["mutuals"]]) if "mutuals" in arrays else table
+
+
+def _from_text(path: Path) -> np.ndarray:
+    rows: list[list[float]] = []
+    lines = [(number, line) for number, line in text_lines(path) if line]
+    for number, line in lines:
+        if ";" in line:  # a spreadsheet's, where a comma is the decimal mark
+            line = line.replace(",", ".")
+        words = re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))
+        try:
+            rows.append([float(word) for word in words])
+        except ValueError as error:
+            if number == lines[0][0] and not re.match(r"[-+.\d]", words[0]):
+                continue  # titles
+            raise UserError(f"{path}, line {number}: {error}. A line is {_COLUMNS}.") from error
+        if len(words) != len(rows[0]):
+            raise UserError(f"{path}, line {number}: {len(words)} numbers, after {len(rows[0])}.")
+    return np.array(rows) if rows else np.empty((0, 4))
