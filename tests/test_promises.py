@@ -26,6 +26,7 @@ class Script(NamedTuple):
 SCRIPTS = [
     Script("train_vae"),
     Script("train_superres", batch_norm=True),
+    Script("train_matching", batch_norm=True),
 ]
 
 STEPS = 6
