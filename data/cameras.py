@@ -36,6 +36,24 @@ class Camera:
             self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=cx, cy=cy
         )
 
+    def turned(self, swap: int, mirror_x: int, mirror_y: int) -> "Camera":
+        """The camera of its picture with x and y swapped, and then mirrored, as asked."""
+        lens = list(self.distortion)
+        tangential = lens[3:1:-1] if lens and not self.fisheye else [0, 0]
+        axes = np.array(
+            [(self.width, self.height), (self.fx, self.fy), (self.cx, self.cy), tangential]
+        )
+        size, focal, centre, skew = axes[:, ::-1] if swap else axes
+        centre = np.where((mirror_x, mirror_y), size - 1 - centre, centre)
+        if lens and not self.fisheye:
+            lens[3:1:-1] = np.where((mirror_x, mirror_y), -skew, skew).tolist()
+        (width, height), (fx, fy), (cx, cy) = (
+            size.astype(int).tolist(),
+            focal.tolist(),
+            centre.tolist(),
+        )
+        return Camera(width, height, fx, fy, cx, cy, tuple(lens), self.fisheye)
+
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
         """(n, 2) pixels as undistorted x/z and y/z. NaN where the lens model has no answer."""
         pixels = np.array(pixels, float)

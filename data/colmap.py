@@ -62,6 +62,13 @@ def image_folder(reconstruction: Path) -> Path:
     return next((p / "images" for p in within if (p / "images").is_dir()), top)
 
 
+def scene_folder(reconstruction: Path) -> Path:
+    """The folder that has the photographs. An undistorted copy in `dense` is the same scene."""
+    images = image_folder(reconstruction)
+    scene = images.parent if images.name == "images" else images
+    return scene.parent if scene.name == "dense" else scene
+
+
 def read_reconstruction(folder: Path) -> list[View]:
     """The registered photographs, by name. `folder` is what `find_reconstruction` gives."""
     suffix = ".bin" if (folder / "cameras.bin").is_file() else ".txt"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -14,6 +15,7 @@ from data.photographs import Matches
 
 MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
 _COLUMNS = "x1 y1 x2 y2, then optionally the ratio and the mutual flag"
+_TITLES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "u1 v1 u2 v2")
 _ENDS = [("keypoints0", "keypoints1"), ("mkpts0", "mkpts1")]
 
 
@@ -40,6 +42,7 @@ def read_matches(path: Path) -> Matches:
 
 def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """`matches` as coordinates, or two lists of keypoints, which `matches` may index."""
+    kept: Any = slice(None)
     if ends := next((keys for keys in _ENDS if all(key in arrays for key in keys)), None):
         first, second = (arrays[key].reshape(-1, 2) for key in ends)
         if key := next((key for key in ("matches", "matches0") if key in arrays), None):
@@ -47,8 +50,8 @@ def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
             if indices.size == len(first) and indices.shape[-1] == len(first):
                 # SuperGlue's form: for each first keypoint its partner, or -1.
                 indices = np.column_stack([np.arange(len(first)), indices.ravel()])
-            indices = indices[(indices >= 0).all(axis=-1)]
-            first, second = first[indices[:, 0]], second[indices[:, 1]]
+            kept = (indices >= 0).all(axis=-1)
+            first, second = first[indices[kept, 0]], second[indices[kept, 1]]
         table = np.hstack([first, second])
     elif "matches" in arrays:
         table = arrays["matches"]
@@ -57,24 +60,47 @@ def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
             f"it holds {', '.join(arrays) or 'nothing'}, and not matches, keypoints0 and "
             "keypoints1, or mkpts0 and mkpts1"
         )
-    if "mutuals" in arrays or "ratios" in arrays:
-        table = np.column_stack([table, arrays.get("ratios", np.full(len(table), np.nan))])
-    return np.column_stack([table, arrays["mutuals"]]) if "mutuals" in arrays else table
+    return _with_sides(
+        table, *(arrays[k][kept] if k in arrays else None for k in ("ratios", "mutuals"))
+    )
+
+
+def _with_sides(
+    table: np.ndarray, ratios: np.ndarray | None, mutuals: np.ndarray | None
+) -> np.ndarray:
+    if ratios is not None or mutuals is not None:
+        table = np.column_stack([table, np.full(len(table), np.nan) if ratios is None else ratios])
+    return table if mutuals is None else np.column_stack([table, mutuals])
 
 
 def _from_text(path: Path) -> np.ndarray:
     rows: list[list[float]] = []
-    lines = [(number, line) for number, line in text_lines(path) if line]
-    for number, line in lines:
+    titles: list[str] = []
+    for number, line in text_lines(path):
+        if not line:
+            continue
         if ";" in line:  # a spreadsheet's, where a comma is the decimal mark
             line = line.replace(",", ".")
         words = re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))
+        if not (rows or titles) and re.search(r"^\W*[^\W\d]", line) and "nan" not in words:
+            titles = [re.sub(r"[\W_]", "", word.lower()) for word in words]
+            continue
         try:
             rows.append([float(word) for word in words])
         except ValueError as error:
-            if number == lines[0][0] and not re.match(r"[-+.\d]", words[0]):
-                continue  # titles
             raise UserError(f"{path}, line {number}: {error}. A line is {_COLUMNS}.") from error
         if len(words) != len(rows[0]):
             raise UserError(f"{path}, line {number}: {len(words)} numbers, after {len(rows[0])}.")
-    return np.array(rows) if rows else np.empty((0, 4))
+    if not rows:
+        return np.empty((0, 4))
+    table = np.array(rows)
+    if not titles:
+        return table
+    # From the right: a column of row numbers has no title.
+    columns = dict(zip(titles[::-1], table.T[::-1], strict=False))
+    if not (names := next((n.split() for n in _TITLES if columns.keys() >= set(n.split())), None)):
+        raise UserError(
+            f"{path} has the titles {', '.join(titles)}. Expected {' or '.join(_TITLES)}."
+        )
+    sides = (columns.get(name, columns.get(f"{name}s")) for name in ("ratio", "mutual"))
+    return _with_sides(np.column_stack([columns[name] for name in names]), *sides)

@@ -8,9 +8,10 @@ import numpy as np
 
 from common.errors import UserError, did_you_mean
 from common.loading import text_lines
+from common.messages import counted, log
 from common.randomness import keyed_rng
 from data.cameras import View
-from data.colmap import image_folder, read_reconstruction
+from data.colmap import image_folder, read_reconstruction, scene_folder
 
 _SHARED_POINTS = 15
 _NEAREST = 50  # cameras that each is tried with, when nothing else tells of overlap
@@ -36,8 +37,12 @@ class Pairing(NamedTuple):
 def colmap_pairing(reconstruction: Path, choice: Choice) -> Pairing:
     """By `pairs.txt`; else by shared points; else by trying the nearest cameras."""
     views, images = read_reconstruction(reconstruction), image_folder(reconstruction)
-    scene = images.parent if images.name == "images" else images
-    lists = [folder / "pairs.txt" for folder in (scene, reconstruction)]
+    if not any(view.path.exists() for view in views):
+        raise UserError(
+            f"the photographs of {reconstruction}, such as {views[0].name}, are not in {images}. "
+            "They belong in a folder called images, beside sparse. A link will do."
+        )
+    lists = [folder / "pairs.txt" for folder in (scene_folder(reconstruction), reconstruction)]
     if not choice.ignore_list and (file := next(filter(Path.exists, lists), None)):
         return Pairing(views, _listed(file, views))
     reconstructed = any(len(view.points) for view in views)
@@ -52,6 +57,7 @@ def colmap_pairing(reconstruction: Path, choice: Choice) -> Pairing:
 def _listed(path: Path, views: list[View]) -> list[tuple[int, int]]:
     numbers = {view.name: number for number, view in enumerate(views)}
     pairs: dict[tuple[int, int], None] = {}  # in order, and each once
+    unknown = []
     for number, line in text_lines(path):
         if not (words := line.replace("\\", "/").split()):
             continue
@@ -59,10 +65,19 @@ def _listed(path: Path, views: list[View]) -> list[tuple[int, int]]:
         cuts = [(words[:i], words[i:]) for i in range(1, len(words))] + [(words[:1], words[1:2])]
         names = [(" ".join(first), " ".join(second)) for first, second in cuts]
         if not (known := [(numbers[a], numbers[b]) for a, b in names if {a, b} <= numbers.keys()]):
-            odd = next((word for word in words if word not in numbers), "")
-            found = f"the reconstruction has no {odd}.{did_you_mean(odd, numbers)}"
-            raise UserError(f"{path}, line {number}: {found if odd else 'expected two names.'}")
-        pairs[known[0]] = None
+            if len(words) < 2:
+                raise UserError(f"{path}, line {number}: expected two names.")
+            odd = next(word for word in words if word not in numbers)
+            unknown.append((number, odd))
+        pairs |= dict.fromkeys(known[:1])
+    if unknown:  # such lists often name photographs that could not be registered
+        number, odd = unknown[0]
+        found = (
+            f"{path}, line {number}: the reconstruction has no {odd}.{did_you_mean(odd, numbers)}"
+        )
+        if not pairs:
+            raise UserError(found)
+        log.warning(f"{found} Skipped {counted(len(unknown), 'such line')}.")
     if not pairs:
         raise UserError(f"{path} lists no pairs. Fill it, or remove it to have pairs chosen.")
     return list(pairs)

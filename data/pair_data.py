@@ -63,6 +63,10 @@ class PairData:
         from data.pair_hdf5 import write_pairs
 
         require_unused(folder, "--export")
+        if self.data and folder.resolve().is_relative_to(Path(self.data).resolve()):
+            raise UserError(
+                f"--export {folder} is inside --data, which would then hold its pairs twice."
+            )
         with whole_or_absent(folder) as staged:
             staged.mkdir()
             for split, pairs in [("train", self.train), ("val", self.val)]:

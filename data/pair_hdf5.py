@@ -54,6 +54,15 @@ class PairFile:
         return self._open[1]
 
 
+def holds_other_things(path: Path) -> bool:
+    """Whether this is sound HDF5 without pairs, such as a file of features."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return "xs" not in file
+    except OSError:
+        return False
+
+
 def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
     """Write a new file. A field that some of the pairs lack is left out."""
     with h5py.File(path, "w", locking=False) as file:

@@ -33,6 +33,9 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
         raise UserError(f"{name}: Rs is not a rotation: {rotation.tolist()}.")
     if not 0 < translation.norm() < torch.inf:
         raise UserError(f"{name}: ts is {translation.tolist()}, which has no direction.")
+    matches = matches.where(matches.abs() < 1e4, torch.nan)  # such as the largest float
+    if len(matches) and (reach := float(matches.abs().nanmedian())) > 5:
+        raise UserError(f"{name}: xs are about {reach:.0f}. They should be normalised, not pixels.")
     given = {key for key in NAMES if record.get(key) is not None}
     ys, ratios, mutuals = (
         field(key, len(matches)) if key in given else None for key in ("ys", "ratios", "mutuals")

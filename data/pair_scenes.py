@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from common.files import list_folder
-from data.colmap import find_reconstruction, image_folder
+from common.messages import log
+from data.colmap import find_reconstruction, scene_folder
 from data.oanet_scenes import is_raw_scene, published_list, raw_pairing
 from data.pair_choice import Choice, Pairing, colmap_pairing
 from data.pairs import Part
@@ -46,7 +47,11 @@ def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
             "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
             "reconstruct them with COLMAP first, or give two of them to predict.py."
         )
-    return scenes
+    first: dict[str, Scene] = {}
+    for scene in scenes:
+        if first.setdefault(scene.place, scene) is not scene:
+            log.warning(f"{scene.place} has several reconstructions: using the first by name")
+    return list(first.values())
 
 
 def files_beside(path: Path) -> list[Scene]:
@@ -66,16 +71,21 @@ def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Sc
         name = _name(folder.parent if split else folder, root)
         yield Scene(name, split, str(real), partial(_matched, name, partial(raw_pairing, folder)))
     elif model := find_reconstruction(folder):
-        outer = min(folder, image_folder(model).parent, key=lambda path: len(path.parts))
-        name = _name(folder if model != folder and folder.name != "sparse" else outer, root)
+        scene = scene_folder(model)
+        name, split = _name(scene, root), _split_of(folder.relative_to(root))
         opener = partial(_matched, name, partial(colmap_pairing, model))
-        yield Scene(name, _split_of(folder.relative_to(root)), str(model.resolve()), opener)
+        yield Scene(name, split, str(scene.resolve()), opener)
     else:
         for entry in list_folder(folder):
             if entry.is_dir():
                 yield from _walk(entry, root, (*above, real))
             elif entry.suffix.lower() in _HDF5:
-                yield _file_scene(entry, root)
+                from data.pair_hdf5 import holds_other_things
+
+                if holds_other_things(entry):
+                    log.warning(f"skipped {entry}, which has no group xs")
+                else:
+                    yield _file_scene(entry, root)
 
 
 def _name(folder: Path, root: Path) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.messages import counted
+from common.randomness import keyed_seed
 from data.cameras import View
 
 _BY_MATCH = ("matches", "distances", "ratios", "mutuals")
@@ -101,6 +102,11 @@ class Pairs:
         labels = [part.label for part in self.parts]
         more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
         return f"{counted(len(self), 'pair')} of {', '.join(labels[:5])}{more}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells apart two choices of scenes that have as many pairs."""
+        return f"{keyed_seed(*(f'{part.label} {len(part.rows)}' for part in self.parts)):x}"
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
         source, row = self._locate(index)

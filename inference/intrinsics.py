@@ -18,6 +18,16 @@ from data.photographs import read_photograph
 _GUESS = 1.2  # focal lengths to the longer side, as COLMAP assumes
 _FULL_FRAME = math.hypot(36, 24)  # millimetres
 _MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}  # in each of EXIF's units of resolution
+# For each EXIF orientation: swap x and y, then mirror x, mirror y.
+_TURNS = {
+    2: (0, 1, 0),
+    3: (0, 1, 1),
+    4: (0, 0, 1),
+    5: (1, 0, 0),
+    6: (1, 1, 0),
+    7: (1, 1, 1),
+    8: (1, 0, 1),
+}
 
 
 class Calibrated(NamedTuple):
@@ -40,6 +50,11 @@ def from_flag(numbers: Sequence[float], option: str, pixels: np.ndarray | None) 
             "with focal lengths above 0."
         )
     fx, fy, cx, cy = numbers
+    if width and max(abs(cx / width - 0.5), abs(cy / height - 0.5)) > 0.15:
+        log.warning(
+            f"{option} puts the centre of a {width}x{height} picture at ({cx:g}, {cy:g}). Are they "
+            "for another size, or is it turned? The second picture can have its own --intrinsics2."
+        )
     return Calibrated(Camera(width, height, fx, fy, cx, cy), "flag", pixels)
 
 
@@ -50,8 +65,12 @@ def calibrated(
     if numbers:
         return from_flag(numbers, option, read_image(path))
     if view := _in_reconstruction(path, colmap):
-        photograph = read_photograph(view)
-        return Calibrated(photograph.camera, "COLMAP", photograph.pixels)
+        stored, camera = read_photograph(view)
+        pixels = read_image(path)
+        if not np.array_equal(stored, pixels):
+            with Image.open(path) as image:  # COLMAP calibrates the pixels as they are stored
+                camera = camera.turned(*_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        return Calibrated(camera, "COLMAP", pixels)
     pixels = read_image(path)
     if focal := _exif_focal(path):
         return from_flag([focal], option, pixels)._replace(source="EXIF")

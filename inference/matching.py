@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from tyro.conf import Positional
 
+from common.epipolar import epipolar_distance
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count
 from common.match_picture import blank_views, draw_matches
 from common.messages import log
-from common.pose import rotation_angle
+from common.pose import robust_pose, rotation_angle
 from data.cameras import Camera
 from data.match_files import MATCH_SUFFIXES, read_matches
 from data.photographs import Matches, Sift, find_features, match_features, normalised
 from inference.intrinsics import Calibrated, calibrated, from_flag
 from inference.setting import best_device, check_paths
-from inference.two_views import Motion, find_motion
+from inference.two_views import Motion, best_pose, find_motion
 from models.sganet import Estimate, SGANet
 from models.sganet_pose import PoseRecovery
 
@@ -49,6 +50,8 @@ class Options(PoseRecovery):
     """SIFT keypoints in a photograph."""
     max_side: Count = 2048
     """Larger photographs are shrunk before SIFT."""
+    max_matches: Count = 8000
+    """Of more, the network sees an even sample: its memory grows with their square."""
     overwrite: bool = False
     """Replace --out and its picture."""
 
@@ -80,13 +83,18 @@ def predict(folder: Path, options: Options) -> None:
             [v.camera.project(x) for v, x in zip(views, np.hsplit(pixels, 2), strict=True)]
         )
     rows = _usable_rows(model, matches, found)
+    if tables and photographs:
+        _check_within(tables[0], pixels[rows], views)
 
-    device = next(model.parameters()).device
-    sides = [None if x is None else x[rows].to(device) for x in (found.ratios, found.mutuals)]
-    focals = torch.tensor([[view.camera.fx, view.camera.fy] for view in views], device=device)
-    estimate = model.estimate(matches[rows].float().to(device), sides[0], sides[1], focals)
     points = matches[rows].numpy()
-    motion = find_motion(points, estimate, options, options.robust, options.inlier_threshold)
+    estimate = _estimate(model, matches[rows], found, rows, views, options.max_matches)
+    poses = [(options.pose_refined if options.robust else options.pose_alone)(points, estimate)]
+    if (
+        tables and options.robust
+    ):  # a matcher's few, clean matches lose more by pruning than they gain
+        poses.append(robust_pose(points, options.estimator))
+    survivors = estimate.logits.isfinite().cpu().numpy()
+    motion = find_motion(points, best_pose(points, poses), survivors, options.inlier_threshold)
 
     result = _result(motion, views, model, estimate)
     result |= {"matches": len(pixels), "inliers": rows[motion.inliers].tolist()}
@@ -142,6 +150,10 @@ def _usable_rows(model: SGANet, matches: torch.Tensor, found: Matches) -> np.nda
                 "column is the ratio, the sixth the mutual flag. Add them, or use a model without."
             )
         usable &= values.isfinite()
+        if name == "ratios" and len(values) and values.nan_to_num().max() > 1:
+            raise UserError(
+                "the file's ratios go above 1. Lowe's ratio is lower for a surer match."
+            )
     if not usable.all():
         log.warning(f"left out {int((~usable).sum())} matches that are not finite")
     if usable.any() and (reach := float(matches[usable].abs().median())) > 5:
@@ -150,6 +162,44 @@ def _usable_rows(model: SGANet, matches: torch.Tensor, found: Matches) -> np.nda
             "Check --intrinsics, which are in pixels, and --normalised."
         )
     return np.flatnonzero(usable.numpy())
+
+
+def _check_within(path: Path, pixels: np.ndarray, views: list[Calibrated]) -> None:
+    """Matchers often work on resized copies, and write those coordinates."""
+    sizes = np.array([(view.camera.width, view.camera.height) for view in views]).ravel()
+    shares = (pixels + 0.5) / sizes
+    if len(shares) and (np.mean(abs(shares - 0.5) > 0.52) > 0.01 or shares.max() < 0.05):
+        raise UserError(
+            f"the matches in {path} run from {pixels.min():.4g} to {pixels.max():.4g}, which does "
+            f"not fit pictures of {sizes[0]}x{sizes[1]} and {sizes[2]}x{sizes[3]}. They should be "
+            "in pixels of the upright pictures, or come with --normalised."
+        )
+    if len(shares) and shares[:, ::2].max() < 0.7:
+        log.warning(f"all matches in {path} lie on the left. Were they made on smaller copies?")
+
+
+def _estimate(
+    model: SGANet,
+    matches: torch.Tensor,
+    found: Matches,
+    rows: np.ndarray,
+    views: list[Calibrated],
+    most: int,
+) -> Estimate:
+    """For `matches`, which are `rows` of what was found. The network sees at most `most`."""
+    device = next(model.parameters()).device
+    matches = matches.float().to(device)
+    seen = np.linspace(0, len(rows) - 1, min(len(rows), most), dtype=int)
+    if len(seen) < len(rows):
+        log.info(f"the network sees {most:,} of the {len(rows):,} matches (--max-matches)")
+    ratios, mutuals = (
+        x if x is None else x[rows[seen]].to(device) for x in (found.ratios, found.mutuals)
+    )
+    focals = torch.tensor([[view.camera.fx, view.camera.fy] for view in views], device=device)
+    essential, _, some = model.estimate(matches[seen], ratios, mutuals, focals)
+    logits = torch.full_like(matches[:, 0], -torch.inf)
+    logits[seen] = some
+    return Estimate(essential, epipolar_distance(matches, essential), logits)
 
 
 def _result(

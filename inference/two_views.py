@@ -1,5 +1,6 @@
 """What two views say of their motion, including when they say less than a whole pose."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +8,7 @@ import torch
 
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.errors import UserError
-from common.pose import rotation_angle
-from models.sganet import Estimate
-from models.sganet_pose import PoseRecovery
+from common.pose import Pose, rotation_angle
 
 _CLOSE = 2e-3  # in normalised coordinates: about two pixels
 _MOST = 0.9  # of the matches that a pose explains: what a simpler motion must explain to replace it
@@ -27,19 +26,26 @@ class Motion(NamedTuple):
     warnings: list[str]
 
 
+def best_pose(matches: np.ndarray, poses: Sequence[Pose | None]) -> Pose | None:
+    """The one that most of the matches lie close to."""
+
+    def support(pose: Pose) -> int:
+        return _distinct(matches[_distances(matches, pose)[0] < 2 * _CLOSE**2])
+
+    return max(filter(None, poses), key=support, default=None)
+
+
 def find_motion(
-    matches: np.ndarray, estimate: Estimate, recovery: PoseRecovery, robust: bool, threshold: float
+    matches: np.ndarray, pose: Pose | None, survivors: np.ndarray, threshold: float
 ) -> Motion:
-    """From (n, 4) matches in normalised coordinates, and what the network made of them."""
-    pose = (recovery.pose_refined if robust else recovery.pose_alone)(matches, estimate)
-    distances, essential = np.full(len(matches), np.inf), None
-    if pose:
-        essential = essential_from_pose(*map(torch.from_numpy, pose))
-        distances = epipolar_distance(torch.from_numpy(matches), essential).numpy()
-    # Judged on the network's survivors: of all matches, many lie on a line by chance.
-    survivors = estimate.logits.isfinite().cpu().numpy()
-    explained = _distinct(matches[survivors & (distances < 2 * _CLOSE**2)])
-    planar = survivors & _on_one_plane(matches, survivors)
+    """From (n, 4) matches in normalised coordinates, their pose, and the network's survivors."""
+    distances, essential = (
+        _distances(matches, pose) if pose else (np.full(len(matches), np.inf), None)
+    )
+    # Of thousands of matches, many lie on a line by chance. Of few, the survivors are too few.
+    judged = survivors | (survivors.sum() < 5 * _BY_CHANCE)
+    explained = _distinct(matches[judged & (distances < 2 * _CLOSE**2)])
+    planar = _on_one_plane(matches, judged)
 
     if _distinct(matches[planar]) >= max(8, _MOST * explained):
         rotation = _best_rotation(matches[planar])
@@ -62,7 +68,13 @@ def find_motion(
             "one homography explains the matches: the scene is flat, or the camera only turned "
             "and the intrinsics are off. Another pose may fit as well"
         )
-    return Motion(*pose, essential.numpy(), distances < threshold, warnings)
+    return Motion(*pose, essential, distances < threshold, warnings)
+
+
+def _distances(matches: np.ndarray, pose: Pose) -> tuple[np.ndarray, np.ndarray]:
+    """And the pose's essential matrix."""
+    essential = essential_from_pose(*map(torch.from_numpy, pose))
+    return epipolar_distance(torch.from_numpy(matches), essential).numpy(), essential.numpy()
 
 
 def _distinct(matches: np.ndarray) -> int:

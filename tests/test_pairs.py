@@ -78,6 +78,19 @@ def test_a_scene_that_is_given_as_val_data_is_not_trained_on(scenes, place):
     assert (labels(data.train), labels(data.val)) == (["scene10", "train"], ["scene2"])
 
 
+def test_no_second_copy_of_a_held_out_scene_is_trained_on(scenes, tmp_path, caplog):
+    root = shutil.copytree(scenes, tmp_path / "data")
+    shutil.copytree(root / "scene10", root / "scene2/dense")
+    shutil.move(root / "train/sparse/0", root / "train/sfm")
+    shutil.copytree(root / "train/sfm", root / "train/sfm_refined")
+    h5py.File(root / "features.h5", "w").close()
+    assert labels(opened(root).train) == ["scene2", "scene10"]
+    assert "several reconstructions" in caplog.text and "features.h5" in caplog.text
+    assert labels(opened(root, root / "scene2/dense").train) == ["scene10", "train"]
+    with pytest.raises(UserError, match="inside --data"):
+        opened(root).export(root / "exported")
+
+
 def test_a_single_scene_is_held_out_by_photographs(scene, caplog):
     data = opened(scene)
     assert sorted(names(data.train)) == ["scene: 0.png 1.png", "scene: 1.png 0.png"]
@@ -85,12 +98,15 @@ def test_a_single_scene_is_held_out_by_photographs(scene, caplog):
     assert "cannot be split by scene" in caplog.text
 
 
-def test_a_pair_list_is_followed_unless_it_is_ignored(scene, scenes):
+def test_a_pair_list_is_followed_unless_it_is_ignored(scene, scenes, caplog):
     (scene / "pairs.txt").write_text("# a comment\n2.png 0.png\n\n0.png 1.png 0 0 1.5\n")
     assert names(opened(None, scene).val) == ["scene: 2.png 0.png", "scene: 0.png 1.png"]
     assert len(opened(scene, scenes / "scene2", choice=Choice(5, ignore_list=True)).train) == 5
     (scene / "pairs.txt").write_text("0.png 1.png\n0.png 1.jpg\n")
-    with pytest.raises(UserError, match=r"line 2: the reconstruction has no 1\.jpg"):
+    assert len(opened(None, scene).val) == 1
+    assert "line 2: the reconstruction has no 1.jpg" in caplog.text
+    (scene / "pairs.txt").write_text("0.jpg 1.jpg\n")
+    with pytest.raises(UserError, match=r"Did you mean 0\.png"):
         len(opened(None, scene).val)
 
 
@@ -190,6 +206,7 @@ def test_a_file_without_a_split_holds_out_its_end_and_drops_what_is_not_finite(f
     ("key", "value", "message"),
     [
         ("xs/0", np.zeros((4, 100)), "xs should hold Nx4"),
+        ("xs/0", np.full((100, 4), 300), "not pixels"),
         ("ys/0", np.zeros(7), "ys should hold 100"),
         ("Rs/0", np.ones((3, 3)), "not a rotation"),
         ("ts/0", np.zeros(3), "has no direction"),

@@ -10,10 +10,12 @@ from scipy.spatial.transform import Rotation
 import predict
 from common.errors import UserError
 from common.pose import Pose, pose_errors, rotation_angle
+from data.colmap import read_reconstruction
 from data.match_files import read_matches
 from data.pair_synthetic import SyntheticPairs
+from inference.intrinsics import calibrated
 from models import SGANet, SGANetConfig
-from tests.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render
+from tests.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render, write_model
 
 ROTATION = pose(2)[0] @ pose(0)[0].T
 TRUTH = Pose(ROTATION, pose(2)[1] - ROTATION @ pose(0)[1])
@@ -21,10 +23,10 @@ PAIR = SyntheticPairs("test", 1, 400).pair(0)
 RIGHT = PAIR.matches[PAIR.distances < 1e-5].double().numpy()
 
 
-def trusting(folder, **settings):
+def trusting(folder, keep_share=1, **settings):
     """A model that passes on every match, so that the result shows what lies around it."""
     torch.manual_seed(0)
-    model = SGANet(SGANetConfig(8, 1, 4, keep_share=1, **settings))
+    model = SGANet(SGANetConfig(8, 1, 4, keep_share=keep_share, **settings))
     model.head.weight.data.zero_()
     model.head.bias.data.fill_(1)
     model.save_pretrained(folder)
@@ -95,6 +97,40 @@ def test_exif_gives_the_focal_length_and_turns_the_picture(run, photographs, pla
     assert error(result) < 3
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_camera_of_colmaps_is_turned_with_its_picture(tmp_path, orientation):
+    write_model(
+        tmp_path / "sparse", ["a.png"], ("OPENCV", [300, 280, 150, 130, -0.1, 0.02, 0.01, -0.02])
+    )
+    pixels, exif = np.zeros((HEIGHT, WIDTH), np.uint8), Image.Exif()
+    pixels[20, 290], exif[ExifTags.Base.Orientation] = 255, orientation
+    Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
+    camera, _, upright = calibrated(tmp_path / "a.png", (), "", None)
+    ray = camera.normalise(np.argwhere(upright[..., 0])[:, ::-1])[0]
+    x, y = read_reconstruction(tmp_path / "sparse")[0].camera.normalise([[290, 20]])[0]
+    turned = [(x, y), (-x, y), (-x, -y), (x, -y), (y, x), (-y, x), (-y, -x), (y, -x)]
+    assert ray == pytest.approx(turned[orientation - 1])
+
+
+def test_a_few_clean_matches_are_not_pruned_away_and_very_many_are_sampled(run, tmp_path, caplog):
+    truth = Pose(PAIR.rotation.double().numpy(), PAIR.translation.double().numpy())
+    np.save(tmp_path / "a.npy", RIGHT[:50])
+    result = run(tmp_path / "a.npy", "--normalised", "--max-matches", 32, keep_share=0.5)
+    assert error(result, truth) < 3 and len(result["inliers"]) > 45
+    assert "sees 32 of the 50" in caplog.text and "chance" not in caplog.text
+
+
+def test_matches_and_intrinsics_that_do_not_fit_the_pictures_are_noticed(
+    run, photographs, tmp_path, caplog
+):
+    for scale in (1, 2000):
+        np.save(tmp_path / "a.npy", (RIGHT + 0.5) * scale)
+        with pytest.raises(UserError, match="does not fit pictures of 320x240"):
+            run(*photographs, tmp_path / "a.npy")
+    run(*photographs, "--intrinsics", 600, 320, 240)
+    assert "Are they for another size" in caplog.text
+
+
 def test_a_guessed_focal_length_is_owned_up_to(run, photographs, caplog):
     assert run(*photographs)["cameras"][1]["source"] == "guess"
     assert "guessing 384 pixels" in caplog.text
@@ -144,7 +180,10 @@ def test_the_usual_files_of_matches_read_alike(tmp_path):
     np.savetxt(tmp_path / "e.txt", table, header="x1 y1 x2 y2", comments="", newline="\r\n")
     lines = (";".join(map(str, row)).replace(".", ",") for row in table)
     (tmp_path / "f.csv").write_text("\n".join(lines), encoding="utf-8-sig")
+    lines = (f"{i},{x1},{x2},{y1},{y2},0.9" for i, (x1, y1, x2, y2) in enumerate(table))
+    (tmp_path / "g.csv").write_text("\n".join([",x_1,x_2,y_1,y_2,score", *lines]))
     for path in tmp_path.iterdir():
+        assert read_matches(path).ratios is None
         assert read_matches(path).pixels == pytest.approx(table), path
 
 

@@ -89,6 +89,15 @@ def test_every_option_that_the_original_breaks_trains_on_photographs(tmp_path, c
     assert "pairs of b" in capsys.readouterr().out
 
 
+def test_a_resume_cannot_swap_a_training_scene_for_the_held_out_one(tmp_path):
+    for name in "ab":
+        write_pairs(tmp_path / f"{name}.h5", map(SyntheticPairs(name, 4, 64).pair, range(4)))
+    flags = ("--data", tmp_path, "--out", tmp_path / "run", "--val-data")
+    call(SCRIPT, *flags, tmp_path / "a.h5", "--stop-at", 1)
+    with pytest.raises(UserError, match="there are now others"):
+        call(SCRIPT, *flags, tmp_path / "b.h5")
+
+
 def test_an_original_checkpoint_trains_on_with_its_own_fusion(tmp_path):
     start = Case("sganet").checkpoint(tmp_path)
     call(SCRIPT, "--init-from", start, "--steps", 1, "--batch-size", 2, "--out", tmp_path / "run")

@@ -22,6 +22,8 @@ class Progress:
     step: int = 0
     total: int = 0
     train_samples: int = 0
+    fingerprint: str = ""
+    """Of the training set, if it has one."""
     metrics_bytes: int = 0
     """The length of `metrics.jsonl` at this step."""
     unlogged: list[dict[str, float]] = field(default_factory=list)

@@ -75,6 +75,8 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
             out = run if out in (None, model) else out
     if "data" in given and given["data"] != stored.get("data"):
         stored = {k: v for k, v in stored.items() if k not in ("val_data", "val_scenes")}
+    if "val_scenes" in given:
+        stored.pop("val_data", None)
     return stored | {"out": out, "init_from": model, "val_samples": 0}
 
 

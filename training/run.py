@@ -65,9 +65,10 @@ class Run:
         accelerator, cfg = self._accelerator, self._cfg
         check_trackers(cfg.log_with)
         check_folder(self.folder, cfg)
-        fresh = Progress(train_samples=len(self._train_set))
+        fingerprint = getattr(self._train_set, "fingerprint", "")
+        fresh = Progress(train_samples=len(self._train_set), fingerprint=fingerprint)
         self._progress = load_checkpoint(accelerator, self.folder) or fresh
-        self._check_progress()
+        self._check_progress(fresh)
         self._progress.total = self._total
         self._tally = Tally(accelerator, self._progress.unlogged)
         accelerator.wait_for_everyone()  # all have read the folder before one writes to it
@@ -150,17 +151,19 @@ class Run:
     def _epochs_done(self) -> float:
         return self._progress.step * self._cfg.batch_size / len(self._train_set)
 
-    def _check_progress(self) -> None:
+    def _check_progress(self, fresh: Progress) -> None:
         progress = self._progress
         if self._total <= progress.step and not self._total == progress.step == progress.total:
             raise UserError(
                 f"{self.folder} has reached step {progress.step}, and --steps or --epochs now asks "
                 f"for {self._total}. Ask for more, or choose another --out."
             )
-        if progress.train_samples != len(self._train_set):
+        same_count = progress.train_samples == fresh.train_samples
+        if not same_count or progress.fingerprint != fresh.fingerprint:
+            now = "others" if same_count else fresh.train_samples
             raise UserError(
                 f"{self.folder} was trained on {progress.train_samples} samples, and there are now "
-                f"{len(self._train_set)}: the files of --data have changed, or --val-data has "
+                f"{now}: the files of --data have changed, or --val-data has "
                 "changed what is held out of them. Undo that, or start a new run with another "
                 "--out and this one as --init-from."
             )
