@@ -20,6 +20,10 @@ _NUMPY_NUMBERS: list[Any] = [
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
 ]
+_LAYERS = [
+    *("container.Sequential", "container.ModuleList", "activation.ReLU"),
+    *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
+]
 _PLAIN_PICKLE = {
     "numpy.core.multiarray.scalar": _make_scalar,
     "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
@@ -69,6 +73,33 @@ def read_torch_file(path: Path) -> Any:
         ) from error
     except Exception as error:  # a damaged file can fail in any part of the unpickler
         raise UserError(f"cannot read {path} as a PyTorch file: {reason(error)}.") from error
+
+
+def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
+    """The parameters of a whole module that `torch.save` pickled, or of a state dict.
+
+    Its class and torch's plain layers are stood in for by an empty one, so none of their code runs.
+    """
+    names = [class_name, *(f"torch.nn.modules.{name}" for name in _LAYERS)]
+    stand_ins: list[Any] = [(type("StandIn", (), {}), name) for name in names]
+    with torch.serialization.safe_globals([*stand_ins, set]):
+        try:
+            stored = read_torch_file(path)
+        except UserError as error:
+            if not isinstance(error.__cause__, pickle.UnpicklingError):
+                raise
+            raise UserError(
+                f"{error} That includes whole modules from before torch 1.6. Where the file "
+                "still loads, save the model's state_dict() in its place."
+            ) from error
+
+    def parameters(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        own = module if isinstance(module, dict) else getattr(module, "_parameters", {})
+        yield from ((f"{prefix}{name}", x) for name, x in own.items())
+        for name, child in getattr(module, "_modules", {}).items():
+            yield from parameters(child, f"{prefix}{name}.")
+
+    return {name: x.detach() for name, x in parameters(stored, "") if isinstance(x, torch.Tensor)}
 
 
 def read_plain_pickle(path: Path) -> Any:

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from io import BytesIO
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import datasets
 import numpy as np
@@ -14,7 +12,7 @@ from common.messages import log
 from data.clip_files import Part
 from data.digits import Digits
 from data.footage import Content, Footage, Reader, Source, past_damage
-from data.hub import find_column, load_splits
+from data.hub import cell_file, find_column, load_splits
 from data.images import fit, read_image
 
 _LARGEST_DIGIT = 64  # pixels a side
@@ -50,11 +48,11 @@ def _content(rows: datasets.Dataset, column: str, index: int, name: str) -> Cont
     cell = rows[index][column][0].as_py()
     if isinstance(cell, list):
         return [partial(_picture, frame, name) for frame in cell]
-    return _file(cell)
+    return cell_file(cell)
 
 
 def _picture(cell: dict[str, Any], name: str) -> np.ndarray:
-    return read_image(_file(cell), name)
+    return read_image(cell_file(cell), name)
 
 
 def _digits(origin: str, cells: list[dict[str, Any]]) -> Digits:
@@ -71,16 +69,3 @@ def _digits(origin: str, cells: list[dict[str, Any]]) -> Digits:
     if skipped := len(cells) - len(images):
         log.warning(f"{origin}: skipped {skipped} of {len(cells)} rows as unreadable")
     return Digits(origin, np.stack(images))
-
-
-def _file(cell: dict[str, Any] | None) -> Path | BinaryIO:
-    """A cell holds the file's bytes, or names a local file, or one in a repository or archive."""
-    if cell is None or cell["bytes"] is not None:
-        return BytesIO(cell["bytes"] if cell else b"")
-    if "://" not in cell["path"]:
-        return Path(cell["path"])
-    try:
-        with datasets.utils.file_utils.xopen(cell["path"], "rb") as file:
-            return BytesIO(file.read())
-    except OSError as error:
-        raise UserError(f"cannot fetch {cell['path']}: {error}") from error

@@ -1,8 +1,9 @@
 """Data sets named `hf:NAME[:CONFIG]`: whatever the `datasets` library opens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import datasets
 
@@ -63,3 +64,16 @@ def find_column(
                 f"Choose one with --columns {role}={names[0]}."
             )
     raise UserError(f"{spec} has no {' or '.join(roles)} column; {listing}.")
+
+
+def cell_file(cell: dict[str, Any] | None) -> Path | BinaryIO:
+    """A cell holds the file's bytes, or names a local file, or one in a repository or archive."""
+    if cell is None or cell["bytes"] is not None:
+        return BytesIO(cell["bytes"] if cell else b"")
+    if "://" not in cell["path"]:
+        return Path(cell["path"])
+    try:
+        with datasets.utils.file_utils.xopen(cell["path"], "rb") as file:
+            return BytesIO(file.read())
+    except OSError as error:
+        raise UserError(f"cannot fetch {cell['path']}: {error}") from error

@@ -13,7 +13,7 @@ from data.pair_scenes import Scene, files_beside, find_scenes
 from data.pair_synthetic import SyntheticPairs
 from data.pairs import Pairs, Part
 from data.photographs import Sift
-from data.splits import every_ninth, own_split
+from data.splits import every_ninth, split_by_name
 
 _BUILT_IN = {"train": 100_000, "val": 256}
 
@@ -96,7 +96,7 @@ class PairData:
     def _given(self) -> list[Scene]:
         """What `val_data` offers: its held-out split if it has one, else all of it."""
         scenes = find_scenes(self.val_data, self.columns) if self.val_data else []
-        return _own_split(scenes)[1] or scenes
+        return split_by_name(scenes)[1] or scenes
 
     @cached_property
     def _split(self) -> tuple[list[Scene], list[Scene]]:
@@ -107,7 +107,7 @@ class PairData:
             scenes += files_beside(Path(self.data))
         named = [scene for name in self.val_scenes for scene in self._called(name, scenes)]
         names, places = {scene.name for scene in named}, {scene.place for scene in self._given}
-        train, held_out = _own_split(scenes)
+        train, held_out = split_by_name(scenes)
         train = [scene for scene in train if scene.name not in names and scene.place not in places]
         if held_out := self._given or named or held_out:
             return train, held_out
@@ -144,10 +144,3 @@ class PairData:
             "scenes, give more scenes or --val-data."
         )
         return Part(label, source, sorted(set(rows) - set(val))), Part(label, source, val)
-
-
-def _own_split(scenes: list[Scene]) -> tuple[list[Scene], list[Scene]]:
-    """Scenes that name no split are trained on."""
-    split = own_split([("train", None), *((scene.split or "train", scene) for scene in scenes)])
-    assert split is not None
-    return [s for s in split[0] if s], [s for s in split[1] if s]

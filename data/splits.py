@@ -1,8 +1,8 @@
 """Which part of the data is trained on, and which is held out."""
 
 import re
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -18,6 +18,22 @@ def own_split(named: Iterable[tuple[str, T]]) -> tuple[list[T], list[T]] | None:
     train = next((groups[name] for name in _TRAIN if name in groups), None)
     held_out = next((groups[name] for name in _HELD_OUT if name in groups), [])
     return None if train is None else (train, held_out)
+
+
+class _InSplit(Protocol):
+    @property
+    def split(self) -> str: ...
+
+
+S = TypeVar("S", bound=_InSplit)
+
+
+def split_by_name(items: Sequence[S]) -> tuple[list[S], list[S]]:
+    """Training and held-out items, by each one's `split`. Those that name none are trained on."""
+    present = {item.split for item in items}
+    held_out = next((name for name in _HELD_OUT if name in present), None)
+    train = [item for item in items if item.split in ("", *_TRAIN)]
+    return train, [item for item in items if item.split == held_out]
 
 
 def split_word(name: str) -> str:

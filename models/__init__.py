@@ -11,6 +11,10 @@ _MODULES = {
     "VSRNetConfig": "vsrnet",
     "SGANet": "sganet",
     "SGANetConfig": "sganet",
+    "SPADE": "spade",
+    "SPADEConfig": "spade",
+    "UNet": "unet",
+    "UNetConfig": "unet",
 }
 
 __all__ = list(_MODULES)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args, get_type_hints
 
 import torch
 from safetensors import SafetensorError
@@ -33,8 +33,8 @@ class Pretrained(nn.Module):
         if stored.get("model") != cls.__name__:
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
         try:
-            values = {k: tuple(v) if type(v) is list else v for k, v in stored["config"].items()}
-            return cls.from_weights(cls.config_class(**values), load_file(folder / WEIGHTS))
+            config = _rebuilt(cls.config_class, stored["config"])
+            return cls.from_weights(config, load_file(folder / WEIGHTS))
         except (KeyError, TypeError, OSError, RuntimeError, SafetensorError) as error:
             raise UserError(f"the model in {folder} is damaged: {reason(error)}.") from error
 
@@ -68,3 +68,13 @@ class Pretrained(nn.Module):
             "config": dataclasses.asdict(self.config),
         }
         write_text(folder / CONFIG, json.dumps(stored, indent=2) + "\n")
+
+
+def _rebuilt(hint: Any, value: Any) -> Any:
+    """From JSON: an object becomes the dataclass that `hint` names, and a list a tuple."""
+    if isinstance(value, dict):
+        hints = get_type_hints(hint)
+        return hint(**{name: _rebuilt(hints[name], item) for name, item in value.items()})
+    if isinstance(value, list):
+        return tuple(_rebuilt(next(iter(get_args(hint)), Any), item) for item in value)
+    return value

@@ -1,0 +1,47 @@
+"""Label maps and rasters as pictures."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from common.land import NO_CLASS, Encoding, LandClass, rgb
+
+_LINE = 20
+_GAP = 6
+
+
+def visible(layer: str, x: Tensor, encoding: Encoding) -> Tensor:
+    """A batch of one layer as (batch, 3, height, width) in 0..1."""
+    if layer == "labels":
+        colours = torch.ones(NO_CLASS + 1, 3)
+        colours[: len(encoding.classes)] = (
+            torch.tensor([rgb(c.colour) for c in encoding.classes]) / 255
+        )
+        return colours[x.cpu().long()].permute(0, 3, 1, 2)
+    x = x.cpu().float()
+    if layer == "dem":
+        x = x - x.amin((1, 2, 3), keepdim=True)
+        x = x / x.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
+    if x.shape[1] == 2:  # VV and VH, of which the second is much the weaker
+        x = torch.stack([x[:, 1] + 0.25, x[:, 0], x[:, 1] + 0.25], dim=1)
+    return x[:, :3].expand(-1, 3, -1, -1).clamp(0, 1)
+
+
+def with_legend(picture: Image.Image, classes: Sequence[LandClass]) -> Image.Image:
+    """The picture, with each class's colour and name under it."""
+    font, places, x, y = ImageFont.load_default(13), [], _GAP, picture.height
+    for land in classes:
+        width = _LINE + int(font.getlength(land.name)) + 2 * _GAP
+        if x > _GAP and x + width > picture.width:
+            x, y = _GAP, y + _LINE
+        places.append((x, y))
+        x += width
+    canvas = Image.new("RGB", (picture.width, y + _LINE * bool(classes)), "white")
+    canvas.paste(picture)
+    draw = ImageDraw.Draw(canvas)
+    for land, (x, y) in zip(classes, places, strict=True):
+        draw.rectangle((x, y, x + 14, y + 14), fill=land.colour, outline="grey")
+        draw.text((x + _LINE, y), land.name, fill="black", font=font)
+    return canvas
