@@ -39,7 +39,11 @@ def score_stored_model(
         path = next(p for p in candidates if not any(p.parent.glob(f"{p.stem}[.-]*")))
         samples = [
             {"index": index, "name": held_out.name(index)}
-            | {name: column[row].tolist() for name, column in report.table.items()}
+            | {
+                name: column[row].tolist()
+                for name, column in report.table.items()
+                if name[0] != "_"
+            }
             for row, index in enumerate(report.indices)
         ]
         result = {

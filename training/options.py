@@ -160,6 +160,7 @@ def adopt(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -
     return replace(cfg, **{k: v for k, v in stored.items() if k not in cfg.given})
 
 
-def pick(config_class: type[T], cfg: Options) -> T:
-    """A model's config, from the options of the same names."""
-    return config_class(**{f.name: getattr(cfg, f.name) for f in fields(cast(Any, config_class))})
+def pick(config_class: type[T], cfg: Options, **others: Any) -> T:
+    """A model's config, from the options of the same names and from `others`."""
+    values = vars(cfg) | others
+    return config_class(**{f.name: values[f.name] for f in fields(cast(Any, config_class))})

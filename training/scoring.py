@@ -20,7 +20,7 @@ from training.options import Options
 _PICTURED = 4  # samples in a panel, at most
 
 Table = dict[str, np.ndarray]
-"""Columns of float64, with a row a sample."""
+"""Columns of float64, with a row a sample. `--eval-only` writes all but those named `_...`."""
 
 
 class Scorer(Protocol):

@@ -1,0 +1,154 @@
+"""Crops of scenes. A sample maps each layer's name to its tensor, and `valid` to a mask."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.land import NO_CLASS, Encoding
+from common.messages import counted
+from data.land_classes import Legend
+from data.land_reading import read_scaled
+from data.raster_survey import Surveyed
+from data.rasters import Box
+
+_AREA = 1000 * 1000  # pixels that give one crop an epoch, as a tile of GeoNRW does
+_TRIES = 20  # for a crop that is mostly data
+
+
+class Place(NamedTuple):
+    """A scene's files, and the part of them that may be used."""
+
+    name: str
+    files: dict[str, Surveyed]
+    box: Box
+
+
+@dataclass
+class Crops:
+    """What training and held-out crops share."""
+
+    origin: str
+    places: Sequence[Place]
+    encoding: Encoding
+    crop: tuple[int, int]
+    size: tuple[int, int]
+    """What a crop is resized to."""
+
+    def read(self, place: Place, top: int, left: int) -> dict[str, Tensor]:
+        """`labels` is (height, width) of uint8, and the other layers (channels, height, width)."""
+        box, sample, masks = Box(top, left, *self.crop), {}, []
+        for layer, surveyed in place.files.items():
+            with surveyed.open() as file:
+                if layer == "labels":
+                    values, valid = self._legend.read(file, box)
+                    valid &= values != NO_CLASS
+                else:
+                    values, valid = read_scaled(file, box, self.encoding.by_layer[layer])
+            sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
+            masks.append(valid)
+        sample["valid"] = torch.from_numpy(np.all(masks, axis=0))
+        return (
+            sample if self.size == self.crop else {k: self._resized(x) for k, x in sample.items()}
+        )
+
+    @cached_property
+    def _legend(self) -> Legend:
+        return Legend(self.encoding.classes)
+
+    def _resized(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.uint8:
+            return F.interpolate(x[None, None], self.size, mode="nearest-exact")[0, 0]
+        if x.dtype == torch.bool:  # a pixel that no-data has bled into has none either
+            return self._resized((~x).float()[None])[0] == 0
+        return F.interpolate(x[None], self.size, mode="bilinear", antialias=True)[0]
+
+
+@dataclass
+class RandomCrops(Crops):
+    """An epoch has a crop of each scene, and more of a large one."""
+
+    flip: bool
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __str__(self) -> str:
+        scenes = counted(len(self.places), "scene")
+        return f"random crops of {self.crop[1]}x{self.crop[0]} from {scenes} of {self.origin}"
+
+    def sample(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        place, tried = self._place(index), []
+        for _ in range(_TRIES):
+            top = place.box.top + rng.integers(place.box.height - self.crop[0] + 1)
+            left = place.box.left + rng.integers(place.box.width - self.crop[1] + 1)
+            tried.append(self.read(place, int(top), int(left)))
+            if tried[-1]["valid"].float().mean() >= 0.5:
+                break
+        sample = max(tried, key=lambda crop: int(crop["valid"].sum()))
+        return (
+            {k: x.flip(-1) for k, x in sample.items()}
+            if self.flip and rng.random() < 0.5
+            else sample
+        )
+
+    def name(self, index: int) -> str:
+        return self._place(index).name
+
+    def _place(self, index: int) -> Place:
+        return self.places[bisect_right(self._starts, index) - 1]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        counts = (
+            max(1, round(place.box.height * place.box.width / _AREA)) for place in self.places
+        )
+        return list(accumulate(counts, initial=0))
+
+
+@dataclass
+class GridCrops(Crops):
+    """Fixed crops, for scoring."""
+
+    stride: tuple[int, int] | None
+    """None for the centre of each scene."""
+
+    def __len__(self) -> int:
+        return len(self._corners)
+
+    def __str__(self) -> str:
+        crops, scenes = counted(len(self), "crop"), counted(len(self.places), "scene")
+        return f"{crops} of {self.crop[1]}x{self.crop[0]} from {scenes} of {self.origin}"
+
+    def sample(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
+        return self.read(*self._corners[index])
+
+    def name(self, index: int) -> str:
+        place, top, left = self._corners[index]
+        return f"{place.name} at x={left} y={top}"
+
+    def example(self, layers: Sequence[str]) -> list[str | Path]:
+        """A scene's files, as `predict.py` takes them."""
+        first, *others = sorted(layers, key=lambda layer: layer != "labels")
+        files = self.places[0].files
+        return [files[first].path, *(x for k in others for x in (f"--{k}", files[k].path))]
+
+    @cached_property
+    def _corners(self) -> list[tuple[Place, int, int]]:
+        def offsets(box: Box, axis: int) -> Sequence[int]:
+            start, room = box[axis], box[2 + axis] - self.crop[axis]
+            if self.stride is None:
+                return [start + round(room / 2)]
+            return range(start, start + room + 1, self.stride[axis])
+
+        return [
+            (p, y, x) for p in self.places for y in offsets(p.box, 0) for x in offsets(p.box, 1)
+        ]

@@ -1,0 +1,236 @@
+"""Training and held-out scenes of land cover, from whatever `--data` names."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from common.errors import UserError
+from common.flags import Count, height_and_width
+from common.land import Encoding, LandClass, Raster
+from common.messages import counted, log, progress
+from data.land_classes import Legend, class_table, find_classes, never_seen, with_shares
+from data.land_crops import GridCrops, Place, RandomCrops
+from data.land_layouts import Collection, Scene, find_in_folder
+from data.land_reading import bands_to_read, check_aligned, check_type
+from data.land_scaling import find_scaling, with_mean
+from data.land_splits import hold_out, split_by_name, split_place
+from data.landscapes import built_in_scenes
+from data.raster_survey import survey
+from data.rasters import Box
+
+_NAMED = 5  # skipped scenes that a warning names
+
+
+@dataclass
+class SceneOptions:
+    """What a sample is. Held-out crops lie on a grid, and are never flipped."""
+
+    crop: tuple[Count, ...] = (64,)
+    """A side, or a height and a width."""
+    resize: tuple[Count, ...] = ()
+    """Then resize the crop to this."""
+    flip: bool = True
+    """Mirror half of the crops."""
+    bands: tuple[Count, ...] = ()
+    """Of the image files, counted from 1. By default all."""
+    classes: tuple[str, ...] = ()
+    """NAME=VALUE[,VALUE] names or joins classes, by number or as RRGGBB. Scores leave out a class
+    called unlabelled."""
+    val_scenes: tuple[str, ...] = ()
+    """Hold out the scenes with these names, or in these folders, cities or places."""
+
+
+@dataclass
+class LandData:
+    """Opens the files on first use."""
+
+    data: str | None
+    """A folder or `hf:NAME`; without one, the built-in landscapes."""
+    val_data: str | None
+    layers: Sequence[str]
+    options: SceneOptions
+    columns: Sequence[str] = ()
+
+    @property
+    def crop(self) -> tuple[int, int]:
+        """Height and width in the files."""
+        return height_and_width(self.options.crop, "crop")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width as the network sees them."""
+        return height_and_width(self.options.resize or self.options.crop, "resize")
+
+    def check_size(self, multiple: int, least: int = 0) -> None:
+        """Refuse crops that a network with this coarsest cell cannot take."""
+        least = max(least, 2 * multiple)
+        if any(side % multiple or side < least for side in self.size):
+            raise UserError(
+                f"{'--resize' if self.options.resize else '--crop'} is {self.size}, but the "
+                f"networks need multiples of {multiple}, from {least}."
+            )
+
+    def encoding(self, stored: Encoding | None = None, keep: bool = False) -> Encoding:
+        """The classes and scalings of a `stored` model, of the layout, or as found in the training
+        files; with those files' shares and means. With `keep`, stored ones stay, if there are any.
+        """
+        if stored and keep and any(scaling.mean for scaling in stored.scalings):
+            return stored
+        given = stored or self._collection.known
+        files = {layer: [place.files[layer] for place in self._training] for layer in self.layers}
+        classes = given.classes if "labels" in files else ()
+        if classes and self.options.classes and not stored:
+            raise UserError(f"{self._collection.origin} names its classes: leave --classes out.")
+        if "labels" in files:
+            classes = classes or find_classes(files["labels"], self.options.classes)
+            classes = with_shares(classes, files["labels"])
+            log.info(class_table(classes))
+        scalings = []
+        for layer in (cast(Raster, name) for name in files if name != "labels"):
+            bands = self.options.bands if layer == "image" else ()
+            scaling = given.by_layer.get(layer)
+            if scaling is None or (bands and not stored):
+                scaling = find_scaling(layer, files[layer], bands, min(self.crop))
+            _check_files(self._training, Encoding((), (scaling,)))
+            scalings.append(scaling if layer == "dem" else with_mean(scaling, files[layer]))
+        return Encoding(classes, tuple(scalings))
+
+    def train(self, encoding: Encoding) -> RandomCrops:
+        """The crops to train on."""
+        origin = self._collection.origin
+        return RandomCrops(
+            origin, self._training, encoding, self.crop, self.size, self.options.flip
+        )
+
+    def val(self, encoding: Encoding, stride: int | None) -> GridCrops:
+        """The crops that are held out: `stride` apart; for None, two crops; for 0, the centres."""
+        layers = list(dict.fromkeys([*self.layers, *["labels"] * bool(encoding.classes)]))
+        collection = self._given or self._collection
+        if scenes := self._given.scenes if self._given else self._split[1]:
+            places = self._opened(collection, scenes, layers, "hold out")
+        else:
+            places = [
+                split_place(
+                    self._opened(collection, self._split[0], layers, "hold out")[0], self.crop
+                )[1]
+            ]
+            log.warning(
+                f"{places[0].name} is the only scene, so a strip at its end is held out. "
+                "For scores on another place, give more scenes or --val-data."
+            )
+        _check_files(places, encoding)
+        _warn_of_new_classes(places, encoding.classes)
+        step = (2 * self.crop[0], 2 * self.crop[1]) if stride is None else (stride, stride)
+        return GridCrops(
+            collection.origin, places, encoding, self.crop, self.size, step if step[0] else None
+        )
+
+    def _find(self, spec: str) -> Collection:
+        if not spec.startswith("hf:"):
+            return find_in_folder(Path(spec))
+        from data.land_hub import find_in_hub
+
+        return find_in_hub(spec, self.columns)
+
+    @cached_property
+    def _collection(self) -> Collection:
+        return built_in_scenes(max(self.crop)) if self.data is None else self._find(self.data)
+
+    @cached_property
+    def _given(self) -> Collection | None:
+        """What `val_data` offers: its held-out split if it has one, else all of it."""
+        if self.val_data is None:
+            return None
+        found = self._find(self.val_data)
+        self._require_layers(found, self.layers)
+        return found._replace(scenes=split_by_name(found.scenes)[1] or found.scenes)
+
+    @cached_property
+    def _split(self) -> tuple[list[Scene], list[Scene]]:
+        """No held-out scenes means that the one training scene has to be divided."""
+        self._require_layers(self._collection, self.layers)
+        return hold_out(self._collection, self.options.val_scenes, self._given)
+
+    @cached_property
+    def _training(self) -> list[Place]:
+        scenes, held_out = self._split
+        places = self._opened(self._collection, scenes, self.layers, "train on")
+        return places if held_out else [split_place(places[0], self.crop)[0]]
+
+    def _require_layers(self, collection: Collection, layers: Sequence[str]) -> None:
+        found = sorted({layer for scene in collection.scenes for layer in scene.files})
+        if missing := [layer for layer in layers if layer not in found]:
+            raise UserError(
+                f"{collection.origin} has no {missing[0]} files; "
+                f"it has {', '.join(found) or 'none'}. "
+                "A layer is known by its folder (images/, masks/, dem/, sar/) or by the end of its "
+                "name (a_mask.png). --inputs and --output choose among them."
+            )
+
+    def _opened(
+        self, collection: Collection, scenes: list[Scene], layers: Sequence[str], purpose: str
+    ) -> list[Place]:
+        """The scenes that can be used. The others are named and counted."""
+
+        def attempt(scene: Scene) -> Place | UserError:
+            try:
+                return _place(scene, layers, self.crop, collection.alpha)
+            except UserError as error:
+                return error
+
+        scenes = [scene for scene in scenes if scene.files.keys() & set(layers)]
+        pool = ThreadPoolExecutor(torch.get_num_threads())  # GDAL decodes without Python's lock
+        try:
+            results = list(progress(pool.map(attempt, scenes), "reading scenes", len(scenes)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        errors = [result for result in results if isinstance(result, UserError)]
+        if len(errors) == len(results):
+            raise UserError(f"no scene is left to {purpose}. {errors[0] if errors else ''}".strip())
+        for error in errors[:_NAMED]:
+            log.warning(f"skipped: {error}")
+        if errors:
+            log.warning(
+                f"skipped {len(errors)} of the {counted(len(results), 'scene')} to {purpose}"
+            )
+        return [result for result in results if isinstance(result, Place)]
+
+
+def _place(scene: Scene, layers: Sequence[str], crop: tuple[int, int], alpha: bool) -> Place:
+    for layer in layers:
+        if layer not in scene.files:
+            present = next(scene.files[name][0] for name in layers if name in scene.files)
+            raise UserError(f"{present} has no {layer} file of the same name.")
+        if len(paths := scene.files[layer]) > 1:
+            raise UserError(f"{paths[0]} and {paths[1]} are both the {layer} of {scene.name}.")
+    files = {layer: survey(scene.files[layer][0], layer == "labels", alpha) for layer in layers}
+    check_aligned([(file.path, file.header) for file in files.values()])
+    first = files[layers[0]]
+    height, width = first.header.height, first.header.width
+    if height < crop[0] or width < crop[1]:
+        raise UserError(f"{first.path} is {width}x{height}, smaller than the --crop.")
+    return Place(scene.name, files, Box(0, 0, height, width))
+
+
+def _check_files(places: Sequence[Place], encoding: Encoding) -> None:
+    for scaling in encoding.scalings:
+        for file in (place.files[scaling.layer] for place in places):
+            bands_to_read(file.path, file.header.bands, scaling)
+            check_type(file.path, file.header, scaling)
+
+
+def _warn_of_new_classes(places: Sequence[Place], classes: Sequence[LandClass]) -> None:
+    legend = Legend(classes)
+    files = [place.files["labels"] for place in places if classes]
+    odd = [(file, *found) for file in files if (found := legend.counts(file))[1]]
+    if odd and sum(counts.sum() for _, counts, _ in odd) == 0 and len(odd) == len(files):
+        raise UserError(never_seen(odd[0][0].path, odd[0][2], legend))
+    for file, _, unknown in odd[:_NAMED]:
+        log.warning(f"{never_seen(file.path, unknown, legend)} Those pixels are not scored.")
+    if len(odd) > _NAMED:
+        log.warning(f"{len(odd)} held-out label maps have such values")

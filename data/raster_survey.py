@@ -1,0 +1,125 @@
+"""What is found out about a raster once: its header, its classes, and a copy that is quick to read.
+
+An entry is a JSON file. Beside it lies a tiled GeoTIFF, if the file's own format cannot give a
+window without decoding all that comes before it.
+"""
+
+import json
+from collections import Counter
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError
+from common.files import whole_or_absent, write_text
+from common.loading import read_json
+from common.randomness import keyed_seed
+from data.cache import cache_root, file_stamp, one_at_a_time
+from data.rasters import Header, RasterFile, boxes, colour_codes, gdal, open_raster
+
+_VERSION = 1  # part of the key: raise it when the same file would give another entry
+_MOST_CODES = 1000
+
+
+@dataclass
+class Surveyed:
+    """A file that is known to be readable."""
+
+    path: Path
+    readable: Path
+    """The file itself, or its copy."""
+    header: Header
+    palette: bool
+    counts: dict[int, int]
+    """Of a label map: the pixels that have each code."""
+    colours: dict[int, int]
+    """Of a label map with a colour table: the code of each code's colour."""
+
+    def open(self) -> AbstractContextManager[RasterFile]:
+        """For reading windows."""
+        return open_raster(self.readable, self.palette)
+
+
+def survey(path: Path, labels: bool, alpha: bool = True) -> Surveyed:
+    """From the cache, which is filled first if need be. Without `alpha`, no band is a mask."""
+    key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
+    entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
+    if found := _open(path, entry):
+        return found
+    with one_at_a_time(entry):
+        if not _open(path, entry):
+            _build(path, entry, labels, alpha)
+    found = _open(path, entry)
+    assert found is not None
+    return found
+
+
+def _open(path: Path, entry: Path) -> Surveyed | None:
+    """The entry, unless it is absent or a clean-up took part of it."""
+    try:
+        stored = read_json(entry)
+    except UserError:
+        return None
+    readable = entry.with_suffix(".tif") if stored["copied"] else path
+    if not readable.exists():
+        return None
+    counts, colours = dict(stored["counts"]), dict(stored["colours"])
+    return Surveyed(path, readable, Header(*stored["header"]), stored["palette"], counts, colours)
+
+
+def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
+    counts: Counter[int] = Counter()
+    with open_raster(path) as file:
+        header = file.header
+        if copied := file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy":
+            _copy(file, entry.with_suffix(".tif"), alpha)
+        windows = boxes(header.height, header.width, 1024)
+        if not (labels or copied):
+            file.read(windows[-1])  # a download that was cut short fails here, not in training
+        for box in windows if labels else []:
+            codes, valid = file.read_codes(box, by_colour=False)
+            found, pixels = np.unique(codes[valid], return_counts=True)
+            counts.update(dict(zip(found.tolist(), pixels.tolist(), strict=True)))
+            if len(counts) > _MOST_CODES:
+                raise UserError(
+                    f"{path} has over {_MOST_CODES} values, which is no label map. "
+                    "JPEG and smooth resizing blur classes: export it again as PNG or GeoTIFF."
+                )
+        shown = [] if file.palette else [code for code in counts if code in file.table]
+        stored = {
+            "header": header,
+            "palette": file.palette,
+            "copied": copied,
+            "counts": sorted(counts.items()),
+            "colours": [
+                (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
+            ],
+        }
+    write_text(entry, json.dumps(stored))
+
+
+def _copy(file: RasterFile, copy: Path, alpha: bool) -> None:
+    from rasterio import shutil
+    from rasterio._err import CPLE_BaseError
+    from rasterio.enums import ColorInterp
+
+    with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(copy) as staged:
+        try:
+            shutil.copy(
+                file.dataset,
+                staged,
+                "GTiff",
+                tiled=True,
+                blockxsize=128,
+                blockysize=128,
+                bigtiff="IF_SAFER",
+            )
+        except CPLE_BaseError as error:
+            raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
+        if not alpha and ColorInterp.alpha in (kinds := file.dataset.colorinterp):
+            with rasterio.open(staged, "r+") as written:
+                written.colorinterp = [
+                    ColorInterp.undefined if k.name == "alpha" else k for k in kinds
+                ]

@@ -1,0 +1,174 @@
+"""Windows of GeoTIFF, JPEG 2000, PNG and JPEG files, and of NumPy arrays."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.errors import UserError, reason
+
+RASTER_SUFFIXES = {
+    ".tif",
+    ".tiff",
+    ".jp2",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".webp",
+    ".vrt",
+    ".npy",
+}
+COLOUR = 1 << 40
+"""Added to 0xRRGGBB, it makes the code of a colour. A grey's code is its level, like a number's."""
+_CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
+
+
+class Box(NamedTuple):
+    """A window, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Header(NamedTuple):
+    """What a file holds, and where it lies."""
+
+    height: int
+    width: int
+    bands: int
+    """Without an alpha band. A palette counts as three."""
+    dtype: str
+    transform: Sequence[float]
+    """Empty without a CRS."""
+
+
+class RasterFile:
+    """An open file. `palette` says that its colour table is its content, and not just its look."""
+
+    def __init__(self, path: Path, dataset: Any, palette: bool) -> None:
+        self.path, self.dataset, self.palette = path, dataset, palette
+        kinds = [kind.name for kind in dataset.colorinterp]
+        self._bands = [band for band, kind in enumerate(kinds, 1) if kind != "alpha"]
+        self.table = dataset.colormap(1) if kinds == ["palette"] else {}
+        self.bands = 3 if self.table else len(self._bands)
+
+    @property
+    def header(self) -> Header:
+        """Its size, type and place."""
+        data = self.dataset
+        transform = list(data.transform)[:6] if data.crs else []
+        return Header(data.height, data.width, self.bands, data.dtypes[0], transform)
+
+    def read(self, box: Box, bands: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """(bands, height, width) as stored, and where all of those have data."""
+        if not self.table:
+            return self._read(box, bands)
+        numbers, valid = self._read(box, ())
+        return self._looked_up(numbers[0])[[band - 1 for band in bands or (1, 2, 3)]], valid
+
+    def read_codes(self, box: Box, by_colour: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A label map's numbers or colours, (height, width), and where it has data."""
+        values, valid = self._read(box, ())
+        if self.table and (by_colour or self.palette):
+            values = self._looked_up(values[0])
+        if len(values) not in (1, 3):
+            raise UserError(f"{self.path} has {len(values)} bands. A label map has one, or RGB.")
+        if values.dtype.kind == "f":
+            values = np.where(np.isfinite(values), values, -1).clip(-(2**31), 2**31)
+            if len(odd := values[valid & (values % 1 != 0)]):
+                raise UserError(f"{self.path} has the value {odd[0]:g}. Classes are whole numbers.")
+        return colour_codes(values) if len(values) == 3 else values[0].astype(np.int64), valid
+
+    def _read(self, box: Box, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        window = (box.top, box.top + box.height), (box.left, box.left + box.width)
+        bands = list(bands or self._bands)
+        with _reading(self.path):
+            values = self.dataset.read(bands, window=window)
+            # One band at its no-data value is only a dark pixel, unless that value is far out.
+            masks = self.dataset.read_masks(bands, window=window) > 0
+        valid = masks.any(axis=0) if self.dataset.nodata in (0, 255) else masks.all(axis=0)
+        return values, valid & np.isfinite(values).all(axis=0)
+
+    def _looked_up(self, numbers: np.ndarray) -> np.ndarray:
+        colours = np.array([self.table[i][:3] for i in range(len(self.table))], np.uint8)
+        return np.moveaxis(colours.take(numbers, axis=0, mode="clip"), -1, 0)
+
+
+def colour_codes(rgb: np.ndarray) -> np.ndarray:
+    """From (3, ...) levels."""
+    red, green, blue = rgb.astype(np.int64)
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def boxes(height: int, width: int, side: int) -> list[Box]:
+    """Windows that cover a raster, row by row."""
+    return [
+        Box(top, left, min(side, height - top), min(side, width - left))
+        for top in range(0, height, side)
+        for left in range(0, width, side)
+    ]
+
+
+@contextmanager
+def gdal() -> Iterator[Any]:
+    """rasterio, with bounded memory and no side files. A raster need not be on a map."""
+    import rasterio
+
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
+    with rasterio.Env(
+        GDAL_CACHEMAX=_CACHE_BYTES,
+        GDAL_DISABLE_READDIR_ON_OPEN="TRUE",
+        GDAL_TIFF_INTERNAL_MASK=True,
+    ):
+        yield rasterio
+
+
+@contextmanager
+def open_raster(path: Path, palette: bool | None = None) -> Iterator[RasterFile]:
+    """In a GeoTIFF, a colour table is by default a look. Elsewhere its order means nothing."""
+    with gdal() as rasterio, ExitStack() as stack:
+        with _reading(path):
+            if path.suffix.lower() == ".npy":
+                dataset = _in_memory(rasterio, stack, np.load(path, allow_pickle=False))
+            else:
+                dataset = stack.enter_context(rasterio.open(path))
+            if not dataset.count or "complex" in dataset.dtypes[0]:
+                raise ValueError("it has no bands of real numbers")
+        if palette is None:
+            palette = dataset.driver in ("PNG", "BMP", "GIF")
+        yield RasterFile(path, dataset, palette)
+
+
+def _in_memory(rasterio: Any, stack: ExitStack, array: np.ndarray) -> Any:
+    """Of three axes, the shorter of the outer two is that of the bands."""
+    array = array[None] if array.ndim == 2 else array
+    if array.ndim != 3:
+        raise ValueError(f"its shape is {array.shape}, and not that of one picture")
+    array = np.moveaxis(array, -1, 0) if array.shape[2] < array.shape[0] else array
+    array = array.astype(
+        {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
+    )
+    count, height, width = array.shape
+    memory = stack.enter_context(rasterio.MemoryFile())
+    with memory.open(
+        "GTiff", width, height, count, dtype=array.dtype, photometric="MINISBLACK"
+    ) as new:
+        new.write(array)
+    return stack.enter_context(memory.open())
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    from rasterio.errors import RasterioError
+
+    try:
+        yield
+    except (OSError, ValueError, TypeError, EOFError, RasterioError) as error:
+        raise UserError(f"cannot read {path}: {reason(error.__cause__ or error)}.") from error

@@ -1,0 +1,51 @@
+"""Land cover from imagery: mIoU and accuracy beside those of the commonest class, and pictures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from common.batch import Batch
+from common.land import UNLABELLED
+from common.land_pictures import visible, with_legend
+from common.pictures import Picture, panel
+from evaluation.class_scores import class_scores, confusion
+from models.unet import UNet
+
+
+@dataclass
+class ClassScorer:
+    """Pools all the held-out pixels into one confusion matrix."""
+
+    model: UNet
+
+    def score(self, batch: Batch) -> dict[str, Tensor]:
+        """A row a crop."""
+        labels, valid = batch.data["labels"], batch.data["valid"]
+        predicted = self.model(batch.data).logits.argmax(dim=1)
+        counts = confusion(labels, predicted, valid, len(self.model.config.encoding.classes))
+        pixels, right = counts.sum((1, 2)), counts.diagonal(dim1=1, dim2=2).sum(1)
+        return {"pixels": pixels, "right": right, "_confusion": counts}
+
+    def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
+        """The baseline says, everywhere, the class that was the commonest in training."""
+        classes, matrix = self.model.config.encoding.classes, table["_confusion"].sum(0)
+        commonest = np.argmax([-1 if land.name == UNLABELLED else land.share for land in classes])
+        baseline = class_scores(np.outer(matrix.sum(1), np.eye(len(classes))[commonest]), classes)
+        scores = {f"val/{name}": value for name, value in class_scores(matrix, classes).items()}
+        return scores | {f"baseline/{name}": baseline[name] for name in ("miou", "accuracy")}
+
+    def panel(self, batch: Batch) -> Picture:
+        """A row a crop."""
+        config = self.model.config
+        columns: dict[str, Tensor] = {
+            x: visible(x, batch.data[x], config.encoding) for x in config.inputs
+        }
+        predicted = self.model(batch.data).logits.argmax(dim=1)
+        for title, labels in [("predicted", predicted), ("truth", batch.data["labels"])]:
+            columns[title] = visible("labels", labels, config.encoding)
+        return [with_legend(panel(columns), config.encoding.classes)]
+
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+        """None."""
+        return {}

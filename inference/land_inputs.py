@@ -1,0 +1,164 @@
+"""A user's label map and rasters, as a land-cover model wants them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tyro.conf import Positional
+
+from common.errors import UserError
+from common.flags import Count, Whole
+from common.land import NO_CLASS, Encoding, rgb
+from common.messages import log
+from data.land_classes import Legend, never_seen
+from data.land_reading import bands_to_read, check_aligned, check_type, read_scaled
+from data.rasters import COLOUR, Box, RasterFile, open_raster
+from inference.setting import best_device, check_paths
+from inference.tiling import tiled
+
+_MARGIN = 192  # pixels, at most, by default
+_NEAR = 24  # levels between a painted colour and a class's
+_THIN = 3  # pixels from a known colour, within which another is the blend of a brush's edge
+
+
+@dataclass(kw_only=True)
+class RasterOptions:
+    """What both land-cover tasks take."""
+
+    inputs: Positional[tuple[Path, ...]] = ()
+    """The label map, or else the one input that no flag names."""
+    out: Path
+    """A GeoTIFF (.tif), or a .png to look at."""
+    dem: Path | None = None
+    """Heights, on the same grid."""
+    image: Path | None = None
+    """An optical image, on the same grid."""
+    sar: Path | None = None
+    """A radar image, on the same grid."""
+    tile: Count = 512
+    """Pixels a side that are made at once. Smaller takes less memory."""
+    margin: Whole | None = None
+    """Pixels of context around a tile. By default as far as the network sees, up to 192."""
+    overwrite: bool = False
+    """Replace the file at --out."""
+
+
+class _Config(Protocol):
+    @property
+    def encoding(self) -> Encoding: ...
+    @property
+    def inputs(self) -> Sequence[str]: ...
+    @property
+    def multiple(self) -> int: ...
+    @property
+    def reach(self) -> int: ...
+
+
+class LandInputs:
+    """The files, opened in `stack` and checked against each other and the model."""
+
+    def __init__(self, stack: ExitStack, config: _Config, options: RasterOptions) -> None:
+        self.out, paths = options.out.expanduser().resolve(), _paths(config.inputs, options)
+        if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
+            raise UserError(f"--out {self.out} should end in .tif or .png.")
+        check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
+        self._config, self._options, self._legend = config, options, Legend(config.encoding.classes)
+        self._files = {layer: stack.enter_context(open_raster(p)) for layer, p in paths.items()}
+        self._repainted = False
+        check_aligned([(file.path, file.header) for file in self._files.values()])
+        for layer, file in self._files.items():
+            if scaling := config.encoding.by_layer.get(layer):
+                bands_to_read(file.path, file.bands, scaling)
+                check_type(file.path, file.header, scaling)
+
+    @property
+    def reference(self) -> Any:
+        """The data set whose place the output takes: the first that is on a map."""
+        datasets = [file.dataset for file in self._files.values()]
+        placed = (d for d in datasets if d.crs or d.gcps[0] or not d.transform.is_identity)
+        return next(placed, datasets[0])
+
+    def results(
+        self, network: Callable[[dict[str, Tensor]], Tensor]
+    ) -> Iterator[tuple[Box, np.ndarray, np.ndarray]]:
+        """Windows of the network's output, each with where the inputs have data."""
+        multiple, options, device = self._config.multiple, self._options, best_device()
+        margin = min(_MARGIN, self._config.reach) if options.margin is None else options.margin
+
+        def run(box: Box) -> np.ndarray:
+            layers, valid = self._read(box)
+            extra = [(0, max(-side % multiple, 2 * multiple - side)) for side in box[2:]]
+            padded = {
+                k: np.pad(x, [(0, 0)] * (x.ndim - 2) + extra, "edge") for k, x in layers.items()
+            }
+            with torch.no_grad():
+                out = network({k: torch.from_numpy(x)[None].to(device) for k, x in padded.items()})
+            return np.concatenate([out[0, :, : box.height, : box.width].cpu().numpy(), valid[None]])
+
+        # Every tile must begin on the grid of the network's coarsest cells.
+        tile, margin = (side + -side % multiple for side in (options.tile, margin))
+        height, width = self.reference.shape
+        for box, result in tiled(run, height, width, tile, margin):
+            yield box, result[:-1], result[-1] > 0.5
+        if self._repainted:
+            log.warning("colours that are close to a class's, or on a thin edge, were taken for it")
+
+    def _read(self, box: Box) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        scalings = self._config.encoding.by_layer
+        found = {
+            layer: self._labels(file, box)
+            if layer == "labels"
+            else read_scaled(file, box, scalings[layer])
+            for layer, file in self._files.items()
+        }
+        return {k: x for k, (x, _) in found.items()}, np.all([v for _, v in found.values()], axis=0)
+
+    def _labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        legend, coloured = self._legend, self._legend.is_coloured(file)
+        codes, valid = file.read_codes(box, legend.by_colour)
+        numbers = legend.numbers(codes, coloured)
+        unknown = valid & (numbers == NO_CLASS)
+        if unknown.any() and coloured and (legend.by_colour or codes.max() >= COLOUR):
+            numbers[unknown] = _repainted(codes, numbers, unknown, legend)[unknown]
+            unknown, self._repainted = valid & (numbers == NO_CLASS), True
+        if unknown.any():
+            found, counts = np.unique(codes[unknown], return_counts=True)
+            raise UserError(
+                never_seen(file.path, [legend.spelt(int(found[counts.argmax()]))], legend)
+            )
+        return numbers, valid
+
+
+def _repainted(
+    codes: np.ndarray, numbers: np.ndarray, unknown: np.ndarray, legend: Legend
+) -> np.ndarray:
+    """A brush blends its edges, and a colour may be picked slightly off. A patch stays unknown."""
+    from scipy.ndimage import distance_transform_edt
+    from scipy.spatial import KDTree
+
+    odd = np.where(codes >= COLOUR, codes, codes * 0x010101)[unknown]
+    palette = KDTree([rgb(land.colour) for land in legend.classes])
+    distances, nearest = palette.query(odd[:, None] >> (16, 8, 0) & 255)
+    numbers = numbers.copy()
+    numbers[unknown] = np.where(distances <= _NEAR, nearest, NO_CLASS)
+    distances, places = distance_transform_edt(numbers == NO_CLASS, return_indices=True)
+    return np.where(distances <= _THIN, numbers[tuple(places)], NO_CLASS)
+
+
+def _paths(wanted: Sequence[str], options: RasterOptions) -> dict[str, Path]:
+    flags = {"dem": options.dem, "image": options.image, "sar": options.sar}
+    named = {layer: path for layer, path in flags.items() if path}
+    rest = sorted((layer for layer in wanted if layer not in named), key=lambda x: x != "labels")
+    if len(rest) != len(options.inputs) or len(rest) > 1 or not named.keys() <= set(wanted):
+        first, *others = sorted(wanted, key=lambda layer: layer != "labels")
+        usage = " ".join([first.upper(), *(f"--{layer} {layer.upper()}" for layer in others)])
+        raise UserError(
+            f"this model takes {' and '.join(wanted)}: predict.py MODEL {usage} --out FILE"
+        )
+    named |= zip(rest, options.inputs, strict=True)
+    return {layer: named[layer].expanduser() for layer in wanted}

@@ -1,0 +1,278 @@
+"""Optical or radar imagery from land cover and heights, with a SPADE GAN. See docs/gan.md.
+
+accelerate launch train_gan.py                   # built-in landscapes
+accelerate launch train_gan.py --data my_tiles/  # images/ and masks/, paired by name
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from common.errors import UserError, exit_on_user_error
+from common.flags import Amount, Count, Whole
+from common.land import Layer, Sensor
+from common.messages import log
+from data.land_data import LandData, SceneOptions
+from evaluation.frechet import PretrainedFeatures
+from evaluation.gan import ImageScorer
+from models.averaging import update_average
+from models.spade import SPADE, SPADEConfig
+from models.spade_discriminator import Discriminator, Judgement
+from models.spade_import import load_discriminator, load_spade, load_unet
+from training.batches import Step
+from training.best import Best
+from training.command_line import parse
+from training.eval_only import score_stored_model
+from training.figures import Figures, mean_of
+from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.process import set_up
+from training.run import Run
+from training.run_folder import print_next_command, starting_model
+from training.scoring import evaluate
+
+
+@dataclass
+class ModelOptions:
+    """With --init-from, these are that model's."""
+
+    inputs: tuple[Layer, ...] = ("labels",)
+    """What the generator is given. Labels with a raster is the paper's fusion."""
+    output: Sensor = "image"
+    """What it makes: an optical image of any bands, or radar."""
+    concat: bool = False
+    """Feed the labels in beside the rasters, and not through the norms."""
+    width: Count = 16
+    """Channels at full size. Each level has twice those of the one above."""
+    levels: Count = 2
+    """Halvings of the size."""
+    label_width: Count = 32
+    """Hidden channels between the labels and each norm's scale and shift."""
+    body_blocks: Count = 2
+    """Residual blocks after the encoder of the rasters."""
+    original_padding: bool = False
+    """Pad before the norms, which shifts the labels. Imported weights need it."""
+    original_range: bool = False
+    """Let the output span -1..1, though images lie in 0..1. Imported weights need it."""
+    d_width: Count = 16
+    """Channels of the discriminator's first layer."""
+    d_scales: Count = 2
+    """Discriminators, each at half the size of the last."""
+
+
+@dataclass
+class UpdateOptions:
+    """Hinge loss and feature matching. Adam updates the generator, at --lr, and then its judge."""
+
+    d_lr: Amount = 4e-4
+    """The discriminator's learning rate."""
+    lr_decay: Amount = 0.5
+    """The closing share of the run, over which both rates fall to 0. The original has none."""
+    feature_weight: Amount = 5.0
+    """Of the distance between the discriminator's features of the fake and of the real image."""
+    l1_weight: Amount = 0.0
+    """Of the distance between their pixels. The original has no such term."""
+    average: Amount = 0.99
+    """Score and store an average of the generator's weights, with this decay; 0 for none."""
+    reuse_fake: bool = False
+    """Show the discriminator the fake from before the generator's update: a quarter less work."""
+
+
+@dataclass
+class ScoreOptions(LeavesTrainingAlone):
+    """What is measured beside the pixels' distance and texture."""
+
+    val_stride: Whole | None = None
+    """Pixels between held-out crops. None for two crops; 0 for each scene's centre alone."""
+    scorer: Path | None = None
+    """A run of train_segment.py, for the paper's mIoU, accuracy and U-Net FID."""
+    features: str | None = None
+    """A model such as facebook/dinov2-small, for the Fréchet distance in its features."""
+
+
+@dataclass
+class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
+    """Train a GAN to make imagery from land-cover maps and other rasters."""
+
+    task = "gan"
+
+
+SMALL = Config(
+    steps=1500,
+    batch_size=4,
+    lr=4e-4,
+    val_samples=256,
+    eval_batch_size=16,
+    eval_every=300,
+    save_every=300,
+)
+PRESETS = {
+    "tiny": replace(
+        SMALL, steps=8, crop=(32,), width=4, label_width=4, d_width=4, val_samples=5, log_every=1
+    ),
+    "small": SMALL,
+    "paper": Config(
+        epochs=200,
+        batch_size=32,
+        lr=1e-4,
+        crop=(256,),
+        inputs=("dem", "labels"),
+        width=64,
+        levels=4,
+        label_width=128,
+        body_blocks=9,
+        d_width=64,
+        lr_decay=0,
+        l1_weight=0,
+        average=0,
+        reuse_fake=False,
+        val_samples=0,
+        val_stride=0,
+    ),
+}
+BEST = Best("val/l1")
+
+
+def generator_losses(fake: Judgement, real: Judgement | None) -> dict[str, Tensor]:
+    """Sums over the scales and the layers, of means over each tensor."""
+    terms = {"adversarial": -torch.stack([logits.mean() for logits in fake.logits]).sum()}
+    if real:
+        terms["feature"] = torch.stack([*map(F.l1_loss, fake.features, real.features)]).sum()
+    return terms
+
+
+def hinge_loss(real: Judgement, fake: Judgement) -> Tensor:
+    """The discriminator's, summed over the scales."""
+    pairs = zip(real.logits, fake.logits, strict=True)
+    return torch.stack([(1 - r).relu().mean() + (1 + f).relu().mean() for r, f in pairs]).sum()
+
+
+def train_step(
+    accelerator: Accelerator,
+    generator: nn.Module,
+    discriminator: nn.Module,
+    optimizers: tuple[Optimizer, Optimizer],
+    step: Step,
+    cfg: Config,
+) -> Figures:
+    """One update of each network on the step's batch. Returns what is logged.
+
+    Under fp16 both share one scaler, so the first update ends before the second's backward pass.
+    """
+    remaining = 1 - (step.number - 1) / step.total
+    fall = min(1.0, remaining / cfg.lr_decay) if cfg.lr_decay else 1.0
+    g_optimizer, d_optimizer = optimizers
+    g_optimizer.param_groups[0]["lr"] = cfg.lr * fall
+    d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
+    weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "l1": cfg.l1_weight}
+
+    figures, fakes = [], []
+    discriminator.requires_grad_(False)  # its gradients would be computed, exchanged and dropped
+    for layers in (batch.data for batch in step.micro_batches):
+        with accelerator.accumulate(generator), accelerator.no_sync(discriminator):
+            real, fake = layers[cfg.output], generator(layers)
+            on_fake = discriminator(layers, fake)
+            with torch.no_grad():
+                on_real = discriminator(layers, real) if cfg.feature_weight else None
+            terms = generator_losses(on_fake, on_real)
+            terms["l1"] = ((fake - real).abs() * layers["valid"][:, None]).mean()
+            g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+            accelerator.backward(g_loss)
+            g_optimizer.step()
+            g_optimizer.zero_grad()
+        figures.append({"g_loss": g_loss, **terms})
+        fakes.append(fake.detach())
+
+    discriminator.requires_grad_(True)
+    for batch, fake, row in zip(step.micro_batches, fakes, figures, strict=True):
+        with accelerator.accumulate(discriminator):
+            layers = batch.data
+            with torch.no_grad():
+                fake = fake if cfg.reuse_fake else generator(layers)
+            d_loss = hinge_loss(
+                discriminator(layers, layers[cfg.output]), discriminator(layers, fake)
+            )
+            accelerator.backward(d_loss)
+            d_optimizer.step()
+            d_optimizer.zero_grad()
+        row |= {"d_loss": d_loss, "loss": row["g_loss"] + d_loss}
+    return {**mean_of(figures), "lr": cfg.lr * fall}
+
+
+def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
+    """Settle the options that depend on --init-from, survey the data, and make the model."""
+    start = load_spade(path) if (path := starting_model(cfg)) else None
+    if start:
+        cfg = adopt(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
+    layers = (*cfg.inputs, cfg.output)
+    if not cfg.inputs or len(set(layers)) < len(layers) or cfg.average >= 1:
+        raise UserError("--inputs and --output must all differ, and --average must be below 1.")
+    data = LandData(cfg.data, cfg.val_data, layers, pick(SceneOptions, cfg), cfg.columns)
+    data.check_size(2**cfg.levels, least=2 ** (cfg.d_scales + 1))
+    encoding = data.encoding(start.config.encoding if start else None, keep=cfg.eval_only)
+    generator = SPADE(pick(SPADEConfig, cfg, encoding=encoding))
+    if start:
+        generator.load_state_dict(start.state_dict())
+    parameters = sum(parameter.numel() for parameter in generator.parameters())
+    log.info(f"{generator.config.variant} generator with {parameters:,} parameters")
+    return cfg, data, generator
+
+
+def build_discriminator(cfg: Config, generator: SPADEConfig) -> tuple[Config, Discriminator]:
+    """That of --init-from, if its folder still has one."""
+    if (path := starting_model(cfg)) and (start := load_discriminator(path, generator)):
+        return adopt(cfg, {"d_width": start.width, "d_scales": len(start.scales)}), start
+    if path:
+        log.warning(f"{path} has no discriminator, so a new one is trained")
+    return cfg, Discriminator(generator, cfg.d_width, cfg.d_scales)
+
+
+def main(cfg: Config) -> None:
+    """Train, or with --eval-only, score."""
+    accelerator = Accelerator(
+        cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
+        gradient_accumulation_steps=cfg.grad_accum,
+        # The norms' statistics and vectors are the same in every process as it is.
+        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+    )
+    set_up(accelerator, cfg)
+    cfg, data, trained = build_generator(cfg)
+    cfg, discriminator = (cfg, None) if cfg.eval_only else build_discriminator(cfg, trained.config)
+    kept = deepcopy(trained) if cfg.average and not cfg.eval_only else trained  # scored and stored
+    unet = load_unet(cfg.scorer.expanduser()) if cfg.scorer else None
+    scorer = ImageScorer(kept, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
+    data.check_size(unet.config.multiple if unet else 1)
+    val = data.val(scorer.encoding, cfg.val_stride)
+    if discriminator is None:
+        score_stored_model(accelerator, cfg, scorer, val, BEST.score)
+        return
+
+    if cfg.average:  # the first model that is prepared is a checkpoint's model.safetensors
+        accelerator.prepare_model(kept, evaluation_mode=True)
+    adams = [
+        torch.optim.Adam(network.parameters(), betas=(0.0, 0.9), fused=True)
+        for network in (trained, discriminator)
+    ]
+    generator, judge, g_optimizer, d_optimizer = accelerator.prepare(trained, discriminator, *adams)
+
+    with Run(accelerator, cfg, kept, data.train(kept.config.encoding), val, BEST) as run:
+        for step in run.steps():
+            run.record(
+                train_step(accelerator, generator, judge, (g_optimizer, d_optimizer), step, cfg)
+            )
+            if cfg.average:
+                update_average(kept, trained, cfg.average, step.number)
+            if run.due(cfg.eval_every):
+                run.report(evaluate(accelerator, cfg, scorer, val))
+        if run.finished and accelerator.is_main_process:
+            print_next_command(run.folder, val.example(cfg.inputs), "image.tif")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        main(parse(PRESETS))
