@@ -34,7 +34,10 @@ class Legend:
     def read(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """A window's class numbers, and where it has data."""
         codes, valid = file.read_codes(box, self.by_colour)
-        return self.numbers(codes, self.is_coloured(file)), valid
+        coloured = self.is_coloured(file)
+        numbers = self.numbers(codes, coloured)
+        # A number that marks no-data may also be a class. The colour under transparency is none.
+        return np.where(valid | (not coloured), numbers, NO_CLASS), valid
 
     def is_coloured(self, file: RasterFile) -> bool:
         """Whether a file is read by its colours."""

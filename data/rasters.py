@@ -56,6 +56,8 @@ class RasterFile:
         kinds = [kind.name for kind in dataset.colorinterp]
         self._bands = [band for band, kind in enumerate(kinds, 1) if kind != "alpha"]
         self.table = dataset.colormap(1) if kinds == ["palette"] else {}
+        if palette and not self.table and dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS") == "1":
+            self.table = {0: (0, 0, 0), 1: (255, 255, 255)}
         self.bands = 3 if self.table else len(self._bands)
 
     @property

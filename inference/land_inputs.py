@@ -119,11 +119,12 @@ class LandInputs:
         return {k: x for k, (x, _) in found.items()}, np.all([v for _, v in found.values()], axis=0)
 
     def _labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
-        legend, coloured = self._legend, self._legend.is_coloured(file)
-        codes, valid = file.read_codes(box, legend.by_colour)
-        numbers = legend.numbers(codes, coloured)
-        unknown = valid & (numbers == NO_CLASS)
-        if unknown.any() and coloured and (legend.by_colour or codes.max() >= COLOUR):
+        legend = self._legend
+        numbers, valid = legend.read(file, box)
+        if not (unknown := valid & (numbers == NO_CLASS)).any():
+            return numbers, valid
+        codes = file.read_codes(box, legend.by_colour)[0]
+        if legend.is_coloured(file) and (legend.by_colour or codes.max() >= COLOUR):
             numbers[unknown] = _repainted(codes, numbers, unknown, legend)[unknown]
             unknown, self._repainted = valid & (numbers == NO_CLASS), True
         if unknown.any():

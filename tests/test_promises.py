@@ -27,6 +27,8 @@ SCRIPTS = [
     Script("train_vae"),
     Script("train_superres", batch_norm=True),
     Script("train_matching", batch_norm=True),
+    Script("train_gan", batch_norm=True),
+    Script("train_segment", batch_norm=True),
 ]
 
 STEPS = 6
@@ -143,7 +145,7 @@ def test_help_is_grouped_and_loads_no_format_library(script):
     assert "evaluation options" in result.stdout
     assert "--stop-at" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert not imported & {"av", "h5py", "datasets", "matplotlib", "tensorboard", "cv2"}
+    assert not imported & {"av", "h5py", "datasets", "matplotlib", "tensorboard", "cv2", "rasterio"}
     assert "torch._dynamo" not in imported  # it alone would take a third of the time
 
 

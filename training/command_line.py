@@ -69,7 +69,11 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
     if model is None or str(model) == trained.get("init_from"):
         model = out
     if model is not None and not model.is_file():
-        model = find_model_folder(model)
+        try:
+            model = find_model_folder(model)
+        except UserError:
+            if model == out:  # any other may be an original's run folder, for the script to import
+                raise
         if run := next(filter(is_run_folder, model.parents[:2]), None):
             stored = _from_file(small, run / CONFIG_FILE)
             out = run if out in (None, model) else out
