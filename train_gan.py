@@ -55,8 +55,10 @@ class ModelOptions:
     """Hidden channels between the labels and each norm's scale and shift."""
     body_blocks: Count = 2
     """Residual blocks after the encoder of the rasters."""
+    noise: Whole = 2
+    """Channels of noise for each pixel. With none, as in the paper, a wide area is flat."""
     original_padding: bool = False
-    """Pad before the norms, which shifts the labels. Imported weights need it."""
+    """Pad in a way that shifts the labels and frames each crop. Imported weights need it."""
     original_range: bool = False
     """Let the output span -1..1, though images lie in 0..1. Imported weights need it."""
     d_width: Count = 16
@@ -79,7 +81,7 @@ class UpdateOptions:
     """Of the distance between their pixels. The original has no such term."""
     average: Amount = 0.99
     """Score and store an average of the generator's weights, with this decay; 0 for none."""
-    reuse_fake: bool = False
+    reuse_fake: bool = True
     """Show the discriminator the fake from before the generator's update: a quarter less work."""
 
 
@@ -126,6 +128,7 @@ PRESETS = {
         levels=4,
         label_width=128,
         body_blocks=9,
+        noise=0,
         d_width=64,
         lr_decay=0,
         l1_weight=0,
@@ -136,6 +139,8 @@ PRESETS = {
     ),
 }
 BEST = Best("val/l1")
+# Far above the usual norm. A batch of one class leaves batch norm no variance, and gives 1e8.
+GRADIENT_LIMIT = 1000.0
 
 
 def generator_losses(fake: Judgement, real: Judgement | None) -> dict[str, Tensor]:
@@ -173,9 +178,9 @@ def train_step(
 
     figures, fakes = [], []
     discriminator.requires_grad_(False)  # its gradients would be computed, exchanged and dropped
-    for layers in (batch.data for batch in step.micro_batches):
+    for layers, noise, _ in step.micro_batches:
         with accelerator.accumulate(generator), accelerator.no_sync(discriminator):
-            real, fake = layers[cfg.output], generator(layers)
+            real, fake = layers[cfg.output], generator(layers, noise)
             on_fake = discriminator(layers, fake)
             with torch.no_grad():
                 on_real = discriminator(layers, real) if cfg.feature_weight else None
@@ -183,17 +188,19 @@ def train_step(
             terms["l1"] = ((fake - real).abs() * layers["valid"][:, None]).mean()
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
             accelerator.backward(g_loss)
+            if accelerator.sync_gradients:  # Accelerate's own clipping would unscale both networks
+                accelerator.unscale_gradients(g_optimizer)
+                nn.utils.clip_grad_norm_(generator.parameters(), GRADIENT_LIMIT)
             g_optimizer.step()
             g_optimizer.zero_grad()
         figures.append({"g_loss": g_loss, **terms})
         fakes.append(fake.detach())
 
     discriminator.requires_grad_(True)
-    for batch, fake, row in zip(step.micro_batches, fakes, figures, strict=True):
+    for (layers, noise, _), fake, row in zip(step.micro_batches, fakes, figures, strict=True):
         with accelerator.accumulate(discriminator):
-            layers = batch.data
             with torch.no_grad():
-                fake = fake if cfg.reuse_fake else generator(layers)
+                fake = fake if cfg.reuse_fake else generator(layers, noise)
             d_loss = hinge_loss(
                 discriminator(layers, layers[cfg.output]), discriminator(layers, fake)
             )

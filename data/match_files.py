@@ -74,33 +74,32 @@ def _with_sides(
 
 
 def _from_text(path: Path) -> np.ndarray:
-    rows: list[list[float]] = []
-    titles: list[str] = []
+    rows = {}
     for number, line in text_lines(path):
-        if not line:
-            continue
         if ";" in line:  # a spreadsheet's, where a comma is the decimal mark
             line = line.replace(",", ".")
-        words = re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))
-        if not (rows or titles) and re.search(r"^\W*[^\W\d]", line) and "nan" not in words:
-            titles = [re.sub(r"[\W_]", "", word.lower()) for word in words]
-            continue
-        try:
-            rows.append([float(word) for word in words])
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}. A line is {_COLUMNS}.") from error
-        if len(words) != len(rows[0]):
-            raise UserError(f"{path}, line {number}: {len(words)} numbers, after {len(rows[0])}.")
-    if not rows:
-        return np.empty((0, 4))
-    table = np.array(rows)
-    if not titles:
-        return table
-    # From the right: a column of row numbers has no title.
-    columns = dict(zip(titles[::-1], table.T[::-1], strict=False))
-    if not (names := next((n.split() for n in _TITLES if columns.keys() >= set(n.split())), None)):
-        raise UserError(
-            f"{path} has the titles {', '.join(titles)}. Expected {' or '.join(_TITLES)}."
-        )
-    sides = (columns.get(name, columns.get(f"{name}s")) for name in ("ratio", "mutual"))
-    return _with_sides(np.column_stack([columns[name] for name in names]), *sides)
+        if any(words := re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))):
+            rows[number] = words
+    first = next(iter(rows.values()), [])
+    titles = [re.sub(r"[\W_]", "", word.lower()) for word in first]
+    if names := next((n.split() for n in _TITLES if set(n.split()) <= set(titles)), None):
+        del rows[min(rows)]
+    width = len(rows[min(rows)]) if rows else 4
+
+    def column(index: int) -> np.ndarray:
+        values = []
+        for number, words in rows.items():
+            if len(words) != width:
+                raise UserError(f"{path}, line {number}: {len(words)} numbers, after {width}.")
+            try:
+                values.append(float(words[index]))
+            except (ValueError, IndexError) as error:
+                raise UserError(f"{path}, line {number}: {error}. A line is {_COLUMNS}.") from error
+        return np.array(values)
+
+    if not names:
+        return np.column_stack([column(index) for index in range(width)])
+    # Counted from the right: a first column of row numbers may have no title.
+    places = {title.removesuffix("s"): index - len(titles) for index, title in enumerate(titles)}
+    sides = (column(places[name]) if name in places else None for name in ("ratio", "mutual"))
+    return _with_sides(np.column_stack([column(places[name]) for name in names]), *sides)

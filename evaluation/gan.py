@@ -54,7 +54,10 @@ class ImageScorer:
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """A row a crop. Pixels without data count nowhere."""
         layers, valid = batch.data, batch.data["valid"][:, None]
-        real, fake = layers[self.model.config.output] * valid, self.model(layers) * valid
+        real, fake = (
+            layers[self.model.config.output] * valid,
+            self.model(layers, batch.noise) * valid,
+        )
         clipped, flat = fake.clamp(0, 1), real.new_tensor(self._scaling.mean)[:, None, None]
         side_by_side = valid[..., 1:] & valid[..., :-1]
         row = {
@@ -96,7 +99,7 @@ class ImageScorer:
         """A row a crop."""
         config, layers = self.model.config, batch.data
         columns = {str(x): visible(x, layers[x], config.encoding) for x in config.inputs}
-        images = {"generated": self.model(layers), "real": layers[config.output]}
+        images = {"generated": self.model(layers, batch.noise), "real": layers[config.output]}
         shown = {title: visible(config.output, x, config.encoding) for title, x in images.items()}
         classes = config.encoding.classes if "labels" in config.inputs else ()
         return [with_legend(panel(columns | shown), classes)]

@@ -2,23 +2,33 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from common.flags import Whole
 from common.land_pictures import visible
 from common.messages import log
 from common.pictures import to_pixels
+from common.randomness import keyed_rng
 from data.raster_writer import write_raster
+from data.rasters import Box, boxes
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.setting import best_device
 from models.spade import SPADE
+
+_BLOCK = 64  # pixels a side that are drawn from one key
 
 
 @dataclass(kw_only=True)
 class Options(RasterOptions):
     """Make an image from a label map, which may be painted in the classes' colours, and rasters."""
+
+    seed: Whole = 0
+    """Of the texture, for a model that takes noise."""
 
 
 def predict(folder: Path, options: Options) -> None:
@@ -30,11 +40,25 @@ def predict(folder: Path, options: Options) -> None:
         pixels = to_pixels(visible(layer, torch.from_numpy(scaled)[None], encoding))
         return np.moveaxis(pixels[0], -1, 0)
 
+    def generate(layers: dict[str, Tensor], box: Box) -> Tensor:
+        return model(layers, partial(_noise_at, options.seed, box.top, box.left))
+
     with ExitStack() as stack:
         inputs, scaling = LandInputs(stack, model.config, options), encoding.by_layer[layer]
         picture = inputs.out.suffix.lower() == ".png"
         convert = shown if picture else scaling.decode
-        windows = ((box, convert(x), valid) for box, x, valid in inputs.results(model))
+        windows = ((box, convert(x), valid) for box, x, valid in inputs.results(generate))
         floats = not picture and np.dtype(scaling.dtype).kind == "f"
         write_raster(inputs.out, inputs.reference, windows, nodata=np.nan if floats else None)
     log.info(f"wrote {inputs.out}")
+
+
+def _noise_at(seed: int, top: int, left: int, shape: tuple[int, ...]) -> Tensor:
+    """A window of one endless field of noise, so that tiles agree where they overlap."""
+    (row, down), (column, across) = divmod(top, _BLOCK), divmod(left, _BLOCK)
+    field = np.empty((*shape[:2], down + shape[2], across + shape[3]), np.float32)
+    for y, x, height, width in boxes(field.shape[2], field.shape[3], _BLOCK):
+        rng = keyed_rng("texture", seed, row + y // _BLOCK, column + x // _BLOCK)
+        block = rng.standard_normal((*shape[:2], _BLOCK, _BLOCK), np.float32)
+        field[..., y : y + height, x : x + width] = block[..., :height, :width]
+    return torch.from_numpy(field[..., down:, across:])

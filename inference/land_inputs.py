@@ -84,7 +84,7 @@ class LandInputs:
         return next(placed, datasets[0])
 
     def results(
-        self, network: Callable[[dict[str, Tensor]], Tensor]
+        self, network: Callable[[dict[str, Tensor], Box], Tensor]
     ) -> Iterator[tuple[Box, np.ndarray, np.ndarray]]:
         """Windows of the network's output, each with where the inputs have data."""
         multiple, options, device = self._config.multiple, self._options, best_device()
@@ -97,7 +97,9 @@ class LandInputs:
                 k: np.pad(x, [(0, 0)] * (x.ndim - 2) + extra, "edge") for k, x in layers.items()
             }
             with torch.no_grad():
-                out = network({k: torch.from_numpy(x)[None].to(device) for k, x in padded.items()})
+                out = network(
+                    {k: torch.from_numpy(x)[None].to(device) for k, x in padded.items()}, box
+                )
             return np.concatenate([out[0, :, : box.height, : box.width].cpu().numpy(), valid[None]])
 
         # Every tile must begin on the grid of the network's coarsest cells.

@@ -27,7 +27,7 @@ def predict(folder: Path, options: Options) -> None:
     with ExitStack() as stack:
         inputs = LandInputs(stack, model.config, options)
         values = _values(classes, most=255 if inputs.out.suffix.lower() == ".png" else 65535)
-        results = inputs.results(lambda layers: model(layers).logits)
+        results = inputs.results(lambda layers, _: model(layers).logits)
         windows = (
             (box, values[logits.argmax(axis=0)][None], valid) for box, logits, valid in results
         )

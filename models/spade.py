@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from common.land import Encoding, Layer, Sensor
+from common.randomness import NoiseSource
 from models.pretrained import Pretrained
-from models.spade_blocks import Down, LabelMaps, Residual, SpectralConv, mirrored
+from models.spade_blocks import Down, LabelMaps, Residual, SpectralConv, Style, mirrored
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class SPADEConfig:
     label_width: int = 128
     body_blocks: int = 9
     """After an encoder. From labels alone there are always two."""
+    noise: int = 0
+    """Channels of noise for each pixel. The paper has none."""
     original_padding: bool = False
-    """Pad before the norms, as the original does and its weights need."""
+    """Pad before the norms, and the labels with zeros, as the original's weights need."""
     original_range: bool = False
     """End on a bare tanh, though images lie in 0..1, as the original does and its weights need."""
 
@@ -50,7 +53,7 @@ class SPADEConfig:
 
 
 class SPADE(Pretrained):
-    """An encoder, or the labels made small; residual blocks; a decoder. It takes no noise."""
+    """An encoder, or the labels made small; residual blocks; a decoder."""
 
     task = "gan"
     config_class = SPADEConfig
@@ -61,41 +64,49 @@ class SPADE(Pretrained):
         self.config, encoding, variant = config, config.encoding, config.variant
         self._encoded = [x for x in config.inputs if x != "labels" or variant != "fusion"]
         self._modulated = variant in ("labels", "fusion")
-        norm = len(encoding.classes) if self._modulated else 0, config.label_width
+        maps = len(encoding.classes) + config.noise if self._modulated else 0
+        style = Style(maps, config.label_width, config.original_padding)
         widths = [config.width * 2**level for level in range(config.levels + 1)]
 
-        def residual(width: int, up: bool) -> Residual:
-            return Residual(width, *norm, config.original_padding, up)
-
+        inputs = encoding.channels(*self._encoded) + config.noise
         if variant == "labels":
-            self.stem = SpectralConv(encoding.channels("labels"), widths[-1], 3)
-            blocks: list[nn.Module] = []
+            self.stem, downs, blocks = SpectralConv(inputs, widths[-1], 3), [], 2
         else:
-            self.stem = SpectralConv(encoding.channels(*self._encoded), widths[0], 7)
-            blocks = [Down(width, *norm) for width in widths[:-1]]
-        self.encoder = nn.ModuleList(blocks)
-        count = 2 if variant == "labels" else config.body_blocks
-        self.body = nn.ModuleList(residual(widths[-1], up=False) for _ in range(count))
-        self.decoder = nn.ModuleList(residual(width, up=True) for width in widths[:0:-1])
+            self.stem, downs, blocks = (
+                SpectralConv(inputs, widths[0], 7),
+                widths[:-1],
+                config.body_blocks,
+            )
+        self.encoder = nn.ModuleList(Down(width, style) for width in downs)
+        self.body = nn.ModuleList(Residual(widths[-1], style, up=False) for _ in range(blocks))
+        self.decoder = nn.ModuleList(Residual(width, style, up=True) for width in widths[:0:-1])
         self.to_image = SpectralConv(widths[0], encoding.channels(config.output), 3)
 
-    def forward(self, layers: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, layers: Mapping[str, Tensor], noise: NoiseSource | None = None) -> Tensor:
         """The scaled image, (batch, channels, height, width).
 
         `labels` are (batch, height, width) class numbers; other layers are scaled by the encoding.
+        A model with noise takes it from `noise`, or else from torch's global generator.
         """
-        config = self.config
-        height, width = layers[config.inputs[0]].shape[-2:]
+        config, x = self.config, self.config.encoding.stack(layers, *self._encoded)
+        batch, _, height, width = x.shape
         if any(side % config.multiple or side < 2 * config.multiple for side in (height, width)):
             raise ValueError(
                 f"{width}x{height}: the sides must be multiples of {config.multiple}, "
                 f"and at least {2 * config.multiple}"
             )
-        labels = LabelMaps(config.encoding.one_hot(layers["labels"])) if self._modulated else None
+        shape = batch, config.noise, height, width
+        draws = [(noise or torch.randn)(shape).to(x.device)] if config.noise else []
+        labels = None
+        if self._modulated:
+            labels = LabelMaps(
+                torch.cat([config.encoding.one_hot(layers["labels"]), *draws], dim=1)
+            )
         if labels and config.variant == "labels":
             x = mirrored(labels.at(height // config.multiple, width // config.multiple))
         else:
-            x = mirrored(config.encoding.stack(layers, *self._encoded), 3)
+            x = mirrored(torch.cat([x, *draws], dim=1), 3)
+
         x = self.stem(x.contiguous(memory_format=torch.channels_last)).relu_()
         for block in (*self.encoder, *self.body, *self.decoder):
             x = block(x, labels)

@@ -1,5 +1,7 @@
 """The blocks of the land-cover GAN."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -41,62 +43,79 @@ def mirrored(x: Tensor, pixels: int = 1) -> Tensor:
 
 
 class LabelMaps:
-    """A one-hot map, resized once for each size that is asked for."""
+    """A one-hot map, with any noise, resized once for each size that is asked for."""
 
-    def __init__(self, one_hot: Tensor) -> None:
-        self._full = one_hot
-        self._resized: dict[tuple[int, int], Tensor] = {}
+    def __init__(self, maps: Tensor) -> None:
+        self._full = maps
+        self._resized: dict[tuple[int, int, int], Tensor] = {}
 
-    def at(self, height: int, width: int) -> Tensor:
-        """By the nearest pixel."""
-        if (height, width) not in self._resized:
-            self._resized[height, width] = F.interpolate(self._full, (height, width))
-        return self._resized[height, width]
+    def at(self, height: int, width: int, border: int = 0) -> Tensor:
+        """By the nearest pixel, and with the edge repeated `border` times."""
+        if (key := (height, width, border)) not in self._resized:
+            maps = F.pad(
+                F.interpolate(self._full, (height, width)), (border,) * 4, mode="replicate"
+            )
+            self._resized[key] = maps.contiguous(memory_format=torch.channels_last)
+        return self._resized[key]
+
+
+class Style(NamedTuple):
+    """What all of a generator's blocks share."""
+
+    maps: int
+    """Channels of the label maps; 0 for plain batch norm."""
+    hidden: int
+    original_padding: bool
+    """Zeros around the labels tell the network where a crop ends, and it learns to paint a frame
+    there. Padding before a norm stretches the labels, by up to a cell."""
 
 
 class Norm(nn.Module):
-    """Batch norm; with classes, followed by a scale and shift that the labels choose for each
-    pixel. That is SPADE (Park et al., 2019).
+    """Batch norm; with label maps, followed by a scale and shift that they choose for each pixel.
+    That is SPADE (Park et al., 2019).
     """
 
-    def __init__(self, channels: int, classes: int, hidden: int) -> None:
+    def __init__(self, channels: int, style: Style) -> None:
         super().__init__()
-        self.batch = SyncedBatchNorm(channels)
-        self.modulation = None
-        if classes:
+        self.batch, self.modulation = SyncedBatchNorm(channels), None
+        zeros, self.border = (1, 0) if style.original_padding else (0, 2)
+        if style.maps:
             self.modulation = nn.Sequential(
-                nn.Conv2d(classes, hidden, 3, padding=1),
+                nn.Conv2d(style.maps, style.hidden, 3, padding=zeros),
                 nn.ReLU(inplace=True),
-                nn.Conv2d(hidden, 2 * channels, 3, padding=1),  # gamma and beta at once
+                nn.Conv2d(style.hidden, 2 * channels, 3, padding=zeros),  # gamma and beta at once
             )
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
         if self.modulation is None or labels is None:
             return self.batch(x)
-        gamma, beta = self.modulation(labels.at(*x.shape[-2:])).chunk(2, dim=1)
+        gamma, beta = self.modulation(labels.at(x.shape[2], x.shape[3], self.border)).chunk(
+            2, dim=1
+        )
         return torch.addcmul(beta, self.batch(x), 1 + gamma)
 
 
 class Down(nn.Module):
     """Half the size, and twice the channels."""
 
-    def __init__(self, inputs: int, classes: int, hidden: int) -> None:
+    def __init__(self, inputs: int, style: Style) -> None:
         super().__init__()
-        self.conv = SpectralConv(inputs, 2 * inputs, 3, stride=2, padding=1)
-        self.norm = Norm(2 * inputs, classes, hidden)
+        self.zeros = style.original_padding
+        self.conv = SpectralConv(inputs, 2 * inputs, 3, stride=2, padding=int(self.zeros))
+        self.norm = Norm(2 * inputs, style)
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
-        return self.norm(self.conv(x), labels).relu_()
+        return self.norm(self.conv(x if self.zeros else mirrored(x)), labels).relu_()
 
 
 class Residual(nn.Module):
     """Twice norm, ReLU and convolution. With `up`: twice the size, and half the channels."""
 
-    def __init__(self, inputs: int, classes: int, hidden: int, pad_first: bool, up: bool) -> None:
+    def __init__(self, inputs: int, style: Style, up: bool) -> None:
         super().__init__()
-        outputs, self.pad_first = inputs // 2 if up else inputs, pad_first
-        self.norm1, self.conv1 = Norm(inputs, classes, hidden), SpectralConv(inputs, outputs, 3)
-        self.norm2, self.conv2 = Norm(outputs, classes, hidden), SpectralConv(outputs, outputs, 3)
+        outputs, self.pad_first = inputs // 2 if up else inputs, style.original_padding
+        self.norm1, self.conv1 = Norm(inputs, style), SpectralConv(inputs, outputs, 3)
+        self.norm2, self.conv2 = Norm(outputs, style), SpectralConv(outputs, outputs, 3)
         self.shortcut = nn.Conv2d(inputs, outputs, 1, bias=False) if up else None
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
@@ -104,7 +123,7 @@ class Residual(nn.Module):
         if self.shortcut:  # a 1x1 convolution commutes with repeating pixels, so it goes first
             x, skip = (F.interpolate(y, scale_factor=2) for y in (x, self.shortcut(x)))
         for norm, conv in [(self.norm1, self.conv1), (self.norm2, self.conv2)]:
-            if self.pad_first:  # stretches the labels over the padding, up to a cell off
+            if self.pad_first:
                 x = conv(norm(mirrored(x), labels).relu_())
             else:
                 x = conv(mirrored(norm(x, labels).relu_()))

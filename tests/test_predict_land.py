@@ -55,6 +55,7 @@ def test_an_image_keeps_the_place_and_the_gaps_of_its_inputs_and_has_no_seams(ru
         tmp_path,
         output=Scaling("image", (100,) * 4, (9000,) * 4, "uint16"),
         inputs=("dem", "labels"),
+        noise=2,
     )
     whole, mask, profile = run(model, *words)
     assert (whole.shape, whole.dtype) == ((4, 101, 150), "uint16")
@@ -62,6 +63,7 @@ def test_an_image_keeps_the_place_and_the_gaps_of_its_inputs_and_has_no_seams(ru
     assert mask.tolist() == ((labels != 99) & np.isfinite(heights)).tolist()
     assert whole[:, mask].min() >= 100 and whole[:, mask].std() > 100
     assert np.abs(run(model, *words, "--tile", 30)[0].astype(int) - whole).max() <= 1
+    assert not np.array_equal(run(model, *words, "--seed", 1)[0], whole)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "d.tif",
         "l.tif",

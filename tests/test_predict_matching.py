@@ -180,7 +180,7 @@ def test_the_usual_files_of_matches_read_alike(tmp_path):
     np.savetxt(tmp_path / "e.txt", table, header="x1 y1 x2 y2", comments="", newline="\r\n")
     lines = (";".join(map(str, row)).replace(".", ",") for row in table)
     (tmp_path / "f.csv").write_text("\n".join(lines), encoding="utf-8-sig")
-    lines = (f"{i},{x1},{x2},{y1},{y2},0.9" for i, (x1, y1, x2, y2) in enumerate(table))
+    lines = (f"{i},{x1},{x2},{y1},{y2},sure" for i, (x1, y1, x2, y2) in enumerate(table))
     (tmp_path / "g.csv").write_text("\n".join([",x_1,x_2,y_1,y_2,score", *lines]))
     for path in tmp_path.iterdir():
         assert read_matches(path).ratios is None

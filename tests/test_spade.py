@@ -43,6 +43,13 @@ def test_only_the_original_padding_ties_the_image_to_its_place_in_the_crop(origi
     assert torch.allclose(part[..., 48:], model(whole)[..., 80:], atol=1e-5) != original
 
 
+@pytest.mark.parametrize("original", [False, True])
+def test_only_the_original_padding_frames_an_area_of_one_class(original):
+    model = build(inputs=("labels",), original_padding=original)
+    image = model({"labels": torch.arange(2)[:, None, None].expand(2, 32, 32)})
+    assert (image.std((2, 3)).max() > 1e-3) == original
+
+
 @pytest.mark.parametrize(("original", "darkest"), [(False, 0), (True, -1)])
 def test_a_new_model_spans_black_to_white_and_no_more(original, darkest):
     model = build(original_range=original)

@@ -115,6 +115,13 @@ def test_every_generator_trains(tmp_path, flags, variant):
     assert 0 < metrics(tmp_path)[-1]["val/l1"] < 1
 
 
+def test_a_batch_of_one_class_does_not_swamp_adams_estimates(tmp_path):
+    folders(tmp_path / "data", values=(7, 7, 7))
+    call("train_gan", "--data", tmp_path / "data", "--noise", 0, "--steps", 1, "--out", tmp_path)
+    state = torch.load(tmp_path / "checkpoints/step-00000001/optimizer.bin")["state"]
+    assert sum(entry["exp_avg"].square().sum() for entry in state.values()) ** 0.5 < 1001
+
+
 def test_a_unet_trains_on_radar_with_the_originals_loss(tmp_path):
     flags = ("--inputs", "sar", "--loss", "sigmoid", "--no-batch-norm", "--steps", 2)
     call("train_segment", *flags, "--out", tmp_path)
