@@ -77,8 +77,8 @@ class UpdateOptions:
     """The closing share of the run, over which both rates fall to 0. The original has none."""
     feature_weight: Amount = 5.0
     """Of the distance between the discriminator's features of the fake and of the real image."""
-    l1_weight: Amount = 0.0
-    """Of the distance between their pixels. The original has no such term."""
+    colour_weight: Amount = 100.0
+    """Of the squared error of each 8x8 block's mean. The original has no such term."""
     average: Amount = 0.99
     """Score and store an average of the generator's weights, with this decay; 0 for none."""
     reuse_fake: bool = True
@@ -131,7 +131,7 @@ PRESETS = {
         noise=0,
         d_width=64,
         lr_decay=0,
-        l1_weight=0,
+        colour_weight=0,
         average=0,
         reuse_fake=False,
         val_samples=0,
@@ -149,6 +149,11 @@ def generator_losses(fake: Judgement, real: Judgement | None) -> dict[str, Tenso
     if real:
         terms["feature"] = torch.stack([*map(F.l1_loss, fake.features, real.features)]).sum()
     return terms
+
+
+def colour_loss(fake: Tensor, real: Tensor, valid: Tensor) -> Tensor:
+    """Instance norm hides mean colour from the discriminator. This holds it, and spares texture."""
+    return F.avg_pool2d((fake - real) * valid[:, None], 8, ceil_mode=True).square().mean()
 
 
 def hinge_loss(real: Judgement, fake: Judgement) -> Tensor:
@@ -174,7 +179,7 @@ def train_step(
     g_optimizer, d_optimizer = optimizers
     g_optimizer.param_groups[0]["lr"] = cfg.lr * fall
     d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
-    weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "l1": cfg.l1_weight}
+    weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "colour": cfg.colour_weight}
 
     figures, fakes = [], []
     discriminator.requires_grad_(False)  # its gradients would be computed, exchanged and dropped
@@ -185,7 +190,7 @@ def train_step(
             with torch.no_grad():
                 on_real = discriminator(layers, real) if cfg.feature_weight else None
             terms = generator_losses(on_fake, on_real)
-            terms["l1"] = ((fake - real).abs() * layers["valid"][:, None]).mean()
+            terms["colour"] = colour_loss(fake, real, layers["valid"])
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
             accelerator.backward(g_loss)
             if accelerator.sync_gradients:  # Accelerate's own clipping would unscale both networks
