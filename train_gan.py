@@ -79,7 +79,7 @@ class UpdateOptions:
     """Of the distance between the discriminator's features of the fake and of the real image."""
     colour_weight: Amount = 100.0
     """Of the squared error of each 8x8 block's mean. The original has no such term."""
-    average: Amount = 0.99
+    average: Amount = 0.995
     """Score and store an average of the generator's weights, with this decay; 0 for none."""
     reuse_fake: bool = True
     """Show the discriminator the fake from before the generator's update: a quarter less work."""
@@ -106,7 +106,7 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 SMALL = Config(
     steps=1500,
-    batch_size=4,
+    batch_size=16,
     lr=4e-4,
     val_samples=256,
     eval_batch_size=16,
@@ -115,7 +115,15 @@ SMALL = Config(
 )
 PRESETS = {
     "tiny": replace(
-        SMALL, steps=8, crop=(32,), width=4, label_width=4, d_width=4, val_samples=5, log_every=1
+        SMALL,
+        steps=8,
+        batch_size=4,
+        val_crop=0,
+        width=4,
+        label_width=4,
+        d_width=4,
+        val_samples=5,
+        log_every=1,
     ),
     "small": SMALL,
     "paper": Config(

@@ -76,6 +76,7 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 SMALL = Config(
     steps=2000,
+    crop=(64,),
     batch_size=16,
     lr=2e-3,
     val_samples=256,
@@ -85,7 +86,9 @@ SMALL = Config(
     save_every=400,
 )
 PRESETS = {
-    "tiny": replace(SMALL, steps=8, crop=(32,), width=4, levels=2, val_samples=5, log_every=1),
+    "tiny": replace(
+        SMALL, steps=8, crop=(32,), val_crop=0, width=4, levels=2, val_samples=5, log_every=1
+    ),
     "small": SMALL,
     "paper": Config(
         epochs=100,

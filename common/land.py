@@ -86,16 +86,13 @@ class Encoding:
 
     classes: tuple[LandClass, ...] = ()
     scalings: tuple[Scaling, ...] = ()
+    zoom: float = 1.0
+    """What the training crops were resized by."""
 
     @cached_property
     def by_layer(self) -> dict[str, Scaling]:
         """The scalings."""
         return {scaling.layer: scaling for scaling in self.scalings}
-
-    @property
-    def margin(self) -> int:
-        """How many pixels around it a pixel's encoding depends on."""
-        return max((scaling.window // 2 for scaling in self.scalings), default=0)
 
     def channels(self, *layers: str) -> int:
         """Of these layers together."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from common.errors import UserError
 from common.land import NO_CLASS, UNLABELLED, LandClass, rgb
+from common.messages import log
 from data.raster_survey import Surveyed
 from data.rasters import COLOUR, Box, RasterFile, colour_codes
 
@@ -36,8 +37,9 @@ class Legend:
         codes, valid = file.read_codes(box, self.by_colour)
         coloured = self.is_coloured(file)
         numbers = self.numbers(codes, coloured)
-        # A number that marks no-data may also be a class. The colour under transparency is none.
-        return np.where(valid | (not coloured), numbers, NO_CLASS), valid
+        # The number that marks no-data may also be a class. What lies under any other mask is not.
+        tagged = (codes == file.dataset.nodata) & (not coloured)
+        return np.where(valid | tagged, numbers, NO_CLASS), valid
 
     def is_coloured(self, file: RasterFile) -> bool:
         """Whether a file is read by its colours."""
@@ -46,12 +48,13 @@ class Legend:
     def counts(self, file: Surveyed) -> tuple[np.ndarray, list[str]]:
         """A file's pixels of each class, and its values that are not known."""
         counts = _counts(file, self.by_colour)
+        if file.nodata is not None and file.nodata in self._values and not self.by_colour:
+            counts[file.nodata] = file.header.height * file.header.width - sum(counts.values())
         coloured = file.header.bands == 3 and (self.by_colour or not file.colours)
         numbers = self.numbers(np.array(list(counts), np.int64), coloured)
         unknown = [self.spelt(c) for c, n in zip(counts, numbers, strict=True) if n == NO_CLASS]
-        return np.bincount(numbers, list(counts.values()), NO_CLASS + 1)[
-            : len(self.classes)
-        ], unknown
+        pixels = np.bincount(numbers, list(counts.values()), NO_CLASS + 1)
+        return pixels[: len(self.classes)], unknown
 
     def spelt(self, code: int) -> str:
         """As a user would write it."""
@@ -65,6 +68,8 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
     """A class for each value in the files. `names`, as NAME=VALUE[,VALUE], name and join them."""
     by_colour = any(code >= COLOUR for file in files for code in file.counts)
     codes = sorted({code for file in files for code in _counts(file, by_colour)})
+    if len(codes) == 1 and not by_colour:  # one kind of thing, on a background tagged as no-data
+        codes = sorted({*codes, *(file.nodata for file in files if file.nodata is not None)})
     if not 0 < len(codes) < NO_CLASS:
         worst = max(files, key=lambda file: len(file.counts))
         raise UserError(
@@ -91,12 +96,14 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
 
 def with_shares(classes: Sequence[LandClass], files: Iterable[Surveyed]) -> tuple[LandClass, ...]:
     """The classes, with their shares of these files. A value that none of them has is refused."""
-    legend, total = Legend(classes), np.zeros(len(classes))
+    legend, total, area = Legend(classes), np.zeros(len(classes)), 0
     for file in files:
         counts, unknown = legend.counts(file)
         if unknown:
             raise UserError(never_seen(file.path, unknown, legend))
-        total += counts
+        total, area = total + counts, area + file.header.height * file.header.width
+    if total.sum() < area:
+        log.info(f"{1 - total.sum() / area:.2%} of the label maps is no-data, and is left out")
     shares = (total / max(1, total.sum())).tolist()
     return tuple(replace(land, share=share) for land, share in zip(classes, shares, strict=True))
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from common.land import NO_CLASS, Encoding
 from common.messages import counted
+from common.randomness import keyed_seed
 from data.land_classes import Legend
 from data.land_reading import read_scaled
 from data.raster_survey import Surveyed
@@ -49,8 +50,8 @@ class Crops:
         for layer, surveyed in place.files.items():
             with surveyed.open() as file:
                 if layer == "labels":
-                    values, valid = self._legend.read(file, box)
-                    valid &= values != NO_CLASS
+                    values = self._legend.read(file, box)[0]
+                    valid = values != NO_CLASS
                 else:
                     values, valid = read_scaled(file, box, self.encoding.by_layer[layer])
             sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
@@ -84,6 +85,13 @@ class RandomCrops(Crops):
     def __str__(self) -> str:
         scenes = counted(len(self.places), "scene")
         return f"random crops of {self.crop[1]}x{self.crop[0]} from {scenes} of {self.origin}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the scenes, the classes or a scaling."""
+        ranges = (f"{x:.3g}" for s in self.encoding.scalings for x in (*s.low, *s.high))
+        values = (value for land in self.encoding.classes for value in land.values)
+        return f"{keyed_seed(*(place.name for place in self.places), *values, *ranges):x}"
 
     def sample(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
         place, tried = self._place(index), []

@@ -1,37 +1,32 @@
 """Training and held-out scenes of land cover, from whatever `--data` names."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-import torch
-
 from common.errors import UserError
-from common.flags import Count, height_and_width
-from common.land import Encoding, LandClass, Raster
-from common.messages import counted, log, progress
-from data.land_classes import Legend, class_table, find_classes, never_seen, with_shares
+from common.flags import Count, Whole, height_and_width
+from common.land import UNLABELLED, Encoding, Raster
+from common.messages import counted, log
+from data.land_classes import class_table, find_classes, with_shares
 from data.land_crops import GridCrops, Place, RandomCrops
 from data.land_layouts import Collection, Scene, find_in_folder
-from data.land_reading import bands_to_read, check_aligned, check_type
+from data.land_places import check_files, open_scenes, warn_of_new_classes
 from data.land_scaling import find_scaling, with_mean
 from data.land_splits import hold_out, split_by_name, split_place
 from data.landscapes import built_in_scenes
-from data.raster_survey import survey
-from data.rasters import Box
-
-_NAMED = 5  # skipped scenes that a warning names
 
 
 @dataclass
 class SceneOptions:
     """What a sample is. Held-out crops lie on a grid, and are never flipped."""
 
-    crop: tuple[Count, ...] = (64,)
+    crop: tuple[Count, ...] = (32,)
     """A side, or a height and a width."""
+    val_crop: Whole = 64
+    """Held-out crops are as large as --crop and, unless they are resized, at least this large."""
     resize: tuple[Count, ...] = ()
     """Then resize the crop to this."""
     flip: bool = True
@@ -66,14 +61,24 @@ class LandData:
         """Height and width as the network sees them."""
         return height_and_width(self.options.resize or self.options.crop, "resize")
 
+    @property
+    def _val_sides(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """`crop` and `size` of what is held out."""
+        if self.options.resize:
+            return self.crop, self.size
+        crop = max(self.crop[0], self.options.val_crop), max(self.crop[1], self.options.val_crop)
+        return crop, crop
+
     def check_size(self, multiple: int, least: int = 0) -> None:
         """Refuse crops that a network with this coarsest cell cannot take."""
         least = max(least, 2 * multiple)
-        if any(side % multiple or side < least for side in self.size):
-            raise UserError(
-                f"{'--resize' if self.options.resize else '--crop'} is {self.size}, but the "
-                f"networks need multiples of {multiple}, from {least}."
-            )
+        first = "--resize" if self.options.resize else "--crop"
+        for option, size in [(first, self.size), ("--val-crop", self._val_sides[1])]:
+            if any(side % multiple or side < least for side in size):
+                raise UserError(
+                    f"{option} is {size}, but the networks need "
+                    f"multiples of {multiple}, from {least}."
+                )
 
     def encoding(self, stored: Encoding | None = None, keep: bool = False) -> Encoding:
         """The classes and scalings of a `stored` model, of the layout, or as found in the training
@@ -84,8 +89,13 @@ class LandData:
         given = stored or self._collection.known
         files = {layer: [place.files[layer] for place in self._training] for layer in self.layers}
         classes = given.classes if "labels" in files else ()
-        if classes and self.options.classes and not stored:
-            raise UserError(f"{self._collection.origin} names its classes: leave --classes out.")
+        names = {
+            entry.partition("=")[0].replace("unlabeled", UNLABELLED)
+            for entry in self.options.classes
+        }
+        if classes and not names <= {land.name for land in classes}:
+            owner = "the --init-from model" if stored else self._collection.origin
+            raise UserError(f"{owner} names its classes: leave --classes out.")
         if "labels" in files:
             classes = classes or find_classes(files["labels"], self.options.classes)
             classes = with_shares(classes, files["labels"])
@@ -96,9 +106,13 @@ class LandData:
             scaling = given.by_layer.get(layer)
             if scaling is None or (bands and not stored):
                 scaling = find_scaling(layer, files[layer], bands, min(self.crop))
-            _check_files(self._training, Encoding((), (scaling,)))
+            check_files(self._training, Encoding((), (scaling,)))
             scalings.append(scaling if layer == "dem" else with_mean(scaling, files[layer]))
-        return Encoding(classes, tuple(scalings))
+            span = f"{min(scaling.low):.4g} to {max(scaling.high):.4g}"
+            log.info(
+                f"{layer}: {counted(len(scaling.low), 'band')}, {span} as 0 to 1 ({scaling.kind})"
+            )
+        return Encoding(classes, tuple(scalings), self.size[1] / self.crop[1])
 
     def train(self, encoding: Encoding) -> RandomCrops:
         """The crops to train on."""
@@ -111,35 +125,34 @@ class LandData:
         """The crops that are held out: `stride` apart; for None, two crops; for 0, the centres."""
         layers = list(dict.fromkeys([*self.layers, *["labels"] * bool(encoding.classes)]))
         collection = self._given or self._collection
-        if scenes := self._given.scenes if self._given else self._split[1]:
-            places = self._opened(collection, scenes, layers, "hold out")
-        else:
-            places = [
-                split_place(
-                    self._opened(collection, self._split[0], layers, "hold out")[0], self.crop
-                )[1]
-            ]
+        (crop, size), scenes = (
+            self._val_sides,
+            self._given.scenes if self._given else self._split[1],
+        )
+        places = open_scenes(collection, scenes or self._split[0], layers, crop, "hold out")
+        if not scenes:
+            places = [split_place(places[0], crop)[1]]
             log.warning(
                 f"{places[0].name} is the only scene, so a strip at its end is held out. "
                 "For scores on another place, give more scenes or --val-data."
             )
-        _check_files(places, encoding)
-        _warn_of_new_classes(places, encoding.classes)
-        step = (2 * self.crop[0], 2 * self.crop[1]) if stride is None else (stride, stride)
-        return GridCrops(
-            collection.origin, places, encoding, self.crop, self.size, step if step[0] else None
-        )
+        check_files(places, encoding)
+        warn_of_new_classes(places, encoding.classes)
+        step = (2 * crop[0], 2 * crop[1]) if stride is None else (stride, stride)
+        return GridCrops(collection.origin, places, encoding, crop, size, step if step[0] else None)
 
     def _find(self, spec: str) -> Collection:
         if not spec.startswith("hf:"):
-            return find_in_folder(Path(spec))
+            return find_in_folder(Path(spec), self.columns)
         from data.land_hub import find_in_hub
 
         return find_in_hub(spec, self.columns)
 
     @cached_property
     def _collection(self) -> Collection:
-        return built_in_scenes(max(self.crop)) if self.data is None else self._find(self.data)
+        return (
+            built_in_scenes(max(self._val_sides[0])) if self.data is None else self._find(self.data)
+        )
 
     @cached_property
     def _given(self) -> Collection | None:
@@ -159,8 +172,8 @@ class LandData:
     @cached_property
     def _training(self) -> list[Place]:
         scenes, held_out = self._split
-        places = self._opened(self._collection, scenes, self.layers, "train on")
-        return places if held_out else [split_place(places[0], self.crop)[0]]
+        places = open_scenes(self._collection, scenes, self.layers, self.crop, "train on")
+        return places if held_out else [split_place(places[0], self._val_sides[0])[0]]
 
     def _require_layers(self, collection: Collection, layers: Sequence[str]) -> None:
         found = sorted({layer for scene in collection.scenes for layer in scene.files})
@@ -169,68 +182,6 @@ class LandData:
                 f"{collection.origin} has no {missing[0]} files; "
                 f"it has {', '.join(found) or 'none'}. "
                 "A layer is known by its folder (images/, masks/, dem/, sar/) or by the end of its "
-                "name (a_mask.png). --inputs and --output choose among them."
+                "name (a_mask.png), or is named with --columns labels=FOLDER. "
+                "--inputs and --output choose among them."
             )
-
-    def _opened(
-        self, collection: Collection, scenes: list[Scene], layers: Sequence[str], purpose: str
-    ) -> list[Place]:
-        """The scenes that can be used. The others are named and counted."""
-
-        def attempt(scene: Scene) -> Place | UserError:
-            try:
-                return _place(scene, layers, self.crop, collection.alpha)
-            except UserError as error:
-                return error
-
-        scenes = [scene for scene in scenes if scene.files.keys() & set(layers)]
-        pool = ThreadPoolExecutor(torch.get_num_threads())  # GDAL decodes without Python's lock
-        try:
-            results = list(progress(pool.map(attempt, scenes), "reading scenes", len(scenes)))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        errors = [result for result in results if isinstance(result, UserError)]
-        if len(errors) == len(results):
-            raise UserError(f"no scene is left to {purpose}. {errors[0] if errors else ''}".strip())
-        for error in errors[:_NAMED]:
-            log.warning(f"skipped: {error}")
-        if errors:
-            log.warning(
-                f"skipped {len(errors)} of the {counted(len(results), 'scene')} to {purpose}"
-            )
-        return [result for result in results if isinstance(result, Place)]
-
-
-def _place(scene: Scene, layers: Sequence[str], crop: tuple[int, int], alpha: bool) -> Place:
-    for layer in layers:
-        if layer not in scene.files:
-            present = next(scene.files[name][0] for name in layers if name in scene.files)
-            raise UserError(f"{present} has no {layer} file of the same name.")
-        if len(paths := scene.files[layer]) > 1:
-            raise UserError(f"{paths[0]} and {paths[1]} are both the {layer} of {scene.name}.")
-    files = {layer: survey(scene.files[layer][0], layer == "labels", alpha) for layer in layers}
-    check_aligned([(file.path, file.header) for file in files.values()])
-    first = files[layers[0]]
-    height, width = first.header.height, first.header.width
-    if height < crop[0] or width < crop[1]:
-        raise UserError(f"{first.path} is {width}x{height}, smaller than the --crop.")
-    return Place(scene.name, files, Box(0, 0, height, width))
-
-
-def _check_files(places: Sequence[Place], encoding: Encoding) -> None:
-    for scaling in encoding.scalings:
-        for file in (place.files[scaling.layer] for place in places):
-            bands_to_read(file.path, file.header.bands, scaling)
-            check_type(file.path, file.header, scaling)
-
-
-def _warn_of_new_classes(places: Sequence[Place], classes: Sequence[LandClass]) -> None:
-    legend = Legend(classes)
-    files = [place.files["labels"] for place in places if classes]
-    odd = [(file, *found) for file in files if (found := legend.counts(file))[1]]
-    if odd and sum(counts.sum() for _, counts, _ in odd) == 0 and len(odd) == len(files):
-        raise UserError(never_seen(odd[0][0].path, odd[0][2], legend))
-    for file, _, unknown in odd[:_NAMED]:
-        log.warning(f"{never_seen(file.path, unknown, legend)} Those pixels are not scored.")
-    if len(odd) > _NAMED:
-        log.warning(f"{len(odd)} held-out label maps have such values")

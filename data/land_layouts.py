@@ -1,7 +1,7 @@
 """Recognises a folder of rasters, and finds the files that show the same place."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,13 @@ from data.rasters import RASTER_SUFFIXES
 from data.splits import split_word
 
 _WORDS = {
-    "labels": "label labels mask masks seg segmentation annotation annotations ann gt lulc",
+    "labels": "label labels mask masks msk seg segmentation annotation annotations ann gt truth "
+    "groundtruth landcover lulc",
     "image": "image images img imgs imagery rgb optical ortho sat",
     "dem": "dem dems dsm ndsm dtm height heights elevation",
     "sar": "sar radar",
 }
+_SENTINELS = {"s1": "sar", "sentinel1": "sar", "s2": "image", "sentinel2": "image"}
 LAYER_OF = {word: layer for layer, words in _WORDS.items() for word in words.split()}
 _GEONRW = re.compile(r"(\d+_\d+)_(rgb(?=\.jp2)|dem|seg|sar)\.(jp2|tif)")
 _GEONRW_TEST = ("duesseldorf", "herne", "neuss")
@@ -48,8 +50,8 @@ class Collection(NamedTuple):
     """Whether a band that is tagged as alpha is one. GeoNRW's fourth is infrared."""
 
 
-def find_in_folder(root: Path) -> Collection:
-    """GeoNRW, DFC2020, or a user's own files."""
+def find_in_folder(root: Path, choices: Sequence[str] = ()) -> Collection:
+    """GeoNRW, DFC2020, or a user's own files. `choices`, as LAYER=FOLDER, name their folders."""
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     if root.is_file():
@@ -76,13 +78,35 @@ def find_in_folder(root: Path) -> Collection:
                 name, split = f"{city}/{tile[1]}", "test" if city in _GEONRW_TEST else "train"
                 add(name, name, split, LAYER_OF[tile[2]], file)
     else:
+        aliases = _SENTINELS | dict(_alias(choice, root, files) for choice in choices)
         for file in files:
-            parts = [*file.parent.parts, file.stem]
-            kept = [part for part in parts[:-1] if _other_words(part)]
+            folders = [aliases.get(part.casefold(), part) for part in file.parent.parts]
+            parts, kept = [*folders, file.stem], filter(_other_words, folders)
             key = tuple(filter(None, map(_other_words, parts)))
             split = next(filter(None, map(split_word, parts)), "")
             add(key, "/".join([*kept, file.stem]), split, _layer(parts), file)
+        if all(len(scene.files) < 2 for scene in scenes.values()):
+            # The folders have other words too, as in `building_masks`: go by the files' names.
+            apart, scenes = list(scenes.values()), {}
+            for scene in apart:
+                for layer, paths in scene.files.items():
+                    for path in paths:
+                        key, name = (
+                            (scene.split, _other_words(path.stem)),
+                            f"{scene.split}/{path.stem}",
+                        )
+                        add(key, name.lstrip("/"), scene.split, layer, path)
     return collection._replace(scenes=sorted(scenes.values(), key=lambda s: natural_key(s.name)))
+
+
+def _alias(choice: str, root: Path, files: list[Path]) -> tuple[str, str]:
+    layer, _, folder = choice.partition("=")
+    if layer not in LAYER_OF or not any(folder in file.parent.parts for file in files):
+        raise UserError(
+            f"--columns {choice} does not fit {root}. Expected LAYER=FOLDER, with the layer image, "
+            "labels, dem or sar, and the name of a folder of rasters in it."
+        )
+    return folder.casefold(), layer
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -45,7 +45,7 @@ def bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
 
 def check_type(path: Path, header: Header, scaling: Scaling) -> None:
     """8-bit values cannot be in the units of wider ones, nor the other way round."""
-    if scaling.layer != "dem" and (header.dtype == "uint8") != (scaling.dtype == "uint8"):
+    if scaling.kind == "clipped" and (header.dtype == "uint8") != (scaling.dtype == "uint8"):
         raise UserError(
             f"{path} is {header.dtype}, but the model's {scaling.layer} is {scaling.dtype}, from "
             f"{min(scaling.low):.4g} to {max(scaling.high):.4g}. Convert it to those units."
@@ -65,9 +65,10 @@ def check_aligned(files: Sequence[tuple[Path, Header]]) -> None:
         first, one = mapped[0]
         ours, theirs = (np.reshape(header.transform, (2, 3)) for header in (one, other))
         corners = np.array([[0, one.width], [0, one.height], [1, 1]])
-        # The numbers alone: one CRS has many spellings, and two rarely give the same numbers.
+        if one.epsg and other.epsg and one.epsg != other.epsg:
+            raise UserError(f"{path} is in EPSG:{other.epsg}, but {first} in EPSG:{one.epsg}.")
         if (apart := np.abs((ours - theirs) @ corners).max() / np.hypot(*ours[:, 0])) > 1:
             raise UserError(
-                f"{path} lies {apart:.4g} pixels from {first}, or has another CRS. "
+                f"{path} lies {apart:.4g} pixels from {first}. "
                 "Put them on one grid, with gdalwarp or `rio warp --like`."
             )

@@ -9,7 +9,7 @@ from common.errors import UserError
 from common.land import Raster, Scaling
 from data.land_reading import read_scaled
 from data.raster_survey import Surveyed
-from data.rasters import boxes
+from data.rasters import boxes, spread
 
 _FILES = 64
 _WINDOWS = 640
@@ -32,6 +32,11 @@ def find_scaling(
         return replace(raw, high=tuple(np.where(usual > 0, usual, 1).tolist()))
     if header.dtype == "uint8":
         return replace(raw, kind="clipped", high=(255,) * count)
+    if odd := [f for f in files if ("float" in f.header.dtype) != ("float" in header.dtype)]:
+        raise UserError(
+            f"{odd[0].path} is {odd[0].header.dtype}, but {files[0].path} is {header.dtype}. "
+            "Convert them to one type, in the same units."
+        )
     low, high = np.percentile(_sample(files, raw), [_TAIL, 100 - _TAIL], axis=1)
     high = np.where(high > low, high, low + 1)
     return replace(raw, kind="clipped", low=tuple(low.tolist()), high=tuple(high.tolist()))
@@ -44,21 +49,14 @@ def with_mean(scaling: Scaling, files: Sequence[Surveyed]) -> Scaling:
 
 def _sample(files: Sequence[Surveyed], scaling: Scaling) -> np.ndarray:
     """(channels, pixels) that have data, from evenly spaced windows of evenly spaced files."""
-    chosen = [files[i] for i in _spaced(len(files), _FILES)]
+    chosen = [files[i] for i in spread(len(files), _FILES)]
     covers = [boxes(file.header.height, file.header.width, _SIDE) for file in chosen]
     share, found = min(1, _WINDOWS / sum(map(len, covers))), []
     for surveyed, cover in zip(chosen, covers, strict=True):
         with surveyed.open() as file:
-            for number in _spaced(len(cover), max(1, round(share * len(cover)))):
+            for number in spread(len(cover), max(1, round(share * len(cover)))):
                 values, valid = read_scaled(file, cover[number], scaling)
                 found.append(values[:, ::4, ::4][:, valid[::4, ::4]])
     if not (pixels := np.concatenate(found, axis=1)).size:
         raise UserError(f"{files[0].path} and the other {scaling.layer} files hold only no-data.")
     return pixels
-
-
-def _spaced(size: int, count: int) -> list[int]:
-    """In steps of the golden ratio, which fall in with no number of columns."""
-    if size <= count:
-        return list(range(size))
-    return np.unique((np.arange(count) * 0.6180339887 % 1 * size).astype(int)).tolist()

@@ -1,8 +1,10 @@
 """Which scenes of land cover are held out."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from common.errors import UserError, did_you_mean
+from common.land_sets import DFC2020
 from data.land_crops import Place
 from data.land_layouts import Collection, Scene
 from data.splits import every_ninth, split_by_name
@@ -16,14 +18,17 @@ def hold_out(
     It does not depend on the layers in use, so a U-Net and a generator hold out the same scenes.
     """
     train, held_out = split_by_name(collection.scenes)
+    if all(len(scene.files) < 2 for scene in held_out):  # a contest's test images, without labels
+        held_out = []
     if names:
         named = {scene.name for name in names for scene in _called(name, collection)}
-        train = [scene for scene in collection.scenes if scene.name not in named]
+        # DFC2020's own split goes by patch, and one by place replaces it.
+        pool = collection.scenes if collection.known == DFC2020 else train
+        train = [scene for scene in pool if scene.name not in named]
         held_out = [scene for scene in collection.scenes if scene.name in named]
     if given:
-        taken = {path for scene in given.scenes for paths in scene.files.values() for path in paths}
-        train = [s for s in train if all(taken.isdisjoint(paths) for paths in s.files.values())]
-        held_out = given.scenes
+        taken = set().union(*map(_real_files, given.scenes))
+        train, held_out = [s for s in train if taken.isdisjoint(_real_files(s))], given.scenes
     paired = [scene for scene in train if len(scene.files) > 1]
     if held_out or len(paired) < 2:
         return train, held_out
@@ -43,6 +48,10 @@ def split_place(place: Place, crop: tuple[int, int]) -> tuple[Place, Place]:
         f"{place.name} is the only scene, and has no room for a training crop beside a held-out "
         "one. Give a smaller --crop, or --val-data."
     )
+
+
+def _real_files(scene: Scene) -> set[Path]:
+    return {path.resolve() for paths in scene.files.values() for path in paths}
 
 
 def _called(name: str, collection: Collection) -> list[Scene]:

@@ -19,7 +19,7 @@ from common.randomness import keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.rasters import Header, RasterFile, boxes, colour_codes, gdal, open_raster
 
-_VERSION = 1  # part of the key: raise it when the same file would give another entry
+_VERSION = 2  # part of the key: raise it when the same file would give another entry
 _MOST_CODES = 1000
 
 
@@ -32,14 +32,17 @@ class Surveyed:
     """The file itself, or its copy."""
     header: Header
     palette: bool
+    alpha: bool
     counts: dict[int, int]
     """Of a label map: the pixels that have each code."""
     colours: dict[int, int]
     """Of a label map with a colour table: the code of each code's colour."""
+    nodata: int | None
+    """Of a label map of numbers: the one that marks no-data, if any."""
 
     def open(self) -> AbstractContextManager[RasterFile]:
         """For reading windows."""
-        return open_raster(self.readable, self.palette)
+        return open_raster(self.readable, self.palette, self.alpha)
 
 
 def survey(path: Path, labels: bool, alpha: bool = True) -> Surveyed:
@@ -66,15 +69,18 @@ def _open(path: Path, entry: Path) -> Surveyed | None:
     if not readable.exists():
         return None
     counts, colours = dict(stored["counts"]), dict(stored["colours"])
-    return Surveyed(path, readable, Header(*stored["header"]), stored["palette"], counts, colours)
+    header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
+    return Surveyed(path, readable, header, palette, alpha, counts, colours, stored["nodata"])
 
 
 def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
     counts: Counter[int] = Counter()
-    with open_raster(path) as file:
-        header = file.header
+    with open_raster(path, alpha=None if alpha else False) as file:
+        header, nodata = file.header, file.dataset.nodata
+        if labels and file.dataset.driver == "JPEG":
+            raise UserError(f"{path} is a JPEG, which blurs classes. Export it as PNG or GeoTIFF.")
         if copied := file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy":
-            _copy(file, entry.with_suffix(".tif"), alpha)
+            _copy(file, entry.with_suffix(".tif"))
         windows = boxes(header.height, header.width, 1024)
         if not (labels or copied):
             file.read(windows[-1])  # a download that was cut short fails here, not in training
@@ -85,12 +91,14 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
             if len(counts) > _MOST_CODES:
                 raise UserError(
                     f"{path} has over {_MOST_CODES} values, which is no label map. "
-                    "JPEG and smooth resizing blur classes: export it again as PNG or GeoTIFF."
+                    "Smooth resizing and lossy compression blur classes."
                 )
         shown = [] if file.palette else [code for code in counts if code in file.table]
         stored = {
             "header": header,
             "palette": file.palette,
+            "alpha": file.alpha,
+            "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
             "copied": copied,
             "counts": sorted(counts.items()),
             "colours": [
@@ -100,10 +108,9 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
     write_text(entry, json.dumps(stored))
 
 
-def _copy(file: RasterFile, copy: Path, alpha: bool) -> None:
+def _copy(file: RasterFile, copy: Path) -> None:
     from rasterio import shutil
     from rasterio._err import CPLE_BaseError
-    from rasterio.enums import ColorInterp
 
     with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(copy) as staged:
         try:
@@ -118,8 +125,3 @@ def _copy(file: RasterFile, copy: Path, alpha: bool) -> None:
             )
         except CPLE_BaseError as error:
             raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
-        if not alpha and ColorInterp.alpha in (kinds := file.dataset.colorinterp):
-            with rasterio.open(staged, "r+") as written:
-                written.colorinterp = [
-                    ColorInterp.undefined if k.name == "alpha" else k for k in kinds
-                ]

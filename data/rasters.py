@@ -24,6 +24,7 @@ RASTER_SUFFIXES = {
 }
 COLOUR = 1 << 40
 """Added to 0xRRGGBB, it makes the code of a colour. A grey's code is its level, like a number's."""
+_UNTAGGED_GAP = -9999.0  # this and less is no-data, even if the file does not say so
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 
 
@@ -46,15 +47,25 @@ class Header(NamedTuple):
     dtype: str
     transform: Sequence[float]
     """Empty without a CRS."""
+    epsg: int | None
 
 
 class RasterFile:
-    """An open file. `palette` says that its colour table is its content, and not just its look."""
+    """An open file.
 
-    def __init__(self, path: Path, dataset: Any, palette: bool) -> None:
+    `palette` says that its colour table is its content, and not just its look. `alpha` says that a
+    band which is tagged as alpha is one; with None, that is found out.
+    """
+
+    def __init__(self, path: Path, dataset: Any, palette: bool, alpha: bool | None) -> None:
         self.path, self.dataset, self.palette = path, dataset, palette
         kinds = [kind.name for kind in dataset.colorinterp]
-        self._bands = [band for band, kind in enumerate(kinds, 1) if kind != "alpha"]
+        self.alpha = "alpha" in kinds and (
+            self._is_mask(kinds.index("alpha") + 1) if alpha is None else alpha
+        )
+        self._bands = [
+            band for band, kind in enumerate(kinds, 1) if kind != "alpha" or not self.alpha
+        ]
         self.table = dataset.colormap(1) if kinds == ["palette"] else {}
         if palette and not self.table and dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS") == "1":
             self.table = {0: (0, 0, 0), 1: (255, 255, 255)}
@@ -64,8 +75,8 @@ class RasterFile:
     def header(self) -> Header:
         """Its size, type and place."""
         data = self.dataset
-        transform = list(data.transform)[:6] if data.crs else []
-        return Header(data.height, data.width, self.bands, data.dtypes[0], transform)
+        place = (list(data.transform)[:6], data.crs.to_epsg()) if data.crs else ([], None)
+        return Header(data.height, data.width, self.bands, data.dtypes[0], *place)
 
     def read(self, box: Box, bands: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
         """(bands, height, width) as stored, and where all of those have data."""
@@ -92,10 +103,26 @@ class RasterFile:
         bands = list(bands or self._bands)
         with _reading(self.path):
             values = self.dataset.read(bands, window=window)
-            # One band at its no-data value is only a dark pixel, unless that value is far out.
             masks = self.dataset.read_masks(bands, window=window) > 0
+        if not self.alpha and "alpha" in (flag.name for flag in self.dataset.mask_flag_enums[0]):
+            masks[:] = True
+        # One band at its no-data value is only a dark pixel, unless that value is far out.
         valid = masks.any(axis=0) if self.dataset.nodata in (0, 255) else masks.all(axis=0)
-        return values, valid & np.isfinite(values).all(axis=0)
+        return values, valid & (np.isfinite(values) & (values > _UNTAGGED_GAP)).all(axis=0)
+
+    def _is_mask(self, band: int) -> bool:
+        """GDAL tags any fourth 8-bit band as alpha, though it is often infrared."""
+        if self.dataset.driver in ("PNG", "WEBP"):
+            return True
+        cover = boxes(self.dataset.height, self.dataset.width, 128)
+        with _reading(self.path):
+            values = np.concatenate(
+                [
+                    self.dataset.read(band, window=((y, y + height), (x, x + width))).ravel()
+                    for y, x, height, width in (cover[i] for i in spread(len(cover), 32))
+                ]
+            )
+        return bool(np.isin(values, (0, 255, 65535)).mean() > 0.9)
 
     def _looked_up(self, numbers: np.ndarray) -> np.ndarray:
         colours = np.array([self.table[i][:3] for i in range(len(self.table))], np.uint8)
@@ -117,6 +144,13 @@ def boxes(height: int, width: int, side: int) -> list[Box]:
     ]
 
 
+def spread(size: int, count: int) -> list[int]:
+    """Up to `count` of `range(size)`, in golden steps, which fall in with no number of columns."""
+    if size <= count:
+        return list(range(size))
+    return np.unique((np.arange(count) * 0.6180339887 % 1 * size).astype(int)).tolist()
+
+
 @contextmanager
 def gdal() -> Iterator[Any]:
     """rasterio, with bounded memory and no side files. A raster need not be on a map."""
@@ -133,7 +167,9 @@ def gdal() -> Iterator[Any]:
 
 
 @contextmanager
-def open_raster(path: Path, palette: bool | None = None) -> Iterator[RasterFile]:
+def open_raster(
+    path: Path, palette: bool | None = None, alpha: bool | None = None
+) -> Iterator[RasterFile]:
     """In a GeoTIFF, a colour table is by default a look. Elsewhere its order means nothing."""
     with gdal() as rasterio, ExitStack() as stack:
         with _reading(path):
@@ -145,7 +181,7 @@ def open_raster(path: Path, palette: bool | None = None) -> Iterator[RasterFile]
                 raise ValueError("it has no bands of real numbers")
         if palette is None:
             palette = dataset.driver in ("PNG", "BMP", "GIF")
-        yield RasterFile(path, dataset, palette)
+        yield RasterFile(path, dataset, palette, alpha)
 
 
 def _in_memory(rasterio: Any, stack: ExitStack, array: np.ndarray) -> Any:

@@ -23,6 +23,7 @@ from inference.tiling import tiled
 
 _MARGIN = 192  # pixels, at most, by default
 _NEAR = 24  # levels between a painted colour and a class's
+_STROKE = 30  # pixels of one colour in a tile
 _THIN = 3  # pixels from a known colour, within which another is the blend of a brush's edge
 
 
@@ -69,7 +70,16 @@ class LandInputs:
         check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
         self._config, self._options, self._legend = config, options, Legend(config.encoding.classes)
         self._files = {layer: stack.enter_context(open_raster(p)) for layer, p in paths.items()}
-        self._repainted = False
+        self._doubts: dict[str, None] = {}
+        if (zoom := config.encoding.zoom) != 1:
+            log.warning(
+                f"this model saw its training files resized by {zoom:.3g}: give it that scale"
+            )
+        sides = (
+            self.out.with_name(self.out.name + suffix) for suffix in (".ovr", ".msk", ".aux.xml")
+        )
+        for side in filter(Path.exists, sides):
+            log.warning(f"{side} belongs to an earlier file. Delete it, or a GIS will go by it")
         check_aligned([(file.path, file.header) for file in self._files.values()])
         for layer, file in self._files.items():
             if scaling := config.encoding.by_layer.get(layer):
@@ -107,18 +117,26 @@ class LandInputs:
         height, width = self.reference.shape
         for box, result in tiled(run, height, width, tile, margin):
             yield box, result[:-1], result[-1] > 0.5
-        if self._repainted:
-            log.warning("colours that are close to a class's, or on a thin edge, were taken for it")
+        for doubt in self._doubts:
+            log.warning(doubt)
 
     def _read(self, box: Box) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        scalings = self._config.encoding.by_layer
-        found = {
-            layer: self._labels(file, box)
-            if layer == "labels"
-            else read_scaled(file, box, scalings[layer])
+        read = {
+            layer: self._labels(file, box) if layer == "labels" else self._raster(layer, file, box)
             for layer, file in self._files.items()
         }
-        return {k: x for k, (x, _) in found.items()}, np.all([v for _, v in found.values()], axis=0)
+        return {k: x for k, (x, _) in read.items()}, np.all([v for _, v in read.values()], axis=0)
+
+    def _raster(self, layer: str, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        scaling = self._config.encoding.by_layer[layer]
+        values, valid = read_scaled(file, box, scaling)
+        clipped = valid & (values % 1 == 0).all(axis=0)
+        if layer != "dem" and scaling.dtype != "uint8" and clipped.sum() > 0.9 * valid.sum():
+            span = f"{min(scaling.low):.4g} to {max(scaling.high):.4g}"
+            self._doubts[
+                f"{file.path} has whole tiles outside the model's {span}. Other units?"
+            ] = None
+        return values, valid
 
     def _labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         legend = self._legend
@@ -128,7 +146,10 @@ class LandInputs:
         codes = file.read_codes(box, legend.by_colour)[0]
         if legend.is_coloured(file) and (legend.by_colour or codes.max() >= COLOUR):
             numbers[unknown] = _repainted(codes, numbers, unknown, legend)[unknown]
-            unknown, self._repainted = valid & (numbers == NO_CLASS), True
+            unknown = valid & (numbers == NO_CLASS)
+            self._doubts[
+                f"{file.path}: colours near a class's, or on a soft edge, were taken for it"
+            ] = None
         if unknown.any():
             found, counts = np.unique(codes[unknown], return_counts=True)
             raise UserError(
@@ -140,17 +161,25 @@ class LandInputs:
 def _repainted(
     codes: np.ndarray, numbers: np.ndarray, unknown: np.ndarray, legend: Legend
 ) -> np.ndarray:
-    """A brush blends its edges, and a colour may be picked slightly off. A patch stays unknown."""
+    """A brush blends its edges, and a colour may be picked slightly off.
+
+    A patch stays unknown, and so does a stroke in a colour that is no blend of two classes'.
+    """
     from scipy.ndimage import distance_transform_edt
     from scipy.spatial import KDTree
 
-    odd = np.where(codes >= COLOUR, codes, codes * 0x010101)[unknown]
-    palette = KDTree([rgb(land.colour) for land in legend.classes])
-    distances, nearest = palette.query(odd[:, None] >> (16, 8, 0) & 255)
+    odd, places, counts = np.unique(codes[unknown], return_inverse=True, return_counts=True)
+    colours = np.where(odd >= COLOUR, odd, odd * 0x010101)[:, None] >> (16, 8, 0) & 255
+    palette = np.array([rgb(land.colour) for land in legend.classes])
+    blends = np.linspace(palette[:, None], palette, 16).reshape(-1, 3)
+    strokes = (KDTree(blends).query(colours)[0] > _NEAR) & (counts >= _STROKE)
+    distances, nearest = KDTree(palette).query(colours)
+
     numbers = numbers.copy()
-    numbers[unknown] = np.where(distances <= _NEAR, nearest, NO_CLASS)
-    distances, places = distance_transform_edt(numbers == NO_CLASS, return_indices=True)
-    return np.where(distances <= _THIN, numbers[tuple(places)], NO_CLASS)
+    numbers[unknown] = np.where(distances <= _NEAR, nearest, NO_CLASS)[places]
+    distances, sources = distance_transform_edt(numbers == NO_CLASS, return_indices=True)
+    thin = (distances <= _THIN) & ~np.isin(codes, odd[strokes])
+    return np.where(thin, numbers[tuple(sources)], NO_CLASS)
 
 
 def _paths(wanted: Sequence[str], options: RasterOptions) -> dict[str, Path]:

@@ -1,5 +1,6 @@
 """Scenes of land cover: layouts, classes, scalings, no-data and crops."""
 
+import shutil
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ BOTH = ("labels", "image")
 
 
 def opened(data, layers=BOTH, val_data=None, columns=(), **options):
-    options = SceneOptions(**{"crop": (48, 64), "flip": False, **options})
+    options = SceneOptions(**{"crop": (48, 64), "val_crop": 0, "flip": False, **options})
     land = LandData(str(data), val_data and str(val_data), layers, options, columns)
     encoding = land.encoding()
     return encoding, land.train(encoding), land.val(encoding, None)
@@ -89,6 +90,9 @@ def test_a_geotiffs_colour_table_is_kept_and_classes_can_be_named_and_joined(tmp
     [
         ("a/images/x_1.tif", "a/masks/x_1.png"),
         ("Tile 1/img/image_part_1.jpg", "Tile 1/labels/image_part_1.png"),
+        ("s2/a.tif", "landcover/a.tif"),
+        ("2_Ortho_RGB/top_2_10_RGB.tif", "5_Labels_all/top_2_10_label.tif"),
+        ("images/a.tif", "ground_truth/a.tif"),
         ("12_sat.jpg", "12_mask.png"),
         ("images/train/image1.tif", "annotations/train/mask1.tif"),
         ("train_images/1.tif", "train_masks/1_gt.tif"),
@@ -113,6 +117,47 @@ def test_scenes_are_held_out_by_rule_by_name_by_folder_or_by_val_data(tmp_path):
     assert names(opened(tmp_path / "all")[1]) == names(train)
     with pytest.raises(UserError, match="--val-scenes c is not in"):
         opened(tmp_path / "all", val_scenes=("c",))
+
+
+def test_links_a_test_split_and_unlabelled_test_images_do_not_upset_the_split(tmp_path):
+    for part in ("train", "val", "test"):
+        folders(tmp_path / "all" / part)
+    assert {name[:5] for name in names(opened(tmp_path / "all", val_scenes=("val",))[1])} == {
+        "train"
+    }
+    (tmp_path / "linked").symlink_to(tmp_path / "all/val")
+    with pytest.raises(UserError, match="no scene is left to train on"):
+        opened(tmp_path / "all/val", val_data=tmp_path / "linked")
+    for part in ("val", "test"):
+        shutil.rmtree(tmp_path / "all" / part / "masks")
+    assert names(opened(tmp_path / "all")[2]) == ["train/2"]
+
+
+def test_a_folder_of_any_name_can_be_named_as_a_layer(tmp_path):
+    (folders(tmp_path) / "masks").rename(tmp_path / "crops 2020")
+    assert len(opened(tmp_path, columns=["labels=crops 2020"])[0].classes) == 3
+
+
+def test_a_background_that_is_tagged_as_no_data_is_a_class_if_there_is_only_one_other(tmp_path):
+    for values in [(0, 255, 255), (0, 1, 2)]:
+        root = folders(tmp_path / str(values[1]))
+        for i in range(3):
+            write(root / f"masks/{i}.tif", np.array(values, np.uint8)[classes(i)], nodata=0)
+        encoding, train, _ = opened(root)
+        assert len(encoding.classes) == 2 and min(land.share for land in encoding.classes) > 0.2
+        assert bool(first(train)["valid"].all()) == (values[1] == 255)
+
+
+@pytest.mark.parametrize("infrared", [False, True])
+def test_a_fourth_band_is_alpha_only_if_it_looks_like_a_mask(tmp_path, infrared):
+    for i in range(3):
+        image = looks(classes(i), 4)
+        image[3] = image[3] if infrared else 255
+        image[3, :8] = 0
+        write(tmp_path / f"images/{i}.tif", image)
+        write(tmp_path / f"masks/{i}.tif", classes(i))
+    sample = first(opened(tmp_path)[1])
+    assert (len(sample["image"]), bool(sample["valid"].all())) == (3 + infrared, infrared)
 
 
 def test_a_scene_that_cannot_be_used_is_named_and_counted(tmp_path, caplog):
@@ -144,7 +189,7 @@ def test_a_class_that_the_model_never_saw_is_named_with_its_file(tmp_path, caplo
     assert "2.tif has the value 9, which the model never saw" in caplog.text
     assert first(val)["valid"].tolist() == (classes(2) < 2).tolist()
     with pytest.raises(UserError, match=r"2\.tif has the value 9"):
-        LandData(str(tmp_path), None, BOTH, SceneOptions((16,), val_scenes=("0",))).encoding(
+        LandData(str(tmp_path), None, BOTH, SceneOptions((16,), 0, val_scenes=("0",))).encoding(
             encoding
         )
 
@@ -162,7 +207,7 @@ def test_a_blurred_mask_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("dtype", "gap", "nodata"),
-    [("uint16", 0, 0), ("int16", -9999, -9999), ("float32", np.nan, None)],
+    [("uint16", 0, 0), ("int16", -5, -5), ("int16", -9999, None), ("float32", np.nan, None)],
 )
 def test_wide_images_are_scaled_by_their_data_and_not_by_their_gaps(tmp_path, dtype, gap, nodata):
     images = [(looks(classes(i), 5).astype(dtype) * 20 + 1000) for i in range(3)]

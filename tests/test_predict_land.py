@@ -98,11 +98,11 @@ def test_a_painted_map_is_read_by_its_colours_even_with_soft_edges(run, tmp_path
     assert "taken for it" not in caplog.text
 
     painted = COLOURS[MAP] + np.uint8(3)
-    painted[4] = (10, 200, 10)
+    painted[4] = COLOURS[0] // 2 + COLOURS[1] // 2
     Image.fromarray(painted).convert("RGBA").save(tmp_path / "d.png")
     assert np.array_equal(run(model, tmp_path / "d.png", out="out.png")[0], expected)
     assert "taken for it" in caplog.text
-    painted[40:60, 40:60] = (10, 200, 10)
+    painted[40:42] = (10, 200, 10)
     Image.fromarray(painted).save(tmp_path / "d.png")
     with pytest.raises(UserError, match=r"d\.png has the value #0AC80A"):
         run(model, tmp_path / "d.png")
@@ -143,6 +143,15 @@ def test_a_unet_writes_a_label_map_that_a_generator_reads(run, tmp_path, legend,
     run(*words, out="labels.png")
     images = [run(generator(tmp_path, legend), tmp_path / f"labels.{x}") for x in ("tif", "png")]
     assert np.array_equal(images[0][0], images[1][0]) and images[1][1].tolist() == mask.tolist()
+
+
+def test_other_units_another_scale_and_stale_overviews_are_warned_of(run, tmp_path, caplog):
+    encoding = Encoding(BY_NUMBER, (Scaling("image", (0,), (1,), "float32"),), zoom=0.5)
+    UNet(UNetConfig(encoding, width=2, levels=1)).save_pretrained(tmp_path / "unet")
+    (tmp_path / "out.tif.ovr").touch()
+    run(tmp_path / "unet", write(tmp_path / "i.tif", MAP + np.uint16(900)))
+    told = ["Other units?", "resized by 0.5", "out.tif.ovr belongs to an earlier file"]
+    assert [words for words in told if words not in caplog.text] == []
 
 
 def test_bad_input_is_named_and_leaves_nothing(run, tmp_path):

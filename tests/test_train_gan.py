@@ -122,6 +122,14 @@ def test_a_batch_of_one_class_does_not_swamp_adams_estimates(tmp_path):
     assert sum(entry["exp_avg"].square().sum() for entry in state.values()) ** 0.5 < 1001
 
 
+def test_a_resume_refuses_other_classes(tmp_path):
+    flags = ("--data", folders(tmp_path / "data"), "--out", tmp_path / "run")
+    call("train_segment", *flags, "--stop-at", 1)
+    folders(tmp_path / "data", values=(8, 8, 20))
+    with pytest.raises(UserError, match="files of --data have changed"):
+        call("train_segment", *flags)
+
+
 def test_a_unet_trains_on_radar_with_the_originals_loss(tmp_path):
     flags = ("--inputs", "sar", "--loss", "sigmoid", "--no-batch-norm", "--steps", 2)
     call("train_segment", *flags, "--out", tmp_path)

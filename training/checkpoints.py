@@ -1,6 +1,7 @@
 """Checkpoints that appear whole or not at all."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -59,14 +60,17 @@ def save_checkpoint(
         raise UserError(f"cannot write {folder}: {reason(error)}.") from error
 
 
-def load_checkpoint(accelerator: Accelerator, run: Path) -> Progress | None:
-    """Restore everything that was prepared from the run's newest checkpoint, if it has one."""
+def load_checkpoint(
+    accelerator: Accelerator, run: Path, check: Callable[[Progress], None]
+) -> Progress | None:
+    """Restore all that was prepared from the run's newest checkpoint, if it passes `check`."""
     steps = saved_steps(run)
     if not steps:
         return None
     folder = checkpoint_folder(run, steps[-1])
     content = read_json(folder / _PROGRESS_FILE)
     check_format(folder, content.pop("format_version", None), FORMAT_VERSION)
+    check(progress := Progress(**content))
     try:
         accelerator.load_state(str(folder), map_location="cpu")
     except Exception as error:  # each of its files fails in its own way
@@ -75,4 +79,4 @@ def load_checkpoint(accelerator: Accelerator, run: Path) -> Progress | None:
             "Move that folder away to go on from the checkpoint before it."
         ) from error
     accelerator.step = 0  # its count of micro-batches is stale if --grad-accum has changed
-    return Progress(**content)
+    return progress

@@ -42,7 +42,7 @@ class DataOptions:
     data: str | None = None
     """A file, a folder or hf:NAME[:CONFIG]. Without it, built-in generated data."""
     columns: tuple[str, ...] = ()
-    """ROLE=NAME, where an hf: data set leaves the choice of a column open."""
+    """ROLE=NAME, where an hf: data set leaves a column open, or land cover a folder."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,8 +68,9 @@ class Run:
         check_folder(self.folder, cfg)
         fingerprint = getattr(self._train_set, "fingerprint", "")
         fresh = Progress(train_samples=len(self._train_set), fingerprint=fingerprint)
-        self._progress = load_checkpoint(accelerator, self.folder) or fresh
-        self._check_progress(fresh)
+        self._progress = (
+            load_checkpoint(accelerator, self.folder, partial(self._check, fresh)) or fresh
+        )
         self._progress.total = self._total
         self._tally = Tally(accelerator, self._progress.unlogged)
         accelerator.wait_for_everyone()  # all have read the folder before one writes to it
@@ -151,8 +153,7 @@ class Run:
     def _epochs_done(self) -> float:
         return self._progress.step * self._cfg.batch_size / len(self._train_set)
 
-    def _check_progress(self, fresh: Progress) -> None:
-        progress = self._progress
+    def _check(self, fresh: Progress, progress: Progress) -> None:
         if self._total <= progress.step and not self._total == progress.step == progress.total:
             raise UserError(
                 f"{self.folder} has reached step {progress.step}, and --steps or --epochs now asks "
