@@ -105,13 +105,13 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 
 SMALL = Config(
-    steps=1500,
+    steps=1400,
     batch_size=16,
     lr=4e-4,
     val_samples=256,
     eval_batch_size=16,
-    eval_every=300,
-    save_every=300,
+    eval_every=280,
+    save_every=280,
 )
 PRESETS = {
     "tiny": replace(

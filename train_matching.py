@@ -141,13 +141,13 @@ class Config(Options, PairOptions, ModelOptions, UpdateOptions, PoseOptions, Exp
 
 
 SMALL = Config(
-    steps=2400,
+    steps=2000,
     batch_size=8,
     lr=2e-3,
     val_samples=64,
     log_every=200,
-    eval_every=800,
-    save_every=400,
+    eval_every=1000,
+    save_every=500,
 )
 PRESETS = {
     "tiny": replace(

@@ -75,15 +75,15 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 
 SMALL = Config(
-    steps=2000,
+    steps=1400,
     crop=(64,),
     batch_size=16,
     lr=2e-3,
     val_samples=256,
     eval_batch_size=16,
     log_every=200,
-    eval_every=400,
-    save_every=400,
+    eval_every=350,
+    save_every=350,
 )
 PRESETS = {
     "tiny": replace(
