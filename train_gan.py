@@ -146,7 +146,7 @@ PRESETS = {
         val_stride=0,
     ),
 }
-BEST = Best("val/l1")
+BEST = Best("val/l1", also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"))
 # Far above the usual norm. A batch of one class leaves batch norm no variance, and gives 1e8.
 GRADIENT_LIMIT = 1000.0
 
@@ -269,7 +269,7 @@ def main(cfg: Config) -> None:
     data.check_size(unet.config.multiple if unet else 1)
     val = data.val(scorer.encoding, cfg.val_stride)
     if discriminator is None:
-        score_stored_model(accelerator, cfg, scorer, val, BEST.score)
+        score_stored_model(accelerator, cfg, scorer, val, BEST)
         return
 
     if cfg.average:  # the first model that is prepared is a checkpoint's model.safetensors

@@ -299,7 +299,7 @@ def main(cfg: Config) -> None:
         return
     scorer = PoseScorer(sganet, data.val, pick(PoseRecovery, cfg), cfg.inlier_threshold)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST.score)
+        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     train = TrainingPairs(

@@ -105,7 +105,7 @@ PRESETS = {
         val_stride=0,
     ),
 }
-BEST = Best("val/miou", higher_is_better=True)
+BEST = Best("val/miou", higher_is_better=True, also_shown=("val/iou/*",))
 
 
 def segmentation_loss(logits: Tensor, labels: Tensor, valid: Tensor, kind: str) -> Tensor:
@@ -166,7 +166,7 @@ def main(cfg: Config) -> None:
     cfg, data, unet = build_model(cfg)
     scorer, val = ClassScorer(unet), data.val(unet.config.encoding, cfg.val_stride)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, val, BEST.score)
+        score_stored_model(accelerator, cfg, scorer, val, BEST)
         return
 
     optimizer = torch.optim.Adam(unet.parameters(), weight_decay=cfg.weight_decay, fused=True)

@@ -281,7 +281,7 @@ def main(cfg: Config) -> None:
     data = open_windows(cfg, accelerator.num_processes)
     scorer = SharpnessScorer(vsrnet)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST.score)
+        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     trained = {name: p for name, p in vsrnet.named_parameters() if p.requires_grad}

@@ -256,7 +256,7 @@ def main(cfg: Config) -> None:
     export = cfg.export and cfg.export.expanduser()
     scorer = FutureScorer(vrnn, cfg.loss, cfg.samples, cfg.temperature, export, cfg.beta)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST.score)
+        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     optimizer = torch.optim.Adam(

@@ -49,6 +49,7 @@ def test_the_unet_learns(unet):
     last = metrics(unet)[-1]
     assert last["val/miou"] > 0.5 > 2 * last["baseline/miou"]
     assert last["val/iou/forest"] > 0.7
+    assert "val/iou/forest" in (unet / "train.log").read_text()
 
 
 @trained

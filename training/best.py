@@ -1,7 +1,9 @@
 """`best/`: the model with the best score so far."""
 
+import fnmatch
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,28 @@ from common.model_folder import Storable
 
 @dataclass(frozen=True)
 class Best:
-    """The score that picks `best/`."""
+    """The score that picks `best/`, and that a run prints first."""
 
     score: str
     higher_is_better: bool = False
+    also_shown: tuple[str, ...] = ()
+    """Patterns of further scores to print, such as `val/iou/*`."""
+
+    def summary(self, scores: Mapping[str, float]) -> str:
+        """This score, each one that has a baseline with that, and those that are also shown.
+
+        A score such as `val/auc20_ransac` shares the baseline of `val/auc20`.
+        """
+        own = self.score.replace("val/", "baseline/")
+        parts = [] if own in scores else [f"{self.score} {scores[self.score]:.5g}"]
+        if parts and (shared := own.rpartition("_")[0]) in scores:
+            parts[0] += f" (baseline {scores[shared]:.4g})"
+        for name, baseline in scores.items():
+            ours = name.replace("baseline/", "val/")
+            if name.startswith("baseline/") and ours in scores:
+                parts.append(f"{ours} {scores[ours]:.4g} (baseline {baseline:.4g})")
+        further = (name for pattern in self.also_shown for name in fnmatch.filter(scores, pattern))
+        return ", ".join([*parts, *(f"{name} {scores[name]:.4g}" for name in further)])
 
     def offer(self, run: Path, model: Storable, step: int, value: float, test: Any) -> None:
         """Store the model if it beats the record. Scores compare only within one `test`."""

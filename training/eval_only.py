@@ -11,14 +11,15 @@ from common.errors import UserError
 from common.files import write_text
 from common.messages import counted, log
 from common.model_folder import WEIGHTS, find_model_folder
+from training.best import Best
 from training.logs import finite_or_null, save_picture
 from training.options import Options, plain_values
 from training.run_folder import run_folder, shown
-from training.scoring import Scorer, beside_baseline, evaluate
+from training.scoring import Scorer, evaluate
 
 
 def score_stored_model(
-    accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: Samples, lead: str
+    accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: Samples, best: Best
 ) -> None:
     """Score the weights of `--init-from`, which the model has, or else of these options' run."""
     folder, source = run_folder(cfg), cfg.init_from
@@ -53,7 +54,7 @@ def score_stored_model(
             "samples": samples,
         }
         write_text(path, json.dumps(result, indent=1) + "\n")
-        log.info(f"{counted(len(samples), 'sample')}: {beside_baseline(report.scores, lead)}")
+        log.info(f"{counted(len(samples), 'sample')}: {best.summary(report.scores)}")
         log.info(f"scores: {shown(path)}")
         for name, picture in report.pictures.items():
             log.info(

@@ -24,7 +24,7 @@ from training.figures import Figures, Tally
 from training.logs import Logs, check_trackers
 from training.options import Options
 from training.run_folder import check_folder, run_folder, shown
-from training.scoring import Report, beside_baseline
+from training.scoring import Report
 from training.transcript import transcript_in
 
 
@@ -197,7 +197,7 @@ class Run:
                 speed = line["perf/samples_per_s"]
                 log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.3g} samples/s")
             if "val/count" in line and not self.finished:
-                log.info(f"step {step}: {beside_baseline(line, self._best.score)}")
+                log.info(f"step {step}: {self._best.summary(line)}")
 
     def _save(self) -> None:
         self._read_back()
@@ -212,7 +212,7 @@ class Run:
             return
         if not final.exists():
             self._model.save_pretrained(final)
-        log.info(f"finished: {beside_baseline(progress.scores, self._best.score)}")
+        log.info(f"finished: {self._best.summary(progress.scores)}")
         for name in progress.pictures:
             log.info(f"picture: {shown(self.folder / 'samples' / name)}")
         log.info(f"model: {shown(final)}")

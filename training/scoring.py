@@ -97,22 +97,6 @@ def evaluate(
     return Report({"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table)
 
 
-def beside_baseline(scores: Mapping[str, float], lead: str) -> str:
-    """The score `lead`, then each score that has a baseline, with it.
-
-    A lead such as `val/auc20_ransac` shares the baseline of `val/auc20`.
-    """
-    own = lead.replace("val/", "baseline/")
-    parts = [] if own in scores else [f"{lead} {scores[lead]:.5g}"]
-    if parts and (shared := own.rpartition("_")[0]) in scores:
-        parts[0] += f" (baseline {scores[shared]:.4g})"
-    for name, baseline in scores.items():
-        ours = name.replace("baseline/", "val/")
-        if name.startswith("baseline/") and ours in scores:
-            parts.append(f"{ours} {scores[ours]:.4g} (baseline {baseline:.4g})")
-    return ", ".join(parts)
-
-
 @contextmanager
 def _evaluating(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]  # frozen parts differ
