@@ -156,6 +156,7 @@ PRESETS = {
         width=8,
         depth=1,
         clusters=4,
+        matches=64,
         essential_after=1,
         val_samples=5,
         log_every=1,

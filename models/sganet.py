@@ -132,8 +132,9 @@ class Stage(nn.Module):
             x = self.stem(x).relu_()
         local = self.after(self.annular(self.attention(self.before(x))))
         whole = self.merge(torch.cat([local, self.context(local)], dim=-1))
-        logits = torch.cat([self.local_head(local), self.global_head(whole)], dim=-1)
-        return torch.cat([local, whole], dim=-1), logits.float()
+        with torch.autocast(x.device.type, enabled=False):  # and would tie the ranking
+            logits = [self.local_head(local.float()), self.global_head(whole.float())]
+        return torch.cat([local, whole], dim=-1), torch.cat(logits, dim=-1)
 
 
 class SGANet(Pretrained):
