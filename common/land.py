@@ -50,6 +50,11 @@ class Scaling:
     mean: tuple[float, ...] = ()
     """Of the training pixels, once scaled."""
 
+    @property
+    def span(self) -> str:
+        """The stored values that it covers, for a message."""
+        return f"{min(self.low):.4g} to {max(self.high):.4g}"
+
     def encode(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
         """(channels, height, width) as float32, with 0 where the (height, width) mask is false."""
         values = np.where(valid, values, 0).astype(np.float32)

@@ -34,6 +34,12 @@ def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
     return next(iter(splits.values())), None
 
 
+def named_splits(spec: str) -> dict[str, datasets.Dataset]:
+    """`train` and `val`, training first; or the one split there is, under an empty name."""
+    train, val = load_splits(spec)
+    return {"": train} if val is None else {"train": train, "val": val}
+
+
 def find_column(
     spec: str,
     features: Mapping[str, Any],

@@ -15,8 +15,9 @@ from data.land_crops import GridCrops, Place, RandomCrops
 from data.land_layouts import Collection, Scene, find_in_folder
 from data.land_places import check_files, open_scenes, warn_of_new_classes
 from data.land_scaling import find_scaling, with_mean
-from data.land_splits import hold_out, split_by_name, split_place
+from data.land_splits import hold_out, split_place
 from data.landscapes import built_in_scenes
+from data.splits import split_by_name
 
 
 @dataclass
@@ -108,10 +109,8 @@ class LandData:
                 scaling = find_scaling(layer, files[layer], bands, min(self.crop))
             check_files(self._training, Encoding((), (scaling,)))
             scalings.append(scaling if layer == "dem" else with_mean(scaling, files[layer]))
-            span = f"{min(scaling.low):.4g} to {max(scaling.high):.4g}"
-            log.info(
-                f"{layer}: {counted(len(scaling.low), 'band')}, {span} as 0 to 1 ({scaling.kind})"
-            )
+            channels = counted(len(scaling.low), "band")
+            log.info(f"{layer}: {channels}, {scaling.span} as 0 to 1 ({scaling.kind})")
         return Encoding(classes, tuple(scalings), self.size[1] / self.crop[1])
 
     def train(self, encoding: Encoding) -> RandomCrops:

@@ -12,7 +12,7 @@ from common.files import whole_or_absent
 from common.messages import progress
 from common.randomness import keyed_seed
 from data.cache import cache_root, one_at_a_time
-from data.hub import cell_file, load_splits
+from data.hub import cell_file, named_splits
 from data.land_layouts import LAYER_OF, Collection, Scene
 
 _PICTURES = (datasets.Image, datasets.Array2D, datasets.Array3D)
@@ -21,7 +21,8 @@ _ROLES = LAYER_OF | {"pixel_values": "image"}
 
 def find_in_hub(spec: str, choices: Sequence[str]) -> Collection:
     """A row is a scene, and a column of images or arrays is a layer."""
-    train, val = load_splits(spec)
+    splits = named_splits(spec)
+    train = next(iter(splits.values()))
     pictures = [name for name, feature in train.features.items() if isinstance(feature, _PICTURES)]
     columns = {_ROLES[name.lower()]: name for name in pictures[::-1] if name.lower() in _ROLES}
     for choice in choices:
@@ -38,7 +39,7 @@ def find_in_hub(spec: str, choices: Sequence[str]) -> Collection:
             f"{', '.join(train.features)}. Name them with --columns image=NAME labels=NAME."
         )
     scenes = []
-    for split, rows in ({"": train} if val is None else {"train": train, "val": val}).items():
+    for split, rows in splits.items():
         files = {layer: _written(rows, name) for layer, name in columns.items()}
         for row in range(len(rows)):
             name = f"{split} row {row}".strip()

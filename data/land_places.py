@@ -11,7 +11,7 @@ from common.messages import counted, log, progress
 from data.land_classes import Legend, never_seen
 from data.land_crops import Place
 from data.land_layouts import Collection, Scene
-from data.land_reading import bands_to_read, check_aligned, check_type
+from data.land_reading import check_aligned, check_raster
 from data.raster_survey import survey
 from data.rasters import Box
 
@@ -72,8 +72,7 @@ def check_files(places: Sequence[Place], encoding: Encoding) -> None:
     """Refuse rasters whose bands or type are not those of the encoding."""
     for scaling in encoding.scalings:
         for file in (place.files[scaling.layer] for place in places):
-            bands_to_read(file.path, file.header.bands, scaling)
-            check_type(file.path, file.header, scaling)
+            check_raster(file.path, file.header, scaling)
 
 
 def warn_of_new_classes(places: Sequence[Place], classes: Sequence[LandClass]) -> None:

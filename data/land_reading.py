@@ -21,7 +21,7 @@ def read_scaled(file: RasterFile, box: Box, scaling: Scaling) -> tuple[np.ndarra
         min(height, box.top + box.height + margin),
         min(width, box.left + box.width + margin),
     )
-    bands = bands_to_read(file.path, file.bands, scaling)
+    bands = _bands_to_read(file.path, file.bands, scaling)
     values, valid = file.read(Box(top, left, bottom - top, right - left), bands)
     if scaling.kind == "amplitude":
         valid &= (values > 0).all(axis=0)
@@ -30,7 +30,7 @@ def read_scaled(file: RasterFile, box: Box, scaling: Scaling) -> tuple[np.ndarra
     return scaling.encode(values, valid)[inner], valid[inner]
 
 
-def bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
+def _bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
     """Of a file with `count` bands. One that has just the model's own is taken as it is."""
     if scaling.bands and max(scaling.bands) <= count:
         return scaling.bands
@@ -43,12 +43,14 @@ def bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
     return ()
 
 
-def check_type(path: Path, header: Header, scaling: Scaling) -> None:
-    """8-bit values cannot be in the units of wider ones, nor the other way round."""
+def check_raster(path: Path, header: Header, scaling: Scaling) -> None:
+    """Refuse a file whose bands or type are not those of the scaling."""
+    _bands_to_read(path, header.bands, scaling)
+    # 8-bit values cannot be in the units of wider ones, nor the other way round.
     if scaling.kind == "clipped" and (header.dtype == "uint8") != (scaling.dtype == "uint8"):
         raise UserError(
             f"{path} is {header.dtype}, but the model's {scaling.layer} is {scaling.dtype}, from "
-            f"{min(scaling.low):.4g} to {max(scaling.high):.4g}. Convert it to those units."
+            f"{scaling.span}. Convert it to those units."
         )
 
 

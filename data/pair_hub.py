@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import datasets
 
 from common.errors import UserError
-from data.hub import load_splits
+from data.hub import named_splits
 from data.pair_records import NAMES, REQUIRED, from_record
 from data.pairs import Pair, Part
 
@@ -37,7 +37,8 @@ class _Rows:
 
 def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
     """Each part with its split, if it has one. A `scene` column makes a part of each scene."""
-    train, val = load_splits(spec)
+    splits = named_splits(spec)
+    train = next(iter(splits.values()))
     present = train.column_names
     columns = {role: role for role in _ROLES if role in present}
     for choice in choices:
@@ -55,7 +56,7 @@ def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
         )
 
     scene, parts = columns.pop("scene", None), []
-    for split, rows in ({"": train} if val is None else {"train": train, "val": val}).items():
+    for split, rows in splits.items():
         origin = f"{spec} ({split})" if split else spec
         source = _Rows(
             origin, rows.select_columns([*{*columns.values()}]).with_format(None), columns

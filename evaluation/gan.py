@@ -67,12 +67,13 @@ class ImageScorer:
             "texture": _mean(clipped.diff(), side_by_side),
             "real_texture": _mean(real.diff(), side_by_side),
         }
+        images = {"real": real, "fake": fake}
         if self.unet:
-            row |= self._through_unet(self.unet, layers, {"real": real, "fake": fake})
-        for name, image in [("real", real), ("fake", fake)] if self.features else []:
-            assert self.features is not None
-            shown = visible(self.model.config.output, image, self.encoding).to(image.device)
-            row[f"_pretrained_{name}"] = self.features.to(image.device)(shown)
+            row |= self._through_unet(self.unet, layers, images)
+        if self.features:
+            for name, image in images.items():
+                shown = visible(self.model.config.output, image, self.encoding).to(image.device)
+                row[f"_pretrained_{name}"] = self.features.to(image.device)(shown)
         return row
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from common.flags import Count, Whole
 from common.land import NO_CLASS, Encoding, rgb
 from common.messages import log
 from data.land_classes import Legend, never_seen
-from data.land_reading import bands_to_read, check_aligned, check_type, read_scaled
+from data.land_reading import check_aligned, check_raster, read_scaled
 from data.rasters import COLOUR, Box, RasterFile, open_raster
 from inference.setting import best_device, check_paths
 from inference.tiling import tiled
@@ -83,8 +83,7 @@ class LandInputs:
         check_aligned([(file.path, file.header) for file in self._files.values()])
         for layer, file in self._files.items():
             if scaling := config.encoding.by_layer.get(layer):
-                bands_to_read(file.path, file.bands, scaling)
-                check_type(file.path, file.header, scaling)
+                check_raster(file.path, file.header, scaling)
 
     @property
     def reference(self) -> Any:
@@ -132,10 +131,8 @@ class LandInputs:
         values, valid = read_scaled(file, box, scaling)
         clipped = valid & (values % 1 == 0).all(axis=0)
         if layer != "dem" and scaling.dtype != "uint8" and clipped.sum() > 0.9 * valid.sum():
-            span = f"{min(scaling.low):.4g} to {max(scaling.high):.4g}"
-            self._doubts[
-                f"{file.path} has whole tiles outside the model's {span}. Other units?"
-            ] = None
+            doubt = f"{file.path} has whole tiles outside the model's {scaling.span}. Other units?"
+            self._doubts[doubt] = None
         return values, valid
 
     def _labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
