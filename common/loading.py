@@ -1,9 +1,11 @@
 """Reading stored files without running anything that they hold."""
 
 import codecs
+import gzip
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +63,12 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error
 
 
-def read_torch_file(path: Path) -> Any:
-    """The tensors and plain values in a `torch.save` file, on the CPU."""
+def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
+    """The tensors and plain values in a `torch.save` file, which may be gzipped, on the CPU."""
     try:
-        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        file = BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
+        with torch.serialization.safe_globals([*_NUMPY_NUMBERS, *also_allowed]):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is not a PyTorch file of tensors and plain values. "

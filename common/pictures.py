@@ -23,8 +23,8 @@ def to_pixels(images: Tensor) -> np.ndarray:
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
-    """A grey or RGB picture from uint8 of shape (height, width, channels)."""
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    """From uint8 (height, width, channels): the first three as RGB, or the first as grey."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] < 3 else pixels[..., :3])
 
 
 def panel(

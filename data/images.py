@@ -15,14 +15,22 @@ from common.pictures import to_image, to_pixels
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
-def read_image(file: Path | BinaryIO, name: str | None = None, upright: bool = True) -> np.ndarray:
-    """A picture, turned as its EXIF says, with one channel if it is grey and otherwise three."""
+def read_image(
+    file: Path | BinaryIO, name: str | None = None, upright: bool = True, over: int | None = None
+) -> np.ndarray:
+    """A picture, turned as its EXIF says, with one channel if it is grey and otherwise three.
+
+    Transparency is dropped; or with `over`, the picture is laid over that grey level.
+    """
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored) if upright else stored
             if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
                 return (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)[..., None]
             grey = image.mode in ("1", "L", "LA")
+            if over is not None and image.has_transparency_data:
+                backdrop = Image.new("RGBA", image.size, (over, over, over, 255))
+                image = Image.alpha_composite(backdrop, image.convert("RGBA"))
             return _pixels(image, 1 if grey else 3)
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{name or file} is not a picture in a known format.") from error

@@ -1,4 +1,4 @@
-"""PSNR and SSIM of pictures in 0..1, for each plane: the last two axes are reduced."""
+"""Scores of pictures in 0..1. PSNR and SSIM are for each plane: the last two axes are reduced."""
 
 import math
 
@@ -26,6 +26,15 @@ def ssim(prediction: Tensor, truth: Tensor) -> Tensor:
     c1, c2 = 0.01**2, 0.03**2
     similarity = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
     return similarity.mean(dim=(-2, -1))
+
+
+def colour_rmse(prediction: Tensor, truth: Tensor, counts: Tensor) -> Tensor:
+    """MulMON's RMSE for each scene, over those of its views for which `counts` holds.
+
+    The squared error is summed over the channels, so in colour this is √3 times the usual RMSE.
+    """
+    by_view = (prediction - truth).square().sum(dim=2).mean(dim=(-2, -1))
+    return ((by_view * counts).sum(dim=1) / counts.sum(dim=1)).sqrt()
 
 
 def _local_mean(x: Tensor) -> Tensor:

@@ -14,14 +14,13 @@ from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count, Whole
 from common.messages import counted, log
-from common.pictures import continuation, encode
+from common.pictures import continuation
 from common.randomness import Noise
 from data.clip_files import single_source
 from data.images import fit, write_frames
+from inference.animation import ANIMATIONS, write_animation
 from inference.setting import best_device, check_paths
 from models.vrnn import VRNN, VRNNConfig
-
-_VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv")
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Options:
 def predict(folder: Path, options: Options) -> None:
     """Write futures of `options.inputs` by the model in `folder`."""
     out, inputs = options.out.expanduser().resolve(), [path.expanduser() for path in options.inputs]
-    check_paths(inputs, out, (".gif", *_VIDEO_OUTPUTS), options.overwrite)
+    check_paths(inputs, out, ANIMATIONS, options.overwrite)
     device = best_device()
     model = VRNN.from_pretrained(folder).to(device)
 
@@ -115,13 +114,7 @@ def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
 def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor, fps: int) -> None:
     columns = {"truth": truth} if truth.shape[1] else {}
     columns |= {f"future {n + 1}": future for n, future in enumerate(futures.unbind(dim=1))}
-    picture = continuation(context, columns)
-    if path.suffix.lower() in _VIDEO_OUTPUTS:
-        from data.video_writer import write_video
-
-        write_video(path, map(np.asarray, picture), fps)
-    else:
-        path.write_bytes(encode(picture, fps)[0])
+    write_animation(path, continuation(context, columns), fps)
 
 
 def _write_folders(

@@ -15,6 +15,10 @@ _MODULES = {
     "SPADEConfig": "spade",
     "UNet": "unet",
     "UNetConfig": "unet",
+    "GQN": "gqn",
+    "GQNConfig": "gqn",
+    "JUMP": "jump",
+    "JUMPConfig": "jump",
 }
 
 __all__ = list(_MODULES)

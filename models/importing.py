@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.loading import read_torch_file
 
+_USUAL_NAMES = ("state_dict", "model_state_dict", "model")
+
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
-    """The tensors of a `torch.save` file, bare or under `state_dict`, without DDP's prefix."""
+    """The tensors of a `torch.save` file, bare or under a usual name, without DDP's prefix."""
     if path.suffix == ".safetensors":
         raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
     stored = read_torch_file(path)
     if isinstance(stored, dict):
-        stored = stored.get("state_dict", stored)
+        stored = next((stored[name] for name in _USUAL_NAMES if name in stored), stored)
     if not (isinstance(stored, dict) and all(isinstance(v, Tensor) for v in stored.values())):
         raise UserError(f"{path} is not a state dict: it should hold named tensors only.")
     return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}

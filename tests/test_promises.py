@@ -29,6 +29,7 @@ SCRIPTS = [
     Script("train_matching", batch_norm=True),
     Script("train_gan", batch_norm=True),
     Script("train_segment", batch_norm=True),
+    Script("train_views"),
 ]
 
 STEPS = 6

@@ -65,10 +65,12 @@ class _Shares(Dataset[list[HostBatch]]):
 
     def __getitem__(self, step: int) -> list[HostBatch]:
         size, runs = len(self.samples), getattr(self.samples, "runs", Runs())
-        first = (step - 1) * self.batch_size
+        first, samples = (step - 1) * self.batch_size, self.samples
+        if hasattr(samples, "for_step"):  # it has choices that hold for the whole batch
+            samples = samples.for_step(keyed_rng("batch", self.seed, step))
         return [
             read_batch(
-                self.samples,
+                samples,
                 [sample_at(first + place, size, self.seed, runs) for place in places],
                 [(self.seed, step, place) for place in places],
             )

@@ -18,7 +18,10 @@ from training.options import C, Options, groups, plain_values
 
 
 def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
-    """The options that `argv` asks for, starting from one of `presets`."""
+    """The options that `argv` asks for, starting from one of `presets`.
+
+    One with a name such as `small/jump` is the preset for that `--arch`.
+    """
     argv = sys.argv[1:] if argv is None else argv
     small = presets["small"]
     given = _named(_apply(small, argv), argv)
@@ -34,11 +37,24 @@ def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
 
     values = _layer(_to_score(small, given) if given.get("eval_only") else {}, given)
     preset = values.get("preset", "small")
-    cfg = replace(presets[preset], **{**values, "preset": preset}, given=frozenset(given))
+    base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
+    cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))
     check_bounds(cfg)
     if bool(cfg.steps) == bool(cfg.epochs):
         raise UserError("give the length of the run, above 0, as either --steps or --epochs.")
     return cfg
+
+
+def for_arch(cfg: C, presets: Mapping[str, C], arch: str) -> C:
+    """`cfg` as if it had been parsed with this `--arch`, which a stored model has settled."""
+    if (own := vars(cfg)["arch"]) == arch or "arch" in cfg.given:
+        return cfg
+    old, new = (vars(presets.get(f"{cfg.preset}/{a}", presets[cfg.preset])) for a in (own, arch))
+    chosen = cfg.given | ({"steps", "epochs"} if cfg.given & {"steps", "epochs"} else set())
+    return replace(
+        cfg,
+        **{k: new[k] for k, v in vars(cfg).items() if k not in chosen and v == old[k] != new[k]},
+    )
 
 
 _PLACES = ("data", "val_data", "init_from", "out")

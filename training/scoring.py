@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from common.batch import Batch, Samples
+from common.errors import UserError
 from common.messages import progress
 from common.pictures import Picture
 from common.randomness import Key
@@ -65,7 +66,10 @@ def evaluate(
     held_out: Samples,
     also_shown: Samples | None = None,
 ) -> Report:
-    """Score `held_out` and draw it, and draw the training set `also_shown`. All ranks call it."""
+    """Score `held_out` and draw it, and draw the training set `also_shown`. All ranks call it.
+
+    A data set too large to be checked at the start brings `usable(index)`, which leaves one out.
+    """
 
     def batch_of(samples: Samples, indices: Sequence[int]) -> Batch:
         # No seed and no step in the key: every evaluation of every run sees the same samples.
@@ -75,6 +79,8 @@ def evaluate(
     wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
     indices = evenly_spaced(len(held_out), wanted)
     share = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
+    if hasattr(held_out, "usable"):
+        share = list(filter(held_out.usable, share))
     starts = range(0, len(share), cfg.eval_batch_size)
 
     with _evaluating(accelerator, scorer.model):
@@ -85,6 +91,8 @@ def evaluate(
             for row, index in enumerate(batch.indices):
                 rows[index] = {name: column[row] for name, column in columns.items()}
         rows = dict(gather_object(list(rows.items())))
+        if not (indices := sorted(rows)):
+            raise UserError(f"none of the samples chosen from {held_out} can be scored.")
         table = {name: np.stack([rows[i][name] for i in indices]) for name in rows[indices[0]]}
 
         pictures = {}

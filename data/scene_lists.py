@@ -1,0 +1,94 @@
+"""MulMON's layouts: JSON lists of scenes, each of which is a NumPy archive."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.errors import UserError, reason
+from common.loading import read_json
+from common.viewpoints import looking
+from data.scene_arrays import scene_of
+from data.scenes import Scene, Scenes
+
+
+class _Entry(NamedTuple):
+    path: Path
+    record: dict[str, Any]
+
+
+def is_scene_list(path: Path) -> bool:
+    """Whether a JSON file has a list called `scenes`."""
+    try:
+        return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
+    except OSError:
+        return False
+
+
+class ListedScenes(Scenes):
+    """CLEVR-MV and CLEVR-Aug, whose lists have the cameras; or lists of paths alone."""
+
+    def __init__(self, lists: Sequence[Path]) -> None:
+        self._entries: list[_Entry] = []
+        for file in lists:
+            scenes = read_json(file).get("scenes")
+            for number, item in enumerate(scenes if isinstance(scenes, list) else [None]):
+                record = item if isinstance(item, dict) else {"data_path": item}
+                if not isinstance(relative := record.get("data_path"), str):
+                    raise UserError(f"{file}: scene {number} is no path, and has no data_path.")
+                self._entries.append(_Entry(_locate(file, relative), record))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def scene(self, index: int) -> Scene:
+        path, record = self._entries[index]
+        return read_archive(path, record) if "camera" in record else read_archive(path)
+
+    def name(self, index: int) -> str:
+        return str(self._entries[index].path)
+
+
+def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
+    """An archive of `images`, and of `camera` unless a CLEVR `record` has the cameras."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:  # whatever its suffix says
+            arrays = dict(archive)
+    except Exception as error:  # zip, zlib and NumPy each have their own
+        raise UserError(f"cannot read {path} as a NumPy archive: {reason(error)}.") from error
+    cameras = next((arrays[k] for k in ("camera", "cameras", "viewpoints") if k in arrays), None)
+    if "images" not in arrays or (cameras is None and record is None):
+        raise UserError(f"{path} should have images and camera, but has {', '.join(arrays)}.")
+    images, masks = arrays["images"], arrays.get("masks")
+    images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
+    if record is None:
+        context = arrays.get("context_images")
+        return scene_of(str(path), cameras, images, masks=masks, context_images=context)
+
+    try:
+        position = np.array(record["camera"]["location"], float)
+        cameras = looking(position, -position)
+        if masks is not None and "depth_orders" in record:
+            masks = _by_object(masks, record["depth_orders"])
+    except (TypeError, ValueError, LookupError) as error:
+        raise UserError(
+            f"the camera.location or depth_orders listed for {path} do not fit it: {reason(error)}."
+        ) from error
+    return replace(scene_of(str(path), cameras, images, masks=masks), in_sequence=True)
+
+
+def _by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
+    """The stored label j is the j-th nearest object of that view. Ours is object j in all."""
+    labels = (masks[..., 0] if masks.ndim == 4 else masks).astype(int)
+    tables = np.pad(np.array(depth_orders, int) + 1, [(0, 0), (1, 0)])
+    return np.stack([table[view] for table, view in zip(tables, labels, strict=True)])
+
+
+def _locate(file: Path, relative: str) -> Path:
+    """Paths start at the folder above the list's; its own folder may have been renamed."""
+    path, folder = Path(relative.replace("\\", "/")), file.absolute().parent
+    places = [folder.parent / path, folder / path, folder.joinpath(*path.parts[1:])]
+    return next((place for place in places if place.is_file()), places[0])

@@ -1,0 +1,111 @@
+"""Recognises the posed scenes in a file, a folder tree or an `hf:` data set."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from common.errors import UserError
+from common.files import list_folder
+from common.messages import counted, log
+from data.colmap import find_reconstruction
+from data.footage import VIDEO_SUFFIXES
+from data.nerf import is_transforms, transforms_files
+from data.scene_files import SceneFiles, open_torch_files
+from data.scene_hdf5 import HDF5Scenes
+from data.scene_lists import ListedScenes, is_scene_list, read_archive
+from data.scene_photographs import PhotographedScenes
+from data.scene_records import RecordScenes
+from data.scenes import Reading, Scenes
+from data.splits import split_by_name, split_word
+
+# In order of preference, for a folder that has several, such as records and their converted copy.
+_READERS: dict[str, Callable[[Sequence[Path], Reading], Scenes]] = {
+    "TFRecord file": lambda paths, _: RecordScenes(paths),
+    "scene list": lambda paths, _: ListedScenes(paths),
+    "photographed scene": PhotographedScenes,
+    "HDF5 file": lambda paths, _: HDF5Scenes(paths),
+    "PyTorch file": open_torch_files,
+    "NumPy archive": lambda paths, _: SceneFiles(paths, read_archive),
+}
+_SUFFIXES = {
+    "TFRecord file": (".tfrecord", ".tfrecords"),
+    "HDF5 file": (".h5", ".hdf5"),
+    "PyTorch file": (".pt", ".pt.gz"),
+    "NumPy archive": (".npz",),
+    "video": tuple(VIDEO_SUFFIXES),
+}
+
+
+class Found(NamedTuple):
+    """The splits of some data, which are opened only if they are asked for."""
+
+    origin: str
+    train: Callable[[], Scenes]
+    """All of the data, if it has no held-out split."""
+    val: Callable[[], Scenes] | None = None
+    val_origin: str = ""
+
+
+class OnlyVideo(UserError):
+    """The data holds no posed scenes, but does hold video."""
+
+
+class _Item(NamedTuple):
+    kind: str
+    path: Path
+    split: str
+
+
+def find_scenes(spec: str, reading: Reading) -> Found:
+    """The scenes at a path or `hf:NAME`."""
+    if spec.startswith("hf:"):
+        from data.scene_hub import open_hub  # `datasets` takes a second to import
+
+        train, val = open_hub(spec, reading.columns)
+        return Found(spec, lambda: train, None if val is None else lambda: val)
+
+    path = Path(spec).expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
+    by_kind: dict[str, list[_Item]] = {}
+    for item in _walk(path, "", frozenset()):
+        by_kind.setdefault(item.kind, []).append(item)
+    if not (kinds := [kind for kind in _READERS if kind in by_kind]):
+        raise (OnlyVideo if by_kind else UserError)(
+            f"{path} holds no posed scenes. Expected .tfrecord, .pt.gz, .h5 or .npz files, folders "
+            "with a transforms.json or a COLMAP reconstruction, or MulMON's JSON lists."
+        )
+    kind = kinds[0]
+    for other in kinds[1:]:
+        if (kind, other) != ("scene list", "NumPy archive"):  # those are what the lists name
+            log.info(f"{path} has {kind}s; not used: {counted(len(by_kind[other]), other)}")
+
+    def part(items: list[_Item]) -> Callable[[], Scenes]:
+        return partial(_READERS[kind], [item.path for item in items], reading)
+
+    kept, held_out = split_by_name(by_kind[kind])
+    if kept and held_out:
+        return Found(str(path), part(kept), part(held_out))
+    return Found(str(path), part(by_kind[kind]))
+
+
+def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
+    """A split is named by a folder on the way, or by a word in a file's name."""
+    name = path.name.lower()
+    if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
+        if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
+            yield _Item(kind, path, split or split_word(name))
+    elif name.endswith(".json"):
+        if is_scene_list(path):
+            yield _Item("scene list", path, split or split_word(name))
+        elif not above and is_transforms(path):
+            yield _Item("photographed scene", path, "")
+    elif path.is_dir() and path.resolve() not in above:
+        if transforms_files(path) or find_reconstruction(path):
+            yield _Item("photographed scene", path, split)
+            return
+        split = split or (name if above and split_word(name) == name else "")
+        above |= {path.resolve()}  # so that a link to a folder above is not followed for ever
+        for entry in list_folder(path):
+            yield from _walk(entry, split, above)

@@ -1,0 +1,253 @@
+"""Samples for the scene models: some views of a scene as context, and others as targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from common.batch import Runs
+from common.errors import UserError
+from common.files import whole_or_absent
+from common.messages import log
+from common.randomness import keyed_rng
+from common.viewpoints import Views
+from data.scene_arrays import gather
+from data.scene_data import SceneData, Split, Survey, spaced, survey
+from data.scenes import Scene, Scenes, first_readable, report_damage
+
+_MOST_TARGETS = 10  # views of a held-out scene that are scored
+_MOST_WRITTEN = 16
+_MOST_DRAWN = 20  # by the originals, from a maze's 300
+
+Sample = dict[str, Any]
+
+
+class ViewFormat(NamedTuple):
+    """What a model takes."""
+
+    size: tuple[int, int]
+    channels: int
+    context_channels: int
+    camera_entries: int
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """From a model's config."""
+        return cls(*(getattr(config, name) for name in cls._fields))
+
+    def views(self, scene: Scene, chosen: Any, context: bool = False) -> Any:
+        """`Views` of arrays, for one scene, with the channels last. Only these are decoded."""
+        pictures = scene.context_images if context else None
+        pictures = scene.images if pictures is None else pictures
+        channels = self.context_channels if context else self.channels
+        return Views(gather(pictures, chosen, self.size, channels), scene.cameras[chosen])
+
+    def check(self, scene: Scene, scenes: Scenes, index: int, least_views: int = 2) -> Scene:
+        """Refuse a scene that the model cannot take."""
+        views, entries = scene.cameras.shape
+        if entries != self.camera_entries:
+            raise UserError(
+                f"the cameras of {scenes.name(index)} have {entries} entries, but the model "
+                f"takes {self.camera_entries}."
+            )
+        if views < least_views:
+            raise UserError(f"{scenes.name(index)} has one view, and a prediction takes two.")
+        return scene
+
+
+def collate(rows: list[Sample]) -> dict[str, Any]:
+    """A batch of tensors. Images become (scenes, views, channels, height, width)."""
+
+    def stack(items: Any) -> Any:
+        if isinstance(items[0], Views):
+            images, cameras = map(stack, zip(*items, strict=True))
+            return Views(images.movedim(-1, 2), cameras)
+        return torch.from_numpy(np.array(items))
+
+    return {name: stack([row[name] for row in rows]) for name in rows[0]}
+
+
+@dataclass(frozen=True)
+class _SceneSamples:
+    split: Split
+    format: ViewFormat
+
+    collate = staticmethod(collate)
+
+    def __len__(self) -> int:
+        return len(self.split.scenes)
+
+    def __str__(self) -> str:
+        return self.split.description
+
+    def name(self, index: int) -> str:
+        """Where a scene lies."""
+        return self.split.scenes.name(index)
+
+
+@dataclass(frozen=True)
+class TrainingViews(_SceneSamples):
+    """Random views of each scene. No target is ever among the context."""
+
+    context: tuple[int, int]
+    """The fewest and the most context views."""
+    targets: int | None
+    """None for those that are left of one more than the most context views."""
+    fingerprint: str = ""
+
+    @property
+    def runs(self) -> Runs:
+        """The order that suits the reader."""
+        return self.split.scenes.runs
+
+    def for_step(self, rng: np.random.Generator) -> Self:
+        """With the numbers of views settled, since they hold for a whole batch."""
+        fewest, most = self.context
+        count = int(rng.integers(fewest, most + 1))
+        return replace(self, context=(count, count), targets=self.targets or most + 1 - count)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """`context` and `targets`. A scene with too few views shows some of them twice."""
+        scenes, given, wanted = self.split.scenes, self.context[1], self.targets or 1
+
+        def read(index: int) -> Sample:
+            scene = self.format.check(scenes.draw(index, rng), scenes, index)
+            order = rng.permutation(len(scene.cameras))
+            cut = min(wanted, max(1, len(order) - given))
+            return {
+                "context": self.format.views(scene, _cycled(order[cut:], given), context=True),
+                "targets": self.format.views(scene, _cycled(order[:cut], wanted)),
+            }
+
+        return first_readable(scenes, index, read)
+
+
+@dataclass(frozen=True)
+class HeldOutViews(_SceneSamples):
+    """Fixed views of each scene: the first ones as context, and the last as the query.
+
+    Where the views lie along a path, they are first put in an order that depends on the index.
+    """
+
+    context: int
+    targets: int
+    others: Scenes | None = None
+    """Where another scene's context is to come from."""
+
+    def usable(self, index: int) -> bool:
+        """Whether a scene can be scored. If not, it is named."""
+        try:
+            self._read(index)
+        except UserError as error:
+            report_damage(error)
+            return False
+        return True
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """`context`; `targets`, which end with the query; and what the checks of a model need.
+
+        `counts` is 0 for a target that only fills the place of one that the scene lacks.
+        """
+        sample = first_readable(self.split.scenes, index, self._read)
+        if others := self.others:
+
+            def context(index: int) -> Any:
+                scene = self.format.check(others.scene(index), others, index)
+                return self.format.views(scene, self.choose(scene, index)[0], context=True)
+
+            sample["wrong_context"] = first_readable(others, index + len(others) // 2, context)
+        return sample
+
+    def write_example(self, path: Path) -> Path:
+        """Store a scene as a NumPy archive for predict.py, unless there is one."""
+
+        def arrays(index: int) -> dict[str, Any]:
+            scene = self.split.scenes.scene(index)
+            views = spaced(len(scene.cameras), _MOST_WRITTEN)
+            stored = dict(zip(("images", "cameras"), self.format.views(scene, views), strict=True))
+            if scene.context_images is not None:
+                stored["context_images"] = self.format.views(scene, views, context=True).images
+            return stored
+
+        if not path.exists():
+            with whole_or_absent(path) as staged:
+                np.savez(staged, **first_readable(self.split.scenes, len(self) // 2, arrays))
+        return path
+
+    def choose(self, scene: Scene, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The context views, and the others with the query last."""
+        order = np.arange(len(scene.cameras))
+        if scene.in_sequence:
+            order = keyed_rng("held-out views", index).permutation(order)
+        if scene.held_out:
+            known = order[~np.isin(order, scene.held_out)]
+            return _cycled(known, self.context), np.array(scene.held_out)
+        cut = min(self.context, len(order) - 1)
+        return _cycled(order[:cut], self.context), order[cut:]
+
+    def _read(self, index: int) -> Sample:
+        scenes = self.split.scenes
+        scene = self.format.check(scenes.scene(index), scenes, index)
+        context, rest = self.choose(scene, index)
+        targets = rest[spaced(len(rest), self.targets)]
+        unseen = np.setdiff1d(np.arange(len(scene.cameras)), [*context, targets[-1]])
+        wrong = unseen[len(unseen) // 2] if len(unseen) else context[0]
+        return {
+            "context": self.format.views(scene, context, context=True),
+            "targets": self.format.views(scene, _cycled(targets[::-1], self.targets)[::-1]),
+            "counts": np.arange(self.targets)[::-1] < len(targets),
+            "wrong_camera": scene.cameras[wrong],
+        }
+
+
+def context_range(views: int, arch: str) -> tuple[int, int]:
+    """The originals' fewest and most context views. Their sets differ in the views of a scene."""
+    drawn = {10: 5 if arch == "gqn" else 10, 11: 7}.get(views, min(views, _MOST_DRAWN))
+    return 1, min(drawn if arch == "gqn" else drawn - 1, views - 1)
+
+
+def training_views(
+    data: SceneData, form: ViewFormat, context: Sequence[int], targets: int | None
+) -> TrainingViews:
+    """`context` is a number or a range. It and `targets` shrink to fit the scenes' views."""
+    if len(context) not in (1, 2) or context[0] > context[-1]:
+        raise UserError("--context takes one number, or the fewest and the most.")
+    _check_survey(data.survey, data.train, form)
+    views = data.survey.views
+    most = min(context[-1], views - 1)
+    fitted = (min(context[0], most), most), targets and min(targets, views - most)
+    if fitted != ((context[0], context[-1]), targets):
+        log.warning(
+            f"the scenes have {views} views, so a step takes at most {most} as context and "
+            f"{views - most} as targets"
+        )
+    return TrainingViews(data.train, form, *fitted, data.survey.fingerprint)
+
+
+def held_out_views(
+    data: SceneData, form: ViewFormat, context: int, others: Scenes | None = None
+) -> HeldOutViews:
+    """With as many of `context` views as leave one to predict."""
+    found = survey(data.val.scenes)
+    _check_survey(found, data.val, form)
+    if context >= found.views:
+        log.warning(f"the held-out scenes have {found.views} views: {found.views - 1} are context")
+        context = found.views - 1
+    return HeldOutViews(data.val, form, context, min(found.views - context, _MOST_TARGETS), others)
+
+
+def _check_survey(found: Survey, split: Split, form: ViewFormat) -> None:
+    if (entries := found.cameras.shape[1]) != form.camera_entries:
+        raise UserError(
+            f"the model takes cameras of {form.camera_entries} entries, but those of "
+            f"{split.description} have {entries}."
+        )
+    if found.views < 2:
+        raise UserError(f"a prediction takes two views, but {split.description} have one each.")
+
+
+def _cycled(views: np.ndarray, count: int) -> np.ndarray:
+    return views[:count] if len(views) >= count else np.resize(views, count)

@@ -1,0 +1,122 @@
+"""TFRecord files and their `Example` messages, without TensorFlow."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from common.errors import UserError, reason
+
+_HEADER, _FOOTER = 12, 4  # bytes: a length and its checksum; the payload's checksum
+
+
+def masked_crc(data: bytes) -> bytes:
+    """The four bytes that follow `data` in a record."""
+    from google_crc32c import value
+
+    crc = value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def scan(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
+    """Where each sound record starts, and a message for each stretch that is not one."""
+    starts: list[int] = []
+    problems, offset = [], 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            if not (size := path.stat().st_size):
+                problems.append(f"{path} is empty.")
+            while offset < size:
+                where = f"{path}: the record at byte {offset:,}"
+                if (length := _length_at(file, offset)) is None:
+                    offset = _next_header(file, offset)
+                    problems.append(f"{where} is corrupt or cut short, up to byte {offset:,}.")
+                    continue
+                end = offset + _HEADER + length + _FOOTER
+                if end > size:
+                    problems.append(f"{where} is cut short.")
+                elif check_payloads and _payload(file, length) is None:
+                    problems.append(f"{where} fails its checksum.")
+                else:
+                    starts.append(offset)
+                offset = end
+    except OSError as error:
+        problems.append(f"cannot read {path}: {reason(error)}.")
+    return starts, problems
+
+
+def read_record(path: Path, offset: int) -> bytes:
+    """The payload of the record that starts at `offset`, once both its checksums hold."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            length = _length_at(file, offset)
+            payload = None if length is None else _payload(file, length)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+    if payload is None:
+        raise UserError(f"{path}: the record at byte {offset:,} fails its checksum.")
+    return payload
+
+
+def parse_example(payload: bytes) -> dict[str, list[memoryview] | np.ndarray]:
+    """An `Example`'s lists of bytes and of floats. Raises `ValueError` if it is not one."""
+    features: dict[str, list[memoryview] | np.ndarray] = {}
+    for _, entries in _fields(memoryview(payload)):
+        for _, entry in _fields(entries):
+            parts = dict(_fields(entry))
+            name = bytes(parts.get(1, b"")).decode()
+            for kind, items in _fields(parts.get(2, memoryview(b""))):
+                values = [value for _, value in _fields(items)]
+                if kind in (1, 2):  # floats come packed, or one by one: joined, they are the same
+                    features[name] = values if kind == 1 else np.frombuffer(b"".join(values), "<f4")
+    return features
+
+
+def _length_at(file: BinaryIO, offset: int) -> int | None:
+    file.seek(offset)
+    header = file.read(_HEADER)
+    return int.from_bytes(header[:8], "little") if header[8:] == masked_crc(header[:8]) else None
+
+
+def _payload(file: BinaryIO, length: int) -> bytes | None:
+    payload = file.read(length)
+    return payload if file.read(_FOOTER) == masked_crc(payload) else None
+
+
+def _next_header(file: BinaryIO, offset: int) -> int:
+    """The first sound header after `offset`, or the file's end. A length ends in four zeros."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        while (zeros := data.find(bytes(4), offset + 5)) >= 0:
+            offset = zeros - 4
+            if data[offset + 8 : offset + _HEADER] == masked_crc(data[offset : offset + 8]):
+                return offset
+        return len(data)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and the bytes of each field of a protobuf message."""
+    at = 0
+    while at < len(message):
+        tag, at = _varint(message, at)
+        if tag & 7 == 2:
+            length, at = _varint(message, at)
+        elif tag & 7 == 0:
+            length = _varint(message, at)[1] - at
+        else:
+            length = {1: 8, 5: 4}.get(tag & 7, len(message))
+        if at + length > len(message):
+            raise ValueError("a field runs past the end of its message")
+        yield tag >> 3, message[at : at + length]
+        at += length
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    number = 0
+    for shift, byte in enumerate(message[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * shift
+        if byte < 0x80:
+            return number, at + shift + 1
+    raise ValueError("a number runs past the end of its message")

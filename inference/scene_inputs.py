@@ -1,0 +1,127 @@
+"""The scene that a prediction starts from, and the cameras at which it is drawn."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common.errors import UserError, reason
+from common.flags import Amount, Count, Whole
+from common.loading import text_lines
+from common.messages import counted, log
+from common.viewpoints import POSE, Views, orbit
+from data.nerf import read_frames
+from data.scene_photographs import PhotographedScenes, frames_of, world_of
+from data.scene_places import find_scenes
+from data.scene_views import ViewFormat, collate
+from data.scenes import Reading, Scene
+
+
+@dataclass(kw_only=True)
+class SceneChoice:
+    """The options that the two scene tasks share."""
+
+    scene: Whole = 0
+    """Which scene, from 0, if the input holds several. A held-out split is counted first."""
+    views: tuple[Whole, ...] = ()
+    """The views that the model is given, from 0. By default a few, evenly spaced."""
+    poses: Path | None = None
+    """Cameras to draw, in place of an orbit: a transforms.json, or rows of x y z yaw pitch."""
+    frames: Count = 36
+    """Of the orbit."""
+    arc: Amount = 360.0
+    """Degrees that the orbit covers. Less than a circle lies about the cameras' mean direction."""
+    seed: Whole = 0
+    """Decides the latent noise."""
+    fps: Count = 10
+    """Frames a second in a GIF or a video."""
+
+
+@dataclass
+class GivenScene:
+    """A user's scene."""
+
+    name: str
+    scene: Scene
+    photographs: Path | None = None
+    """Its folder or JSON file, if its poses are matrices."""
+
+    def context(self, choice: SceneChoice, usual: int, form: ViewFormat) -> Views:
+        """The chosen views, or `usual` of them, as a batch of one."""
+        count, entries = self.scene.cameras.shape
+        if entries != form.camera_entries:
+            raise UserError(
+                f"the cameras of {self.name} have {entries} entries, but the model takes "
+                f"{form.camera_entries}."
+            )
+        usual = min(usual, count)
+        views = [*choice.views] or [i * count // usual for i in range(usual)]
+        if max(views) >= count:
+            raise UserError(f"--views {max(views)}: {self.name} has views 0 to {count - 1}.")
+        log.info(f"given views {', '.join(map(str, views))} of {self.name}")
+        context: Views = collate([{"": form.views(self.scene, views, context=True)}])[""]
+        return context
+
+    def path(self, choice: SceneChoice) -> torch.Tensor:
+        """(frames, entries) cameras: `--poses`, or an orbit; for a clip, time from start to end."""
+        cameras = self.scene.cameras
+        if choice.poses:
+            path = self._given_poses(choice.poses.expanduser())
+        elif cameras.shape[1] == 1:
+            path = np.linspace(0, 1, choice.frames)[:, None]
+        elif cameras.shape[1] < POSE:
+            log.info("these cameras are not poses, so the scene's own take the place of an orbit")
+            path = cameras
+        else:
+            start, whole = cameras[choice.views[0] if choice.views else 0], choice.arc >= 360
+            turns = np.radians(np.linspace(0, choice.arc, choice.frames, endpoint=not whole))
+            if not whole:
+                turns += np.angle(np.exp(1j * cameras[:, 3]).sum()) - start[3] - turns.mean()
+            path = orbit(cameras, start, turns)
+        return torch.tensor(path, dtype=torch.float32)
+
+    def _given_poses(self, file: Path) -> np.ndarray:
+        own = self.scene.cameras
+        if file.suffix.lower() != ".json":
+            poses = _read_rows(file, {min(POSE, own.shape[1]), own.shape[1]})
+        elif own.shape[1] < POSE:
+            raise UserError(f"--poses {file} has poses, but the model's cameras are not poses.")
+        else:  # in the scene's own coordinates, so they are turned and scaled as its cameras were
+            world = world_of(frames_of(self.photographs) if self.photographs else [])
+            poses = world.cameras(read_frames(file, need_pictures=False))
+        return np.c_[poses, np.tile(own[0, poses.shape[1] :], (len(poses), 1))]
+
+
+def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
+    """A scene of any file or folder that training reads."""
+    found = find_scenes(str(path), Reading(form.size, form.channels, form.context_channels))
+    before = 0
+    for part in filter(None, (found.val, found.train)):
+        scenes = part()
+        if (index := number - before) < len(scenes):
+            name = scenes.name(index)
+            photographs = Path(name) if isinstance(scenes, PhotographedScenes) else None
+            return GivenScene(name, scenes.scene(index), photographs)
+        before += len(scenes)
+    raise UserError(f"--scene {number}: {path} holds {counted(before, 'scene')}, counted from 0.")
+
+
+def _read_rows(file: Path, widths: set[int]) -> np.ndarray:
+    rows: list[list[float]] = []
+    for number, line in text_lines(file):
+        if words := line.replace(",", " ").split():
+            try:
+                rows.append([*map(float, words)])
+                if len(words) not in widths or len(words) != len(rows[0]):
+                    raise ValueError(f"it has {counted(len(words), 'number')}")
+                if not np.isfinite(rows[-1]).all():
+                    raise ValueError("a number is not finite")
+            except ValueError as error:
+                raise UserError(
+                    f"{file}, line {number}: {reason(error)}. A line is a camera of "
+                    f"{counted(max(widths), 'number')}."
+                ) from error
+    if not rows:
+        raise UserError(f"{file} holds no cameras.")
+    return np.array(rows)
