@@ -219,7 +219,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
     check_noise(cfg)
 
     clip, as_video = (cfg.frames, cfg.frame_stride), cfg.arch == "narratives"
-    data = SceneData(cfg.data, cfg.val_data, pick(Reading, cfg), cfg, clip, as_video)
+    data = SceneData(cfg.data, cfg.val_data, pick(Reading, cfg, posed=True), cfg, clip, as_video)
     entries = start.config.camera_entries if start else data.survey.cameras.shape[1]
     cfg = replace(
         cfg,
@@ -282,7 +282,7 @@ def main(cfg: Config) -> None:
             if run.due(cfg.eval_every):
                 run.report(evaluate(accelerator, cfg, scorer, val))
         if run.finished and accelerator.is_main_process:
-            example = val.write_example(run.folder / "samples" / "scene.npz")
+            example = val.write_example(run.folder / "samples")
             print_next_command(run.folder, [example], "orbit.gif")
 
 

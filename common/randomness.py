@@ -41,3 +41,8 @@ class Noise:
         for share, stream in zip(shares, self._streams, strict=True):
             share.normal_(generator=stream)
         return noise
+
+
+def or_fresh(noise: NoiseSource | None, like: Tensor) -> NoiseSource:
+    """`noise`; or, for a user who gives none, draws from torch's own generator."""
+    return noise or (lambda shape: torch.randn(shape, device=like.device))

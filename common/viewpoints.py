@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.errors import UserError
+
 POSE = 5
 """Entries of a camera that are its pose."""
 
@@ -46,6 +48,15 @@ def encode_cameras(cameras: Tensor, encoding: Encoding, position_scale: float = 
     angles = rest[..., [0, 0] if encoding == "yaw-twice" else [0, 1]]
     pair = [angles.sin(), angles.cos()] if encoding == "sin-cos" else [angles.cos(), angles.sin()]
     return torch.cat([position, torch.stack(pair, dim=-1).flatten(-2), rest[..., 2:]], dim=-1)
+
+
+def check_encoding(encoding: Encoding, entries: int) -> None:
+    """Refuse to encode cameras that are not poses."""
+    if encoding != "raw" and entries < POSE:
+        raise UserError(
+            f"--viewpoint {encoding} needs a position, a yaw and a pitch, but these cameras have "
+            f"{entries} entries. Use --viewpoint raw."
+        )
 
 
 def viewpoint_size(entries: int, encoding: Encoding) -> int:

@@ -38,19 +38,24 @@ def read_image(
         raise UserError(f"cannot read {name or file}: {reason(error)}.") from error
 
 
+def centre_crop(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The largest centred part with the shape of `size` (height, width)."""
+    scale = min(pixels.shape[0] / size[0], pixels.shape[1] / size[1])
+    height, width = (max(1, round(side * scale)) for side in size)
+    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+    return pixels[top : top + height, left : left + width]
+
+
 def fit(
     pixels: np.ndarray, size: tuple[int, int], channels: int, antialias: bool = True
 ) -> np.ndarray:
-    """Cut the largest centred part with the shape of `size` (height, width), and resize it.
+    """Crop at the centre to the shape of `size` (height, width), and resize.
 
     Without `antialias`, the resize is OpenCV's `INTER_LINEAR` to within one level.
     """
     if pixels.shape == (*size, channels):
         return pixels
-    scale = min(pixels.shape[0] / size[0], pixels.shape[1] / size[1])
-    height, width = (max(1, round(side * scale)) for side in size)
-    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
-    pixels = pixels[top : top + height, left : left + width]
+    pixels = centre_crop(pixels, size)
     if not antialias:
         planes = torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]
         resized = F.interpolate(planes, size, mode="bilinear")

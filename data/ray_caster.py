@@ -3,6 +3,8 @@
 A vector has its three components first: rays are (3, scenes, views, pixels), or broadcast to it.
 """
 
+import math
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,15 @@ class Solids(NamedTuple):
     colour: np.ndarray
 
 
+class Layout(NamedTuple):
+    """One scene; or many, with a further first axis."""
+
+    solids: Solids
+    cameras: np.ndarray
+    setting: np.ndarray
+    """(2, 3): colours or lights, as the kind has them."""
+
+
 class Hits(NamedTuple):
     """Where each ray first meets a solid."""
 
@@ -38,6 +49,23 @@ class Surface(NamedTuple):
     point: np.ndarray
     normal: np.ndarray
     colour: np.ndarray
+
+
+def scatter(rng: np.random.Generator, radii: np.ndarray, reach: float, gap: float) -> np.ndarray:
+    """(objects, 2) places within ±`reach`, all redrawn until the discs are `gap` apart."""
+    while True:
+        places = rng.uniform(-reach, reach, (len(radii), 2))
+        pairs = combinations(zip(places, radii, strict=True), 2)
+        if all(math.dist(a, b) >= r + s + gap for (a, r), (b, s) in pairs):
+            return places
+
+
+def standing(
+    shapes: np.ndarray, places: np.ndarray, sizes: np.ndarray, yaws: np.ndarray, colours: np.ndarray
+) -> Solids:
+    """Solids that rest on the floor."""
+    fields = (np.c_[places, sizes], sizes, yaws, colours)
+    return Solids(shapes, *(np.asarray(field, np.float32) for field in fields))
 
 
 def camera_rays(
@@ -88,6 +116,13 @@ def surface(solids: Solids, hits: Hits, origin: np.ndarray, direction: np.ndarra
     flat = (shape == CUBE) | ((shape == CYLINDER) & on_lid)
     local[2] *= flat | (shape == SPHERE)
     return Surface(point, _turned(np.where(flat, face * np.sign(local), local), yaw), colour)
+
+
+def shadowed(
+    solids: Solids, points: np.ndarray, normals: np.ndarray, to_light: np.ndarray
+) -> np.ndarray:
+    """Whether a solid stands between each point of a surface and a distant light."""
+    return cast(solids, points + 1e-4 * normals, to_light).label > 0
 
 
 def _span(

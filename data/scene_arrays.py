@@ -7,7 +7,7 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.viewpoints import looking
-from data.images import fit
+from data.images import centre_crop, fit
 from data.scenes import Lazy, Pictures, Scene
 
 
@@ -39,6 +39,19 @@ def gather(pictures: Pictures, views: Sequence[int], size: tuple[int, int], chan
     if isinstance(pictures, np.ndarray) and pictures.shape[1:] == (*size, channels):
         return pictures[views]
     return np.stack([_fitted(pictures[view], size, channels) for view in views])
+
+
+def gather_masks(masks: Pictures, views: Sequence[int], size: tuple[int, int]) -> np.ndarray:
+    """(views, height, width), cropped as pictures are, with the label at each pixel's centre."""
+
+    def fitted(mask: np.ndarray) -> np.ndarray:
+        mask = centre_crop(mask, size)
+        steps = (
+            (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip(size, mask.shape, strict=True)
+        )
+        return mask[np.ix_(*steps)]
+
+    return np.stack([fitted(masks[view]) for view in views])
 
 
 def _fitted(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:

@@ -53,6 +53,9 @@ class Survey(NamedTuple):
     channels: int
     context_channels: int
     """0 if there are no context images of their own."""
+    masks: bool
+    factors: int
+    """Of an object; 0 if none are known."""
     fingerprint: str
 
     @property
@@ -159,15 +162,17 @@ class SceneData:
 def survey(scenes: Scenes) -> Survey:
     """Look at a few of `scenes`."""
 
-    def look(index: int) -> tuple[np.ndarray, int, int]:
+    def look(index: int) -> tuple[np.ndarray, int, int, bool, int]:
         scene = scenes.scene(index)
         context = 0 if scene.context_images is None else scene.context_images[0].shape[2]
-        return scene.cameras, scene.images[0].shape[2], context
+        factors = 0 if scene.factors is None else scene.factors.shape[1]
+        return scene.cameras, scene.images[0].shape[2], context, scene.masks is not None, factors
 
-    cameras, channels, context_channels = zip(*_probe(scenes, _PROBED, look), strict=True)
+    cameras, *others = zip(*_probe(scenes, _PROBED, look), strict=True)
+    channels, context_channels, masks, factors = map(max, others)
     alike = np.concatenate([c for c in cameras if c.shape[1] == cameras[0].shape[1]])
-    fingerprint = f"{keyed_seed(np.round(alike, 2).tobytes().hex()):x}"
-    return Survey(max(map(len, cameras)), alike, max(channels), max(context_channels), fingerprint)
+    views, fingerprint = max(map(len, cameras)), keyed_seed(alike.round(2).tobytes().hex())
+    return Survey(views, alike, channels, context_channels, masks, factors, f"{fingerprint:x}")
 
 
 def spaced(size: int, count: int) -> list[int]:

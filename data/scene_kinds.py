@@ -3,24 +3,30 @@
 import colorsys
 import math
 from collections.abc import Callable
-from itertools import combinations
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from common.viewpoints import camera_axes
-from data.ray_caster import ABSENT, CUBE, SPHERE, Solids, camera_rays, cast, surface
+from data.ray_caster import (
+    ABSENT,
+    CUBE,
+    SPHERE,
+    Layout,
+    Solids,
+    camera_rays,
+    cast,
+    scatter,
+    shadowed,
+    standing,
+    surface,
+)
+from data.scene_tabletops import blocks, clevr, paint_blocks, paint_clevr
 
-Generated = Literal["rooms", "shepard-metzler-5", "shepard-metzler-7"]
-
-
-class Layout(NamedTuple):
-    """One scene; or many, with a further first axis."""
-
-    solids: Solids
-    cameras: np.ndarray
-    setting: np.ndarray
-    """(2, 3): colours or lights, as the kind has them."""
+Generated = Literal[
+    "rooms", "shepard-metzler-5", "shepard-metzler-7", "blocks", "blocks-ring", "clevr"
+]
 
 
 class Kind(NamedTuple):
@@ -43,23 +49,6 @@ def render(
     pixels = (255 * colours.clip(0, 1) + 0.5).astype(np.uint8)
     shape = (*labels.shape[:2], *size)
     return np.moveaxis(pixels, 0, -1).reshape(*shape, 3), labels.reshape(shape)
-
-
-def scatter(rng: np.random.Generator, radii: np.ndarray, reach: float, gap: float) -> np.ndarray:
-    """(objects, 2) places within ±`reach`, all redrawn until the discs are `gap` apart."""
-    while True:
-        places = rng.uniform(-reach, reach, (len(radii), 2))
-        pairs = combinations(zip(places, radii, strict=True), 2)
-        if all(math.dist(a, b) >= r + s + gap for (a, r), (b, s) in pairs):
-            return places
-
-
-def standing(
-    shapes: np.ndarray, places: np.ndarray, sizes: np.ndarray, yaws: np.ndarray, colours: np.ndarray
-) -> Solids:
-    """Solids that rest on the floor."""
-    fields = (np.c_[places, sizes], sizes, yaws, colours)
-    return Solids(shapes, *(np.asarray(field, np.float32) for field in fields))
 
 
 def _room(rng: np.random.Generator) -> Layout:
@@ -122,10 +111,10 @@ def _paint_cubes(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.
     hits = cast(layout.solids, origin, direction)
     met, where = surface(layout.solids, hits, origin, direction), hits.label > 0
 
-    starts = np.zeros_like(direction)
-    starts[:, where] = met.point + 1e-4 * met.normal
-    to_light = np.ones_like(origin)
-    lit = (met.normal.sum(axis=0) > 0) & (cast(layout.solids, starts, to_light).label[where] == 0)
+    points, normals = np.zeros_like(direction), np.zeros_like(direction)
+    points[:, where], normals[:, where] = met.point, met.normal
+    dark = shadowed(layout.solids, points, normals, np.ones_like(origin))[where]
+    lit = (met.normal.sum(axis=0) > 0) & ~dark
     forward = camera_axes(layout.cameras)[0][np.nonzero(where)[:2]].T
     glow = 0.4 + 0.2 * np.maximum(0, -(met.normal * forward).sum(axis=0))
     colours = np.zeros_like(direction)
@@ -135,6 +124,9 @@ def _paint_cubes(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.
 
 KINDS: dict[Generated, Kind] = {
     "rooms": Kind(_room, _paint_rooms),
-    "shepard-metzler-5": Kind(lambda rng: _walk(rng, 5), _paint_cubes),
-    "shepard-metzler-7": Kind(lambda rng: _walk(rng, 7), _paint_cubes),
+    "shepard-metzler-5": Kind(partial(_walk, cubes=5), _paint_cubes),
+    "shepard-metzler-7": Kind(partial(_walk, cubes=7), _paint_cubes),
+    "blocks": Kind(partial(blocks, azimuths=np.linspace(-45, 45, 8)), paint_blocks, True),
+    "blocks-ring": Kind(partial(blocks, azimuths=np.arange(16) * 22.5), paint_blocks, True),
+    "clevr": Kind(clevr, paint_clevr, True),
 }

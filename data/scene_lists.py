@@ -10,8 +10,10 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.loading import read_json
+from common.randomness import keyed_seed
 from common.viewpoints import looking
 from data.scene_arrays import scene_of
+from data.scene_tabletops import CLEVR_COLOURS
 from data.scenes import Scene, Scenes
 
 
@@ -77,7 +79,24 @@ def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
         raise UserError(
             f"the camera.location or depth_orders listed for {path} do not fit it: {reason(error)}."
         ) from error
-    return replace(scene_of(str(path), cameras, images, masks=masks), in_sequence=True)
+    scene = scene_of(str(path), cameras, images, masks=masks)
+    return replace(scene, factors=_factors(record.get("objects")), in_sequence=True)
+
+
+def _factors(objects: Any) -> np.ndarray | None:
+    """Each object's x, y, size, shape, red, green, blue and material, if the list has them all."""
+
+    def number(value: Any) -> float:  # any number will do for a name, as long as it is its own
+        return keyed_seed(value) % 1000 if isinstance(value, str) else value
+
+    try:
+        rows = [
+            [*o["3d_coords"][:2], o["size"], o["shape"], *CLEVR_COLOURS[o["color"]], o["material"]]
+            for o in objects
+        ]
+        return np.array([[*map(number, row)] for row in rows], np.float32) if rows else None
+    except (TypeError, ValueError, LookupError):
+        return None
 
 
 def _by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:

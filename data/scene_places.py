@@ -10,9 +10,11 @@ from common.files import list_folder
 from common.messages import counted, log
 from data.colmap import find_reconstruction
 from data.footage import VIDEO_SUFFIXES
+from data.images import IMAGE_SUFFIXES
 from data.nerf import is_transforms, transforms_files
 from data.scene_files import SceneFiles, open_torch_files
 from data.scene_hdf5 import HDF5Scenes
+from data.scene_images import ImageScenes
 from data.scene_lists import ListedScenes, is_scene_list, read_archive
 from data.scene_photographs import PhotographedScenes
 from data.scene_records import RecordScenes
@@ -33,6 +35,7 @@ _SUFFIXES = {
     "HDF5 file": (".h5", ".hdf5"),
     "PyTorch file": (".pt", ".pt.gz"),
     "NumPy archive": (".npz",),
+    "picture": tuple(IMAGE_SUFFIXES),
     "video": tuple(VIDEO_SUFFIXES),
 }
 
@@ -62,7 +65,7 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     if spec.startswith("hf:"):
         from data.scene_hub import open_hub  # `datasets` takes a second to import
 
-        train, val = open_hub(spec, reading.columns)
+        train, val = open_hub(spec, reading)
         return Found(spec, lambda: train, None if val is None else lambda: val)
 
     path = Path(spec).expanduser()
@@ -71,10 +74,15 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     by_kind: dict[str, list[_Item]] = {}
     for item in _walk(path, "", frozenset()):
         by_kind.setdefault(item.kind, []).append(item)
-    if not (kinds := [kind for kind in _READERS if kind in by_kind]):
-        raise (OnlyVideo if by_kind else UserError)(
-            f"{path} holds no posed scenes. Expected .tfrecord, .pt.gz, .h5 or .npz files, folders "
-            "with a transforms.json or a COLMAP reconstruction, or MulMON's JSON lists."
+    readers = dict(_READERS)
+    if not reading.posed:
+        readers["picture"] = lambda paths, _: ImageScenes(paths, path)
+    if not (kinds := [kind for kind in readers if kind in by_kind]):
+        hint = " Pictures without cameras suit IODINE; frames of video, --arch narratives."
+        raise (OnlyVideo if "video" in by_kind else UserError)(
+            f"{path} holds no {'posed' if reading.posed else 'pictures or'} scenes. Expected "
+            ".tfrecord, .pt.gz, .h5 or .npz files, folders with a transforms.json or a COLMAP "
+            f"reconstruction, or MulMON's JSON lists.{hint if 'picture' in by_kind else ''}"
         )
     kind = kinds[0]
     for other in kinds[1:]:
@@ -82,7 +90,7 @@ def find_scenes(spec: str, reading: Reading) -> Found:
             log.info(f"{path} has {kind}s; not used: {counted(len(by_kind[other]), other)}")
 
     def part(items: list[_Item]) -> Callable[[], Scenes]:
-        return partial(_READERS[kind], [item.path for item in items], reading)
+        return partial(readers[kind], [item.path for item in items], reading)
 
     kept, held_out = split_by_name(by_kind[kind])
     if kept and held_out:
@@ -95,7 +103,7 @@ def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
     name = path.name.lower()
     if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
         if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
-            yield _Item(kind, path, split or split_word(name))
+            yield _Item(kind, path, split or ("" if kind == "picture" else split_word(name)))
     elif name.endswith(".json"):
         if is_scene_list(path):
             yield _Item("scene list", path, split or split_word(name))

@@ -9,10 +9,11 @@ from common.files import whole_or_absent
 from common.messages import progress
 from common.randomness import keyed_rng
 from data.cache import cache_root, one_at_a_time
-from data.scene_kinds import KINDS, Generated, Layout, render
+from data.ray_caster import ABSENT, Layout
+from data.scene_kinds import KINDS, Generated, render
 from data.scenes import Scene, Scenes
 
-_VERSION = 1  # of the rules for scenes: a change to one must raise it
+_VERSION = 2  # of the rules for scenes: a change to one must raise it
 _RAYS = 100_000  # cast at once, so that the arrays stay in the CPU's cache
 
 
@@ -21,12 +22,15 @@ class ScenePool(Scenes):
 
     def __init__(self, kind: Generated, split: str, count: int, size: tuple[int, int]) -> None:
         self._kind, self._split, self._count, self._size = kind, split, count, size
-        views = len(self._lay_out(0).cameras)
+        first = self._lay_out(0)
+        views = len(first.cameras)
         self._record = np.dtype(
             [
                 ("cameras", "<f4", (views, 5)),
                 ("images", "u1", (views, *size, 3)),
                 ("masks", "u1", (views, *size)),
+                ("factors", "<f4", _factors(first).shape),
+                ("objects", "u1"),
             ]
         )
         name = f"{kind}-{split}-{count}-{size[0]}x{size[1]}-v{_VERSION}.bin"
@@ -40,8 +44,14 @@ class ScenePool(Scenes):
         return self._count
 
     def scene(self, index: int) -> Scene:
-        cameras, images, masks = (field[index] for field in _fields(self._path, self._record))
-        return Scene(cameras, images, masks=masks, in_sequence=KINDS[self._kind].in_sequence)
+        cameras, images, masks, factors, objects = _fields(self._path, self._record)
+        return Scene(
+            cameras[index],
+            images[index],
+            masks=masks[index],
+            factors=factors[index, : objects[index]],
+            in_sequence=KINDS[self._kind].in_sequence,
+        )
 
     def name(self, index: int) -> str:
         return f"{self._kind} {self._split} {index}"
@@ -61,7 +71,15 @@ class ScenePool(Scenes):
                 records = np.empty(len(layouts), self._record)
                 records["cameras"] = [layout.cameras for layout in layouts]
                 records["images"], records["masks"] = render(KINDS[self._kind], layouts, self._size)
+                records["factors"] = [*map(_factors, layouts)]
+                records["objects"] = [(x.solids.shape != ABSENT).sum() for x in layouts]
                 file.write(records.tobytes())
+
+
+def _factors(layout: Layout) -> np.ndarray:
+    """Each solid's x, y, size, shape, red, green and blue. Those that are absent come last."""
+    solids = layout.solids
+    return np.c_[solids.centre[:, :2], solids.size, solids.shape, solids.colour]
 
 
 @lru_cache(maxsize=8)

@@ -12,8 +12,9 @@ from common.batch import Runs
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.messages import log
+from common.pictures import to_image
 from common.randomness import keyed_rng
-from common.viewpoints import Views
+from common.viewpoints import POSE, Views
 from data.scene_arrays import gather
 from data.scene_data import SceneData, Split, Survey, spaced, survey
 from data.scenes import Scene, Scenes, first_readable, report_damage
@@ -32,28 +33,33 @@ class ViewFormat(NamedTuple):
     channels: int
     context_channels: int
     camera_entries: int
+    """0 for a model of single pictures, which takes any scene."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        """From a model's config."""
-        return cls(*(getattr(config, name) for name in cls._fields))
+        """From a model's config. One that does not say takes RGB, and no cameras."""
+        channels = (getattr(config, name, 3) for name in ("channels", "context_channels"))
+        return cls(
+            config.size, next(channels), next(channels), getattr(config, "camera_entries", 0)
+        )
 
     def views(self, scene: Scene, chosen: Any, context: bool = False) -> Any:
         """`Views` of arrays, for one scene, with the channels last. Only these are decoded."""
         pictures = scene.context_images if context else None
         pictures = scene.images if pictures is None else pictures
         channels = self.context_channels if context else self.channels
-        return Views(gather(pictures, chosen, self.size, channels), scene.cameras[chosen])
+        cameras: Any = scene.cameras[chosen, : self.camera_entries]
+        return Views(gather(pictures, chosen, self.size, channels), cameras)
 
-    def check(self, scene: Scene, scenes: Scenes, index: int, least_views: int = 2) -> Scene:
+    def check(self, scene: Scene, scenes: Scenes, index: int) -> Scene:
         """Refuse a scene that the model cannot take."""
         views, entries = scene.cameras.shape
-        if entries != self.camera_entries:
+        if self.camera_entries not in (0, entries):
             raise UserError(
                 f"the cameras of {scenes.name(index)} have {entries} entries, but the model "
                 f"takes {self.camera_entries}."
             )
-        if views < least_views:
+        if self.camera_entries and views < 2:
             raise UserError(f"{scenes.name(index)} has one view, and a prediction takes two.")
         return scene
 
@@ -95,7 +101,12 @@ class TrainingViews(_SceneSamples):
     context: tuple[int, int]
     """The fewest and the most context views."""
     targets: int | None
-    """None for those that are left of one more than the most context views."""
+    """None for those that the context leaves of `drawn`."""
+    drawn: int = 0
+    widen: tuple[int, int] | None = None
+    """The steps between which the cameras that are used widen from a quarter circle to all."""
+    reach: float = np.pi
+    """How far round from the x axis a camera may stand."""
     fingerprint: str = ""
 
     @property
@@ -103,11 +114,13 @@ class TrainingViews(_SceneSamples):
         """The order that suits the reader."""
         return self.split.scenes.runs
 
-    def for_step(self, rng: np.random.Generator) -> Self:
+    def for_step(self, number: int, rng: np.random.Generator) -> Self:
         """With the numbers of views settled, since they hold for a whole batch."""
         fewest, most = self.context
         count = int(rng.integers(fewest, most + 1))
-        return replace(self, context=(count, count), targets=self.targets or most + 1 - count)
+        reach = float(np.interp(number, self.widen, (np.pi / 4, np.pi))) if self.widen else np.pi
+        targets = self.targets or self.drawn - count
+        return replace(self, context=(count, count), targets=targets, reach=reach)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         """`context` and `targets`. A scene with too few views shows some of them twice."""
@@ -116,6 +129,9 @@ class TrainingViews(_SceneSamples):
         def read(index: int) -> Sample:
             scene = self.format.check(scenes.draw(index, rng), scenes, index)
             order = rng.permutation(len(scene.cameras))
+            if self.reach < np.pi:  # those out of reach are taken only if the others are too few
+                beyond = np.abs(np.arctan2(*scene.cameras[order, 1::-1].T)) - self.reach
+                order = order[np.argsort(np.maximum(beyond, 1e-3), kind="stable")][: given + wanted]
             cut = min(wanted, max(1, len(order) - given))
             return {
                 "context": self.format.views(scene, _cycled(order[cut:], given), context=True),
@@ -161,8 +177,9 @@ class HeldOutViews(_SceneSamples):
             sample["wrong_context"] = first_readable(others, index + len(others) // 2, context)
         return sample
 
-    def write_example(self, path: Path) -> Path:
-        """Store a scene as a NumPy archive for predict.py, unless there is one."""
+    def write_example(self, folder: Path) -> Path:
+        """Store a scene for predict.py, as a NumPy archive or a PNG, unless there is one."""
+        path = folder / ("scene.npz" if self.context else "picture.png")
 
         def arrays(index: int) -> dict[str, Any]:
             scene = self.split.scenes.scene(index)
@@ -174,7 +191,11 @@ class HeldOutViews(_SceneSamples):
 
         if not path.exists():
             with whole_or_absent(path) as staged:
-                np.savez(staged, **first_readable(self.split.scenes, len(self) // 2, arrays))
+                stored = first_readable(self.split.scenes, len(self) // 2, arrays)
+                if self.context:
+                    np.savez(staged, **stored)
+                else:
+                    to_image(stored["images"][-1]).save(staged)
         return path
 
     def choose(self, scene: Scene, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -193,13 +214,17 @@ class HeldOutViews(_SceneSamples):
         scene = self.format.check(scenes.scene(index), scenes, index)
         context, rest = self.choose(scene, index)
         targets = rest[spaced(len(rest), self.targets)]
+        counts = np.arange(self.targets)[::-1] < len(targets)
+        targets = _cycled(targets[::-1], self.targets)[::-1]
+        sample = {"targets": self.format.views(scene, targets), "counts": counts}
+        if self.context:
+            sample["context"] = self.format.views(scene, context, context=True)
+        return sample | self._further(scene, context, targets)
+
+    def _further(self, scene: Scene, context: np.ndarray, targets: np.ndarray) -> Sample:
         unseen = np.setdiff1d(np.arange(len(scene.cameras)), [*context, targets[-1]])
-        wrong = unseen[len(unseen) // 2] if len(unseen) else context[0]
         return {
-            "context": self.format.views(scene, context, context=True),
-            "targets": self.format.views(scene, _cycled(targets[::-1], self.targets)[::-1]),
-            "counts": np.arange(self.targets)[::-1] < len(targets),
-            "wrong_camera": scene.cameras[wrong],
+            "wrong_camera": scene.cameras[unseen[len(unseen) // 2] if len(unseen) else context[0]]
         }
 
 
@@ -210,9 +235,19 @@ def context_range(views: int, arch: str) -> tuple[int, int]:
 
 
 def training_views(
-    data: SceneData, form: ViewFormat, context: Sequence[int], targets: int | None
+    data: SceneData,
+    form: ViewFormat,
+    context: Sequence[int],
+    targets: int | None,
+    drawn: int | None = None,
+    widen: tuple[int, int] | None = None,
 ) -> TrainingViews:
-    """`context` is a number or a range. It and `targets` shrink to fit the scenes' views."""
+    """`context` is a number or a range. It and `targets` shrink to fit the scenes' views.
+
+    Without `targets`, `drawn` views are taken in all: by default one more than the most context.
+    """
+    if widen and (widen[0] >= widen[1] or form.camera_entries < POSE):
+        raise UserError("--widen takes two rising steps, and cameras that are poses.")
     if len(context) not in (1, 2) or context[0] > context[-1]:
         raise UserError("--context takes one number, or the fewest and the most.")
     _check_survey(data.survey, data.train, form)
@@ -224,7 +259,8 @@ def training_views(
             f"the scenes have {views} views, so a step takes at most {most} as context and "
             f"{views - most} as targets"
         )
-    return TrainingViews(data.train, form, *fitted, data.survey.fingerprint)
+    drawn = max(most + 1, min(drawn or 0, _MOST_DRAWN))
+    return TrainingViews(data.train, form, *fitted, drawn, widen, np.pi, data.survey.fingerprint)
 
 
 def held_out_views(
@@ -232,7 +268,8 @@ def held_out_views(
 ) -> HeldOutViews:
     """With as many of `context` views as leave one to predict."""
     found = survey(data.val.scenes)
-    _check_survey(found, data.val, form)
+    if context:
+        _check_survey(found, data.val, form)
     if context >= found.views:
         log.warning(f"the held-out scenes have {found.views} views: {found.views - 1} are context")
         context = found.views - 1

@@ -48,6 +48,8 @@ class Scene:
     """What a model is given of each view, if that is not its image: a sketch, say."""
     masks: Pictures | None = None
     """Each (height, width): 0 for the background, and an object's number, the same in all views."""
+    factors: np.ndarray | None = None
+    """(objects, factors): what made each object, in the order of their numbers."""
     in_sequence: bool = False
     """Whether neighbouring views are neighbouring cameras."""
     held_out: tuple[int, ...] = ()
@@ -72,6 +74,8 @@ class Reading:
     channels: int | None = None
     context_channels: int | None = None
     columns: Sequence[str] = ()
+    posed: bool = True
+    """If not, pictures without cameras will do."""
 
 
 class Scenes:

@@ -47,19 +47,24 @@ class GivenScene:
     photographs: Path | None = None
     """Its folder or JSON file, if its poses are matrices."""
 
-    def context(self, choice: SceneChoice, usual: int, form: ViewFormat) -> Views:
-        """The chosen views, or `usual` of them, as a batch of one."""
-        count, entries = self.scene.cameras.shape
-        if entries != form.camera_entries:
-            raise UserError(
-                f"the cameras of {self.name} have {entries} entries, but the model takes "
-                f"{form.camera_entries}."
-            )
+    def choose(self, choice: SceneChoice, usual: int) -> list[int]:
+        """`--views`, or `usual` evenly spaced ones."""
+        count = len(self.scene.cameras)
         usual = min(usual, count)
         views = [*choice.views] or [i * count // usual for i in range(usual)]
         if max(views) >= count:
             raise UserError(f"--views {max(views)}: {self.name} has views 0 to {count - 1}.")
-        log.info(f"given views {', '.join(map(str, views))} of {self.name}")
+        if count > 1:
+            log.info(f"given {counted(len(views), 'view')} of {self.name}: {views}")
+        return views
+
+    def context(self, views: list[int], form: ViewFormat) -> Views:
+        """Those views, as a batch of one."""
+        if form.camera_entries not in (0, entries := self.scene.cameras.shape[1]):
+            raise UserError(
+                f"the cameras of {self.name} have {entries} entries, but the model takes "
+                f"{form.camera_entries}."
+            )
         context: Views = collate([{"": form.views(self.scene, views, context=True)}])[""]
         return context
 
@@ -95,7 +100,8 @@ class GivenScene:
 
 def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
     """A scene of any file or folder that training reads."""
-    found = find_scenes(str(path), Reading(form.size, form.channels, form.context_channels))
+    reading = Reading(form.size, form.channels, form.context_channels, (), form.camera_entries > 0)
+    found = find_scenes(str(path), reading)
     before = 0
     for part in filter(None, (found.val, found.train)):
         scenes = part()

@@ -59,7 +59,8 @@ def predict(folder: Path, options: Options) -> None:
         given = _read_clip(path, *config.clip)
     else:
         given = read_scene(path, options.scene, form)
-    context, cameras = given.context(options, config.context_views, form), given.path(options)
+    context = given.context(given.choose(options, config.context_views), form)
+    cameras = given.path(options)
     drawn = {
         f"sample {n + 1}": _draw(model, context, cameras, n, options)
         for n in range(options.samples)

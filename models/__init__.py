@@ -19,6 +19,10 @@ _MODULES = {
     "GQNConfig": "gqn",
     "JUMP": "jump",
     "JUMPConfig": "jump",
+    "MulMON": "mulmon",
+    "MulMONConfig": "mulmon",
+    "IODINE": "iodine",
+    "IODINEConfig": "iodine",
 }
 
 __all__ = list(_MODULES)

@@ -16,7 +16,7 @@ Sides = int | tuple[int, int]
 
 
 class Conv(nn.Conv2d):
-    """With a stride, a convolution of whole patches; without, one that keeps the map's size.
+    """With a stride, a convolution of whole patches; without, one that pads unless told not to.
 
     A convolution is a sum over its input channels, so one on joined maps may be kept as several.
     `joined` is then the number of channels in all, by which PyTorch would initialise it.
@@ -30,10 +30,11 @@ class Conv(nn.Conv2d):
         *,
         stride: Sides = 1,
         bias: bool = True,
+        padded: bool = True,
         joined: int = 0,
     ) -> None:
         size = kernel if stride == 1 else stride
-        padding = kernel // 2 if stride == 1 else 0
+        padding = kernel // 2 if stride == 1 and padded else 0
         super().__init__(inputs, outputs, size, stride, padding, bias=bias)
         if joined:
             bound = (joined * math.prod(self.kernel_size)) ** -0.5
@@ -52,7 +53,7 @@ class Conv(nn.Conv2d):
 
         Each tap's product is the same at every position, and counts wherever it meets no padding.
         """
-        if self.kernel_size == self.stride:
+        if self.padding == (0, 0):
             return F.linear(x, self.weight.sum(dim=(2, 3)), self.bias)[:, None, None]
         taps = torch.einsum("bi,oipq->bpqo", x, self.weight)
         rows, columns = (_inside(side, self.kernel_size[0], taps) for side in size)

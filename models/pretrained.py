@@ -70,6 +70,11 @@ class Pretrained(nn.Module):
         write_text(folder / CONFIG, json.dumps(stored, indent=2) + "\n")
 
 
+def stored_class(path: Path) -> str:
+    """The name of the model that a model folder or a run folder holds."""
+    return str(read_json(find_model_folder(path) / CONFIG).get("model"))
+
+
 def _rebuilt(hint: Any, value: Any) -> Any:
     """From JSON: an object becomes the dataclass that `hint` names, and a list a tuple."""
     if isinstance(value, dict):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.randomness import NoiseSource
-from common.viewpoints import POSE, Encoding, Views, encode_cameras, viewpoint_size
+from common.randomness import NoiseSource, or_fresh
+from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
 from models.gaussian import Gaussian, kl
 from models.pretrained import Pretrained
 
@@ -42,11 +42,7 @@ class ViewModelConfig:
     def __post_init__(self) -> None:
         if self.kernel % 2 == 0:
             raise UserError(f"--kernel is {self.kernel}, but must be odd.")
-        if self.viewpoint != "raw" and self.camera_entries < POSE:
-            raise UserError(
-                f"--viewpoint {self.viewpoint} needs a position, a yaw and a pitch, but these "
-                f"cameras have {self.camera_entries} entries. Use --viewpoint raw."
-            )
+        check_encoding(self.viewpoint, self.camera_entries)
         if not 0 < len(self.encoder_strides) < len(self.encoder_widths):
             raise UserError("--encoder-strides takes one number or more, fewer than the widths.")
         self.require_multiple(self.stride, "--stride")
@@ -119,7 +115,7 @@ class ViewModel(Pretrained):
         """Pictures in 0..1 at (scenes, views, entries) `cameras`, with latents from the prior."""
 
         def scaled(shape: tuple[int, ...]) -> Tensor:
-            return temperature * (noise(shape) if noise else torch.randn(shape).to(cameras.device))
+            return temperature * or_fresh(noise, cameras)(shape)
 
         return self._render(self.represent(context), cameras, scaled, None).images.clamp(0, 1)
 

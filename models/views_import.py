@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.loading import read_json
-from common.model_folder import CONFIG, find_model_folder
 from models.gqn import GQN, Encoder, GQNConfig
 from models.importing import check_fit, read_state_dict, renamed
 from models.jump import JUMP, JUMPConfig
+from models.pretrained import stored_class
 
 Weights = dict[str, Tensor]
 
@@ -54,8 +53,7 @@ def load_view_model(
 ) -> GQN | JUMP:
     """One of our model or run folders, or a checkpoint file of an original."""
     if not path.is_file():
-        is_jump = read_json(find_model_folder(path) / CONFIG).get("model") == "JUMP"
-        return (JUMP if is_jump else GQN).from_pretrained(path)
+        return (JUMP if stored_class(path) == "JUMP" else GQN).from_pretrained(path)
     weights = read_state_dict(path)
     if "m_gamma.conv.weight" in weights:
         return _jump(path, weights, layers)

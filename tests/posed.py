@@ -151,3 +151,27 @@ def hub_arrays(folder, scenes):
     rows["poses"] = [matrices(scene.cameras) for scene in scenes]
     datasets.Dataset.from_dict(rows).save_to_disk(folder)
     return f"hf:{folder}"
+
+
+def clevr_lists(root, scenes, split):
+    """MulMON's layout, in which a view's labels count the objects from the nearest."""
+    records = []
+    for number, scene in enumerate(scenes):
+        objects = len(scene.factors)
+        orders = [np.roll(np.arange(objects), view) for view in range(len(scene.cameras))]
+        labels = [np.r_[0, np.argsort(o) + 1][m] for o, m in zip(orders, scene.masks, strict=True)]
+        path = f"clevr_mv/data/{split}_{number}.npy"  # an archive, whatever its name says
+        images = np.pad(scene.images, [(0, 0)] * 3 + [(0, 1)], constant_values=255)
+        np.savez(buffer := BytesIO(), images=images, masks=np.float32(labels)[..., None])
+        write(root / path, buffer.getvalue())
+        plain = {"shape": "cube", "color": "red", "material": "metal", "size": "large"}
+        records.append(
+            {
+                "data_path": path,
+                "camera": {"location": scene.cameras[:, :3].tolist()},
+                "depth_orders": [order.tolist() for order in orders],
+                "objects": [plain | {"3d_coords": row[:3].tolist()} for row in scene.factors],
+            }
+        )
+    content = {"info": {}, "num_views": len(scenes[0].cameras), "scenes": records}
+    (root / "clevr_mv" / f"clevr_mv_{split}.json").write_text(json.dumps(content))

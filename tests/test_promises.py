@@ -30,6 +30,7 @@ SCRIPTS = [
     Script("train_gan", batch_norm=True),
     Script("train_segment", batch_norm=True),
     Script("train_views"),
+    Script("train_objects"),
 ]
 
 STEPS = 6

@@ -243,7 +243,7 @@ def test_no_target_is_ever_among_the_context_even_in_a_small_scene(tmp_path):
     np.savez(tmp_path / "1.npz", images=scenes[1].images[:2], camera=scenes[1].cameras[:2])
     samples, counts = training_views(opened(tmp_path), FORM, (1, 9), None), set()
     for step in range(60):
-        sample = samples.for_step(keyed_rng(step)).sample(step % 3, keyed_rng("sample", step))
+        sample = samples.for_step(step, keyed_rng(step)).sample(step % 3, keyed_rng("sample", step))
         given, wanted = (sample[role].cameras[:, 3].tolist() for role in ("context", "targets"))
         assert not set(given) & set(wanted)
         assert step % 3 == 1 or len({*given, *wanted}) == 6

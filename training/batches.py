@@ -67,7 +67,7 @@ class _Shares(Dataset[list[HostBatch]]):
         size, runs = len(self.samples), getattr(self.samples, "runs", Runs())
         first, samples = (step - 1) * self.batch_size, self.samples
         if hasattr(samples, "for_step"):  # it has choices that hold for the whole batch
-            samples = samples.for_step(keyed_rng("batch", self.seed, step))
+            samples = samples.for_step(step, keyed_rng("batch", self.seed, step))
         return [
             read_batch(
                 samples,

@@ -3,6 +3,7 @@
 import json
 from itertools import count
 
+import numpy as np
 from accelerate import Accelerator
 from safetensors.torch import load_file
 
@@ -41,7 +42,7 @@ def score_stored_model(
         samples = [
             {"index": index, "name": held_out.name(index)}
             | {
-                name: column[row].tolist()
+                name: np.where(np.isfinite(column[row]), column[row], np.array(None)).tolist()
                 for name, column in report.table.items()
                 if name[0] != "_"
             }

@@ -1,0 +1,147 @@
+"""Iterative inference of slots: the one loop that MulMON and IODINE share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from common.randomness import NoiseSource
+from models.gaussian import Gaussian
+from models.pretrained import Pretrained
+from models.slot_layers import Refiner
+from models.slot_mixture import Mixture, Slots
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlotConfig:
+    """train_objects.py has an option for each of these, and says what it means."""
+
+    size: tuple[int, int] = (64, 64)
+    slots: int = 7
+    iterations: int = 5
+    """Decodes of a view. There is an update between each two."""
+    latent: int = 16
+    decoder_width: int = 32
+    decoder_layers: int = 4
+    kernel: int = 3
+    refiner_widths: tuple[int, ...] = (32, 32, 64, 64)
+    lstm_width: int = 128
+    sigma: float = 0.1
+    background_sigma: float | None = None
+    nll_weight: float = 1.0
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.kernel % 2 == 0 or not self.refiner_widths:
+            raise UserError("--kernel must be odd, and --refiner-widths takes one number or more.")
+        if self.iterations < 2:
+            raise UserError(f"--iterations is {self.iterations}, but an update takes 2 or more.")
+        if not (self.sigma > 0 and self.background_sigma != 0):
+            raise UserError("--sigma and --background-sigma must be above 0.")
+
+
+class Refinement(NamedTuple):
+    """What became of the slots over the iterations on one view."""
+
+    posterior: Gaussian
+    """(scenes, slots, latent) each."""
+    slots: Slots
+    """The last decode."""
+    nll: Tensor
+    """(scenes, iterations)."""
+    kl: Tensor
+
+
+class SlotModel(Pretrained):
+    """Explains a picture by slots, whose Gaussian posteriors a learned optimiser improves."""
+
+    task = "objects"
+    config: SlotConfig
+    refiner: Refiner
+    start: Tensor
+    """(1, 2 * latent): the mean and log-variance at which every slot starts; or with a background
+    slot, (2, 2 * latent): its own, and the others'."""
+
+    _MASK_FLOOR: ClassVar[float]
+    _ONLY_THE_LSTM_LINKS_ITERATIONS: ClassVar[bool]
+
+    def first_posterior(self, scenes: int, slots: int | None = None) -> Gaussian:
+        """Before any view is seen. Only the noise tells the objects' slots apart."""
+        others = self.start[-1:].expand((slots or self.config.slots) - 1, -1)
+        return Gaussian(*torch.cat([self.start[:1], others]).expand(scenes, -1, -1).chunk(2, -1))
+
+    def mixture(self, slots: Slots, images: Tensor, sigma: float | None = None) -> Mixture:
+        """The likelihood of `images`. The background's deviation keeps its ratio to `sigma`."""
+        config = self.config
+        deviation = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma or config.sigma)
+        if config.background_sigma:
+            deviation[0] *= config.background_sigma / config.sigma
+        return Mixture(slots, images, deviation, self._MASK_FLOOR)
+
+    def _refine(
+        self,
+        images: Tensor,
+        posterior: Gaussian,
+        decode: Callable[[Tensor], Slots],
+        noise: NoiseSource,
+        sigma: float | None,
+        iterations: int | None,
+    ) -> Refinement:
+        """Improve `posterior` on one view of each scene."""
+        entry, state, nll, kl = posterior, None, [], []
+        scenes, *each = posterior.mean.shape
+        draws = noise((scenes, iterations or self.config.iterations, *each)).unbind(dim=1)
+        for iteration, draw in enumerate(draws, 1):
+            z = posterior.draw(draw)
+            slots, to_latent = _with_pullback(decode, z)
+            mixture = self.mixture(slots, images, sigma)
+            divergence, kl_gradient = self._divergence(z, posterior, entry)
+            nll.append(mixture.nll)
+            kl.append(divergence.sum(dim=(1, 2)))
+            if iteration == len(draws):
+                break
+
+            # The gradient of each scene's own loss, in closed form but for the decoder's part.
+            # Nothing is written to a parameter, and no outer gradient passes through it.
+            to_slots, to_masks = mixture.gradients(self.config.nll_weight)
+            to_z = to_latent(to_slots)
+            with torch.no_grad():
+                gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean)], dim=-1)
+                gradient = self._standardised(gradient + self.config.beta * kl_gradient)
+            with torch.set_grad_enabled(
+                torch.is_grad_enabled() and not self._ONLY_THE_LSTM_LINKS_ITERATIONS
+            ):
+                evidence = mixture.evidence(to_slots.colours, to_masks)
+                current = torch.cat(posterior, dim=-1)
+            change, state = self.refiner(evidence, torch.cat([current, gradient], dim=-1), state)
+            posterior = Gaussian(*(current + change).chunk(2, dim=-1))
+        return Refinement(posterior, slots, torch.stack(nll, dim=1), torch.stack(kl, dim=1))
+
+    def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
+        """The KL of each latent, and its gradient to the means and then the log-variances."""
+        raise NotImplementedError
+
+    def _standardised(self, gradient: Tensor) -> Tensor:
+        centred = gradient - gradient.mean(dim=-1, keepdim=True)
+        return centred / (gradient.std(dim=-1, keepdim=True) + 1e-5)
+
+
+def _with_pullback(
+    decode: Callable[[Tensor], Slots], z: Tensor
+) -> tuple[Slots, Callable[[Slots], Tensor]]:
+    """`decode(z)`, and the function that takes a gradient to the slots back to `z`.
+
+    Outside training, the graph of this one decode is all that is kept.
+    """
+    training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        source = z if training and z.requires_grad else z.detach().clone().requires_grad_()
+        slots = decode(source)
+
+    def pull_back(gradient: Slots) -> Tensor:
+        return torch.autograd.grad(slots, source, gradient, retain_graph=training)[0]
+
+    return slots if training else Slots(*(x.detach() for x in slots)), pull_back
