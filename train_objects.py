@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, GradScalerKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -261,6 +261,7 @@ def main(cfg: Config) -> None:
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
+        kwargs_handlers=[GradScalerKwargs(init_scale=1 / 64)],  # the first gradients overflow fp16
     )
     set_up(accelerator, cfg)
     cfg, data, bare = build(cfg)
