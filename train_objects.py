@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from common.errors import exit_on_user_error
 from common.flags import Amount, Count, Whole, height_and_width
 from common.messages import log
-from common.viewpoints import POSE, Encoding, viewpoint_size
+from common.viewpoints import POSE, Encoding
 from data.scene_data import BuiltInOptions, SceneData
 from data.scene_objects import held_out_objects, training_images
 from data.scene_views import ViewFormat, training_views
@@ -30,7 +30,7 @@ from models.slot_model import Refinement
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
-from training.eval_only import score_stored_model
+from training.eval_only import baseline_data, score_stored_model
 from training.figures import Figures, mean_of
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
@@ -225,24 +225,21 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         cfg = adopt(cfg, stored | {"arch": type(start).__name__.lower()}, may_differ=free)
 
     reading = Reading((cfg.size[0], cfg.size[1]), 3, 3, cfg.columns, posed=cfg.arch == "mulmon")
-    data = SceneData(cfg.data, cfg.val_data, reading, cfg)
+    data = SceneData(baseline_data(cfg), cfg.val_data, reading, cfg)
     model: MulMON | IODINE
     if cfg.arch == "iodine":
         model = IODINE(pick(IODINEConfig, cfg))
     else:
         entries = data.survey.cameras.shape[1]
+        if isinstance(start, MulMON):
+            # The original also reads CLEVR's viewpoints ready-made, and its files do not say.
+            ready_made = path and path.is_file() and (entries, cfg.viewpoint) == (3, "azimuth")
+            entries = entries if ready_made else start.config.camera_entries
         cfg = replace(
             cfg,
             position_scale=data.survey.scale if cfg.position_scale is None else cfg.position_scale,
             viewpoint=cfg.viewpoint if entries >= POSE else "raw",
         )
-        if isinstance(start, MulMON):  # cameras that come encoded fit it too, if they are as long
-            theirs = viewpoint_size(start.config.camera_entries, start.config.viewpoint)
-            if viewpoint_size(entries, cfg.viewpoint) != theirs:
-                cfg, entries = (
-                    replace(cfg, viewpoint=start.config.viewpoint),
-                    start.config.camera_entries,
-                )
         model = MulMON(
             pick(MulMONConfig, cfg, camera_entries=entries, context_views=cfg.val_context)
         )

@@ -29,7 +29,7 @@ from models.views_init import tune_weights
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
-from training.eval_only import score_stored_model
+from training.eval_only import baseline_data, score_stored_model
 from training.figures import Figures, mean_of
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
@@ -219,7 +219,9 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
     check_noise(cfg)
 
     clip, as_video = (cfg.frames, cfg.frame_stride), cfg.arch == "narratives"
-    data = SceneData(cfg.data, cfg.val_data, pick(Reading, cfg, posed=True), cfg, clip, as_video)
+    data = SceneData(
+        baseline_data(cfg), cfg.val_data, pick(Reading, cfg, posed=True), cfg, clip, as_video
+    )
     entries = start.config.camera_entries if start else data.survey.cameras.shape[1]
     cfg = replace(
         cfg,

@@ -30,6 +30,16 @@ def transforms_files(folder: Path) -> list[Path]:
     return next(filter(None, found), [])
 
 
+def scene_folder(path: Path) -> Path:
+    """The scene that `path` is one of the files of; else `path`."""
+    return path.parent if path in transforms_files(path.parent) else path
+
+
+def poses_of(frames: list[Frame]) -> np.ndarray:
+    """(frames, 3, 4)."""
+    return np.stack([frame.to_world for frame in frames])
+
+
 def is_transforms(path: Path) -> bool:
     """Whether a JSON file has poses of this form."""
     return "frames" in read_json(path)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, reason
-from common.viewpoints import looking
 from data.images import centre_crop, fit
 from data.scenes import Lazy, Pictures, Scene
+from data.worlds import world_of
 
 
 def scene_of(
@@ -29,6 +29,8 @@ def scene_of(
                 layers[role] = Lazy(read, layer)
             else:
                 layers[role] = (_as_masks if role == "masks" else _as_pixels)(np.asarray(layer))
+        if "masks" in layers and layers["masks"][0].shape != layers["images"][0].shape[:2]:
+            raise ValueError("its masks are not of its images' size")
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} is not a posed scene: {reason(error)}.") from error
     return Scene(cameras, **layers)
@@ -65,8 +67,12 @@ def _fitted(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndar
 def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
     if not (views and stored.size and np.isfinite(stored).all()):
         raise ValueError("it has no views, or a camera that is not finite")
+    if stored.shape[1:] == (16,) and (stored[:, 12:] == (0, 0, 0, 1)).all():
+        stored = stored.reshape(-1, 4, 4)
     if stored.shape[1:] in ((3, 4), (4, 4)):  # from camera to world, looking along -z
-        return looking(stored[:, :3, 3], -stored[:, :3, 2])
+        if not np.linalg.det(stored[:, :3, :3]).all():
+            raise ValueError("a camera's matrix holds no rotation")
+        return world_of(stored[:, :3]).cameras(stored[:, :3])
     if stored.size % views or (stored.ndim > 1 and stored.shape[-2] != views):
         raise ValueError(f"it has {views} images, but cameras of shape {stored.shape}")
     cameras = stored.reshape(views, -1)
@@ -91,6 +97,9 @@ def _as_pixels(images: np.ndarray) -> np.ndarray:
 
 
 def _as_masks(masks: np.ndarray) -> np.ndarray:
-    if masks.ndim not in (3, 4) or not 0 <= masks.min() <= masks.max() <= 255:
-        raise ValueError("its masks should be (views, height, width) of labels in 0..255")
-    return (masks[..., 0] if masks.ndim == 4 else masks).astype(np.uint8)
+    masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
+    if masks.ndim != 3 or not 0 <= masks.min() <= masks.max() <= 255:
+        raise ValueError(
+            f"its masks are {masks.shape}, not (views, height, width) labels in 0..255"
+        )
+    return masks.astype(np.uint8)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import add
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,16 @@ from torch import Tensor
 from common.errors import UserError
 from common.flags import Count
 from common.messages import counted, log, progress
-from common.randomness import keyed_seed
+from common.randomness import keyed_rng, keyed_seed
 from data.scene_arrays import gather
 from data.scene_kinds import Generated
-from data.scene_places import Found, OnlyVideo, find_scenes
+from data.scene_places import Found, OnlyVideo, find_scenes, one_scene
 from data.scene_pool import ScenePool
 from data.scenes import Part, Reading, Scene, Scenes, first_readable
 from data.splits import every_ninth
 
 _READ_THROUGH = 256  # scenes: a set of no more is checked whole before the run starts
+_DECODED = 32  # views of each of those
 _PROBED = 16
 _AVERAGED = 256
 _BUILT_IN_HELD_OUT = 512
@@ -53,7 +55,6 @@ class Survey(NamedTuple):
     channels: int
     context_channels: int
     """0 if there are no context images of their own."""
-    masks: bool
     factors: int
     """Of an object; 0 if none are known."""
     fingerprint: str
@@ -122,12 +123,14 @@ class SceneData:
     @property
     def channels(self) -> int:
         """As asked for, else the data's."""
-        return self.reading.channels or self.survey.channels
+        return _channels(self.reading.channels, self.survey.channels, "--channels")
 
     @property
     def context_channels(self) -> int:
         """As asked for, else the data's, else as many as the targets have."""
-        return self.reading.context_channels or self.survey.context_channels or self.channels
+        own, asked = self.survey.context_channels, self.reading.context_channels
+        asked = asked or (None if own else self.channels)
+        return _channels(asked, own or self.survey.channels, "--context-channels")
 
     @cached_property
     def mean_images(self) -> tuple[Tensor, Tensor]:
@@ -135,7 +138,7 @@ class SceneData:
         channels, context_channels = self.channels, self.context_channels
 
         def means(index: int) -> tuple[np.ndarray, np.ndarray]:
-            scene = self.train.scenes.scene(index)
+            scene = self.train.scenes.draw(index, keyed_rng("mean image", index))
             views, size = spaced(len(scene.cameras), 16), self.reading.size
             images = gather(scene.images, views, size, channels)
             if scene.context_images is None:
@@ -162,23 +165,35 @@ class SceneData:
 def survey(scenes: Scenes) -> Survey:
     """Look at a few of `scenes`."""
 
-    def look(index: int) -> tuple[np.ndarray, int, int, bool, int]:
+    def look(index: int) -> tuple[np.ndarray, str, int, int, int]:
         scene = scenes.scene(index)
         context = 0 if scene.context_images is None else scene.context_images[0].shape[2]
         factors = 0 if scene.factors is None else scene.factors.shape[1]
-        return scene.cameras, scene.images[0].shape[2], context, scene.masks is not None, factors
+        return (
+            scene.cameras,
+            Path(scenes.name(index)).name,
+            scene.images[0].shape[2],
+            context,
+            factors,
+        )
 
-    cameras, *others = zip(*_probe(scenes, _PROBED, look), strict=True)
-    channels, context_channels, masks, factors = map(max, others)
+    cameras, names, *others = zip(*_probe(scenes, _PROBED, look), strict=True)
+    channels, context_channels, factors = map(max, others)
     alike = np.concatenate([c for c in cameras if c.shape[1] == cameras[0].shape[1]])
-    views, fingerprint = max(map(len, cameras)), keyed_seed(alike.round(2).tobytes().hex())
-    return Survey(views, alike, channels, context_channels, masks, factors, f"{fingerprint:x}")
+    views, fingerprint = max(map(len, cameras)), keyed_seed(*names, alike.round(2).tobytes().hex())
+    return Survey(views, alike, channels, context_channels, factors, f"{fingerprint:x}")
 
 
 def spaced(size: int, count: int) -> list[int]:
     """Up to `count` evenly spaced positions in `range(size)`, which end with the last."""
     count = min(count, size)
     return [(i + 1) * size // count - 1 for i in range(count)]
+
+
+def _channels(asked: int | None, stored: int, option: str) -> int:
+    if asked and asked > stored and (asked, stored) != (3, 1):
+        raise UserError(f"{option} is {asked}, but the pictures have {stored}.")
+    return asked or stored
 
 
 def _probe(scenes: Scenes, count: int, read: Callable[[int], tuple]) -> list[tuple]:
@@ -189,6 +204,8 @@ def _probe(scenes: Scenes, count: int, read: Callable[[int], tuple]) -> list[tup
 
 
 def _find(data: str | None, val_data: str | None, reading: Reading, own: BuiltInOptions) -> Found:
+    if data and val_data and (scene := one_scene(data, val_data)):
+        return find_scenes(str(scene), reading)
     if data:
         found = find_scenes(data, reading)
     else:
@@ -207,7 +224,9 @@ def _described(scenes: Scenes, origin: str) -> Split:
         kept, problems = [], []
         for index in progress(range(len(scenes)), "reading scenes", len(scenes)):
             try:
-                scenes.scene(index)
+                scene = scenes.scene(index)
+                for view in spaced(len(scene.cameras), _DECODED):
+                    scene.images[view]
                 kept.append(index)
             except UserError as error:
                 problems.append(error)

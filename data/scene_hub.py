@@ -11,7 +11,7 @@ from common.errors import UserError
 from data.hub import cell_file, load_splits
 from data.images import read_image
 from data.scene_arrays import scene_of
-from data.scene_images import picture_scene, read_labels
+from data.scene_images import numbered, picture_scene, read_labels
 from data.scenes import Reading, Scene, Scenes
 
 _NAMES = {
@@ -46,7 +46,10 @@ class HubScenes(Scenes):
         row, name = self._split[index], self.name(index)
         cells = {role: row[column] for role, column in self._roles.items()}
         if isinstance(masks := cells.get("masks"), list):
-            cells["masks"] = np.array([read_labels(cell_file(cell), name) for cell in masks])
+            labels = [read_labels(cell_file(cell), f"a mask of {name}") for cell in masks]
+            if len({mask.shape for mask in labels}) != 1:
+                raise UserError(f"the masks of {name} are not all of one size.")
+            cells["masks"] = numbered(np.stack(labels), f"a mask of {name}")
         return scene_of(name, read=partial(_decode, name), **cells)
 
     def name(self, index: int) -> str:
@@ -116,4 +119,4 @@ def _is_pictures(feature: Any) -> bool:
 
 
 def _decode(scene: str, cell: Any) -> np.ndarray:
-    return read_image(cell_file(cell), f"a picture of {scene}")
+    return read_image(cell_file(cell), f"a picture of {scene}", over=255)

@@ -12,7 +12,9 @@ from common.messages import counted, log
 from data.images import read_image
 from data.scenes import Scene, Scenes
 
-_MASK_WORDS = {"mask", "masks", "annotations", "segmentation", "segmentations"}
+_MASK_WORDS = {
+    word + end for word in ("mask", "label", "annotation", "segmentation") for end in ("", "s")
+}
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "rgb"}
 
 
@@ -40,7 +42,8 @@ def picture_scene(name: str, image: Path | BinaryIO, mask: Path | BinaryIO | Non
     """A scene whose one camera has no entries."""
     pixels, labels = read_image(image, name, over=255), None
     if mask is not None:
-        labels = _read_mask(mask, str(mask) if isinstance(mask, Path) else f"the mask of {name}")
+        called = str(mask) if isinstance(mask, Path) else f"the mask of {name}"
+        labels = numbered(read_labels(mask, called), called)
         if labels.shape != pixels.shape[:2]:
             raise UserError(f"{name} is {pixels.shape[:2]}, but its mask is {labels.shape}.")
     masks = None if labels is None else labels[None]
@@ -58,8 +61,8 @@ def read_labels(file: Path | BinaryIO, name: str) -> np.ndarray:
     return values @ (1 << 16, 1 << 8, 1) if values.ndim == 3 else values
 
 
-def _read_mask(file: Path | BinaryIO, name: str) -> np.ndarray:
-    values = read_labels(file, name)
+def numbered(values: np.ndarray, name: str) -> np.ndarray:
+    """A mask's values as 0 for the background, and then 1, 2 and so on."""
     if len(found := np.union1d(values, 0)) > 64:
         raise UserError(f"{name} has {len(found)} values: a mask must not be smoothed or a JPEG.")
     return np.searchsorted(found, values).astype(np.uint8)

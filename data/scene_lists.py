@@ -73,6 +73,8 @@ def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
     try:
         position = np.array(record["camera"]["location"], float)
         cameras = looking(position, -position)
+        if masks is not None and masks.ndim == 4:
+            masks = masks[..., 0]  # the others are whole silhouettes
         if masks is not None and "depth_orders" in record:
             masks = _by_object(masks, record["depth_orders"])
     except (TypeError, ValueError, LookupError) as error:
@@ -101,7 +103,7 @@ def _factors(objects: Any) -> np.ndarray | None:
 
 def _by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
     """The stored label j is the j-th nearest object of that view. Ours is object j in all."""
-    labels = (masks[..., 0] if masks.ndim == 4 else masks).astype(int)
+    labels = masks.astype(int)
     tables = np.pad(np.array(depth_orders, int) + 1, [(0, 0), (1, 0)])
     return np.stack([table[view] for table, view in zip(tables, labels, strict=True)])
 

@@ -30,13 +30,10 @@ class TrainingImages(TrainingViews):
 class HeldOutObjects(HeldOutViews):
     """With `masks` of the context and then the targets, and `objects`: their number, or -1."""
 
-    masks: bool = False
     factors: int = 0
     """How many an object has. A row of NaN is no object."""
 
     def _further(self, scene: Scene, context: np.ndarray, targets: np.ndarray) -> Sample:
-        if not self.masks:
-            return {}
         views, size = [*context, *targets], self.format.size
         sample: Sample = {"masks": np.zeros((len(views), *size), np.uint8), "objects": -1}
         factors = np.full((_MOST_OBJECTS, self.factors), np.nan, np.float32)
@@ -59,4 +56,4 @@ def training_images(data: SceneData, form: ViewFormat) -> TrainingImages:
 def held_out_objects(data: SceneData, form: ViewFormat, context: int) -> HeldOutObjects:
     """The views that train_views.py scores. With no `context`, all of a scene's are targets."""
     found, views = survey(data.val.scenes), held_out_views(data, form, context)
-    return HeldOutObjects(**vars(views), masks=found.masks, factors=found.factors)
+    return HeldOutObjects(**vars(views), factors=found.factors)

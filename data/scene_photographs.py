@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,30 +13,15 @@ from common.files import whole_or_absent
 from common.loading import read_json
 from common.messages import counted, log
 from common.randomness import keyed_seed
-from common.viewpoints import focus, looking
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.colmap import find_reconstruction, read_reconstruction
 from data.images import fit, read_image
-from data.nerf import Frame, read_frames, transforms_files
+from data.nerf import Frame, poses_of, read_frames, scene_folder, transforms_files
 from data.scenes import Reading, Scene, Scenes
 from data.splits import split_by_name
+from data.worlds import World, world_of
 
-_DISTANCE = 10 / 3  # of the cameras from the origin, as in DeepMind's Shepard-Metzler scenes
 _HELD = 200  # scenes whose files stay mapped
-
-
-class World(NamedTuple):
-    """From a scene's own coordinates to ours, in which z is up."""
-
-    rotation: np.ndarray
-    centre: np.ndarray
-    scale: float
-
-    def cameras(self, frames: Sequence[Frame]) -> np.ndarray:
-        """(frames, 5). A camera's roll is lost."""
-        poses = np.stack([frame.to_world for frame in frames])
-        position = self.scale * (poses[:, :, 3] - self.centre) @ self.rotation.T
-        return looking(position, -poses[:, :, 2] @ self.rotation.T)
 
 
 def frames_of(path: Path) -> list[Frame]:
@@ -54,29 +38,9 @@ def frames_of(path: Path) -> list[Frame]:
     ]
 
 
-def world_of(frames: Sequence[Frame]) -> World:
-    """As it is, if the cameras are level and near the origin; else upright, centred and scaled."""
-    as_it_is = World(np.eye(3), np.zeros(3), 1.0)
-    if not frames:
-        return as_it_is
-    right, up, backward, position = np.stack([frame.to_world for frame in frames]).transpose(
-        2, 0, 1
-    )
-    level = np.abs(right[:, 2]).max() < 0.02 and up[:, 2].min() > -0.02
-    if level and 0.1 < np.linalg.norm(position, axis=1).max() < 20:
-        return as_it_is
-
-    # Up is across every camera's right. Where they all face one way, their own up decides.
-    mean_up = up.mean(axis=0)
-    z = np.linalg.eigh(right.T @ right / len(right) - 0.02 * np.outer(mean_up, mean_up))[1][:, 0]
-    z = z if z @ mean_up >= 0 else -z
-    x = np.cross(z, right[np.abs(right @ z).argmin()])
-    x /= np.linalg.norm(x)
-    spread = np.linalg.norm(position - position.mean(axis=0), axis=1).max() or 1.0
-    centre = focus(position, -backward, position.mean(axis=0) - 2 * spread * backward.mean(axis=0))
-    distance = np.linalg.norm(position - centre, axis=1).mean()
-    scale = _DISTANCE / distance if distance > 1e-6 * spread else 1.0
-    return World(np.stack([x, np.cross(z, x), z]), centre, scale)
+def world_at(path: Path) -> World:
+    """A scene's world, which is the same whichever of its split's files is named."""
+    return world_of(poses_of(frames_of(scene_folder(path))))
 
 
 class PhotographedScenes(Scenes):
@@ -103,7 +67,8 @@ class PhotographedScenes(Scenes):
     def _read(self, index: int) -> Scene:
         path = self._paths[index]
         frames = frames_of(path)
-        world, sketched = world_of(frames), any(frame.context_path for frame in frames)
+        world = world_of(poses_of(frames)) if path.is_dir() else world_at(path)
+        sketched = any(frame.context_path for frame in frames)
         if sketched and not all(frame.context_path for frame in frames):
             raise UserError(f"{path}: some frames have a context_path, and others do not.")
         files = [[f.path, f.context_path] if sketched else [f.path] for f in frames]
@@ -126,7 +91,11 @@ class PhotographedScenes(Scenes):
         held_out = tuple(i for i, frame in enumerate(frames) if frame.split not in ("", "train"))
         context = pixels[:, 1] if sketched else None
         return Scene(
-            world.cameras(frames), pixels[:, 0], context, in_sequence=True, held_out=held_out
+            world.cameras(poses_of(frames)),
+            pixels[:, 0],
+            context,
+            in_sequence=True,
+            held_out=held_out,
         )
 
 

@@ -11,7 +11,7 @@ from common.messages import counted, log
 from data.colmap import find_reconstruction
 from data.footage import VIDEO_SUFFIXES
 from data.images import IMAGE_SUFFIXES
-from data.nerf import is_transforms, transforms_files
+from data.nerf import is_transforms, scene_folder, transforms_files
 from data.scene_files import SceneFiles, open_torch_files
 from data.scene_hdf5 import HDF5Scenes
 from data.scene_images import ImageScenes
@@ -77,6 +77,17 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     readers = dict(_READERS)
     if not reading.posed:
         readers["picture"] = lambda paths, _: ImageScenes(paths, path)
+
+    def part(items: list[_Item]) -> Callable[[], Scenes]:
+        return partial(readers[items[0].kind], [item.path for item in items], reading)
+
+    if not reading.posed and (pictures := by_kind.get("picture")):
+        # Other files beside the pictures are often no scenes, but notes on those.
+        by_kind = {k: v for k, v in by_kind.items() if k not in _READERS or _opens(part(v[:1]))}
+        if all(split_word(item.path.stem) for item in pictures):  # one alone may show a train
+            by_kind["picture"] = [
+                x._replace(split=x.split or split_word(x.path.stem)) for x in pictures
+            ]
     if not (kinds := [kind for kind in readers if kind in by_kind]):
         hint = " Pictures without cameras suit IODINE; frames of video, --arch narratives."
         raise (OnlyVideo if "video" in by_kind else UserError)(
@@ -89,17 +100,31 @@ def find_scenes(spec: str, reading: Reading) -> Found:
         if (kind, other) != ("scene list", "NumPy archive"):  # those are what the lists name
             log.info(f"{path} has {kind}s; not used: {counted(len(by_kind[other]), other)}")
 
-    def part(items: list[_Item]) -> Callable[[], Scenes]:
-        return partial(readers[kind], [item.path for item in items], reading)
-
     kept, held_out = split_by_name(by_kind[kind])
     if kept and held_out:
         return Found(str(path), part(kept), part(held_out))
     return Found(str(path), part(by_kind[kind]))
 
 
+def one_scene(data: str, val_data: str) -> Path | None:
+    """The NeRF scene of which the two are different parts, if they are."""
+    first, second = (Path(spec).expanduser().resolve() for spec in (data, val_data))
+    return (
+        scene_folder(first)
+        if first != second and scene_folder(first) == scene_folder(second)
+        else None
+    )
+
+
+def _opens(part: Callable[[], Scenes]) -> bool:
+    try:
+        return len(scenes := part()) > 0 and scenes.scene(0) is not None
+    except UserError:
+        return False
+
+
 def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
-    """A split is named by a folder on the way, or by a word in a file's name."""
+    """A split is named by a word in the name of a folder on the way, or of the file."""
     name = path.name.lower()
     if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
         if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
@@ -113,7 +138,7 @@ def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
         if transforms_files(path) or find_reconstruction(path):
             yield _Item("photographed scene", path, split)
             return
-        split = split or (name if above and split_word(name) == name else "")
+        split = split or (split_word(name) if above else "")
         above |= {path.resolve()}  # so that a link to a folder above is not followed for ever
         for entry in list_folder(path):
             yield from _walk(entry, split, above)

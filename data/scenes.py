@@ -55,6 +55,11 @@ class Scene:
     held_out: tuple[int, ...] = ()
     """The views that are for testing, if the scene names any."""
 
+    @property
+    def kept(self) -> list[int]:
+        """The views that are not held out."""
+        return [view for view in range(len(self.cameras)) if view not in self.held_out]
+
     def take(self, views: Sequence[int], held_out: tuple[int, ...] = ()) -> "Scene":
         """The scene with only these views."""
         layers = {name: getattr(self, name) for name in ("images", "context_images", "masks")}
@@ -91,8 +96,9 @@ class Scenes:
         raise NotImplementedError
 
     def draw(self, index: int, rng: np.random.Generator) -> Scene:
-        """The scene for training, which may vary."""
-        return self.scene(index)
+        """The scene for training, which may vary, without any test views of its own."""
+        scene = self.scene(index)
+        return scene.take(scene.kept) if scene.held_out else scene
 
     def name(self, index: int) -> str:
         """Where the scene lies."""

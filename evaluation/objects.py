@@ -57,22 +57,17 @@ class ObjectScorer:
             given = data["context"].pixels
             everything = counts.new_ones(given.shape[:2])
             scores["rmse_observed"] = colour_rmse(seen.context.image, given, everything)
-        if "masks" in data:
-            labels = [None if s is None else s.labels for s in (seen.context, seen.targets)]
-            rows = [self._segmentation(batch, row, *labels) for row in range(len(truth))]
-            scores |= {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
+        labels = seen.targets.labels, seen.context.labels if seen.context else None
+        rows = [self._segmentation(batch, row, *labels) for row in range(len(truth))]
+        scores |= {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
         if "factors" in data:
             scores |= {"_latents": self._object_latents(batch, seen), "_factors": data["factors"]}
         return scores
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Means over the scenes, and the DCI scores over the objects whose factors are known."""
-        known = table["_has_masks"] > 0 if "_has_masks" in table else slice(None)
-        scores = {
-            score_name(name): float(column.mean() if "rmse" in name else column[known].mean())
-            for name, column in table.items()
-            if name[0] != "_" and ("rmse" in name or len(column[known]))
-        }
+        known = {k: x if "rmse" in k else x[~np.isnan(x)] for k, x in table.items() if k[0] != "_"}
+        scores = {score_name(name): float(x.mean()) for name, x in known.items() if len(x)}
         if "_factors" in table:
             latents, factors = table["_latents"], table["_factors"]
             usable = np.isfinite(latents).all(axis=2) & np.isfinite(factors).all(axis=2)
@@ -85,7 +80,7 @@ class ObjectScorer:
         data, slots = batch.data, Slots(*(x[:, -1] for x in self._see(batch).targets))
         columns = {"first view": data["context"].pixels[:, 0]} if "context" in data else {}
         columns |= {"truth": data["targets"].pixels[:, -1], "rendering": slots.image}
-        if "masks" in data:
+        if (data["objects"] >= 0).any():
             columns["true masks"] = coloured(data["masks"][:, -1])
         columns["segmentation"] = coloured(slots.labels)
         return [panel(columns | slot_columns(slots.colours, slots.masks))]
@@ -109,9 +104,8 @@ class ObjectScorer:
         )
 
     def _segmentation(
-        self, batch: Batch, row: int, context: Tensor | None, targets: Tensor | None
+        self, batch: Batch, row: int, targets: Tensor, context: Tensor | None
     ) -> dict[str, float]:
-        assert targets is not None
         masks, counts, objects = (batch.data[name][row] for name in ("masks", "counts", "objects"))
         given, labels, slots = (
             len(masks) - len(counts),
@@ -127,14 +121,10 @@ class ObjectScorer:
         if context is not None:
             tables["{}_observed"] = overlaps(masks[:given], context[row], labels, slots)
             pooled = tables["{}"].sum(axis=0) + tables["{}_observed"].sum(axis=0)
-            scores = {f"{name}_pooled": float(_RULES[name](pooled)) for name in ("fg_ari", "ari")}
+            scores = {f"{name}_pooled": _mean(name, pooled[None]) for name in ("fg_ari", "ari")}
         for form, table in tables.items():
-            scores |= {
-                form.format(name): float(rule(table).mean()) for name, rule in _RULES.items()
-            }
-        if objects < 0:
-            return dict.fromkeys(scores, np.nan) | {"_has_masks": 0}
-        return scores | {"_has_masks": 1}
+            scores |= {form.format(name): _mean(name, table) for name in _RULES}
+        return scores if objects >= 0 else dict.fromkeys(scores, np.nan)
 
     def _object_latents(self, batch: Batch, seen: _Seen) -> Tensor:
         """(scenes, objects, latent): of the slot that fits each best, or NaN if it is hidden."""
@@ -153,3 +143,9 @@ class ObjectScorer:
         matched = latents.cpu().take_along_dim(best[..., None], dim=1)
         matched[torch.tensor(table[:, 1 : objects + 1].sum(axis=2) == 0)] = np.nan
         return matched
+
+
+def _mean(rule: str, tables: np.ndarray) -> float:
+    """Over the views. One that shows no object has no foreground ARI."""
+    tables = tables[tables[:, 1:].any(axis=(1, 2))] if rule == "fg_ari" else tables
+    return float(_RULES[rule](tables).mean()) if len(tables) else np.nan

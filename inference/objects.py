@@ -75,8 +75,8 @@ def predict(folder: Path, options: Options) -> None:
     count = options.slots or model.config.slots
     if count > len(PALETTE) or (options.traverse or 0) >= count:
         raise UserError(f"--slots is at most {len(PALETTE)}, and --traverse is below it ({count}).")
-    if options.draws < 2:
-        raise UserError("--draws is 1, but a variance takes 2 or more.")
+    if 1 in (options.draws, options.iterations):
+        raise UserError("--draws and --iterations take 2 or more.")
 
     given = read_scene(path, options.scene, ViewFormat.of(model.config))
     noise = Noise([("predict", options.seed)], model.start.device)

@@ -11,11 +11,12 @@ from common.flags import Amount, Count, Whole
 from common.loading import text_lines
 from common.messages import counted, log
 from common.viewpoints import POSE, Views, orbit
-from data.nerf import read_frames
-from data.scene_photographs import PhotographedScenes, frames_of, world_of
+from data.nerf import poses_of, read_frames
+from data.scene_photographs import PhotographedScenes, world_at
 from data.scene_places import find_scenes
 from data.scene_views import ViewFormat, collate
 from data.scenes import Reading, Scene
+from data.worlds import World
 
 
 @dataclass(kw_only=True)
@@ -48,10 +49,10 @@ class GivenScene:
     """Its folder or JSON file, if its poses are matrices."""
 
     def choose(self, choice: SceneChoice, usual: int) -> list[int]:
-        """`--views`, or `usual` evenly spaced ones."""
-        count = len(self.scene.cameras)
-        usual = min(usual, count)
-        views = [*choice.views] or [i * count // usual for i in range(usual)]
+        """`--views`, or `usual` evenly spaced ones that are not the scene's own test views."""
+        count, kept = len(self.scene.cameras), self.scene.kept
+        usual = min(usual, len(kept))
+        views = [*choice.views] or [kept[i * len(kept) // usual] for i in range(usual)]
         if max(views) >= count:
             raise UserError(f"--views {max(views)}: {self.name} has views 0 to {count - 1}.")
         if count > 1:
@@ -93,8 +94,8 @@ class GivenScene:
         elif own.shape[1] < POSE:
             raise UserError(f"--poses {file} has poses, but the model's cameras are not poses.")
         else:  # in the scene's own coordinates, so they are turned and scaled as its cameras were
-            world = world_of(frames_of(self.photographs) if self.photographs else [])
-            poses = world.cameras(read_frames(file, need_pictures=False))
+            world = world_at(self.photographs) if self.photographs else World()
+            poses = world.cameras(poses_of(read_frames(file, need_pictures=False)))
         return np.c_[poses, np.tile(own[0, poses.shape[1] :], (len(poses), 1))]
 
 

@@ -141,7 +141,7 @@ def test_clevr_labels_follow_their_objects_even_if_the_farthest_is_hidden(tmp_pa
 
 @pytest.mark.parametrize(
     "names",
-    [("images/{}.jpg", "masks/{}.png"), ("{}.png", "{}_mask.png"), ("img_{}.png", "mask/{}.png")],
+    [("images/{}.jpg", "masks/{}.png"), ("{}.png", "{}_mask.png"), ("img_{}.png", "labels/{}.png")],
 )
 def test_pictures_are_paired_with_their_masks(names, tmp_path, caplog):
     mask = np.zeros((16, 24, 3), np.uint8)
@@ -163,7 +163,7 @@ def test_hub_pictures_have_masks_only_if_the_label_is_a_picture(tmp_path):
     image = [Image.new("L", (28, 28), 200)] * 2
     datasets.Dataset.from_dict({"image": image, "label": [3, 4]}).save_to_disk(tmp_path / "mnist")
     datasets.Dataset.from_dict({"photo": image, "seg": image}).save_to_disk(tmp_path / "own")
-    assert "masks" not in pictures(f"hf:{tmp_path}/mnist")[0]
+    assert pictures(f"hf:{tmp_path}/mnist")[0]["objects"] == -1
     with pytest.raises(UserError, match="--columns image=NAME"):
         pictures(f"hf:{tmp_path}/own")
     assert pictures(f"hf:{tmp_path}/own", "image=photo", "mask=seg")[1]["objects"] == 1
@@ -180,3 +180,12 @@ def test_the_cameras_widen_from_a_quarter_circle_to_the_ring():
 
     assert azimuths(10).tolist() == [-45, -22.5, 0, 22.5, 45]
     assert (len(azimuths(15)), len(azimuths(20))) == (11, 16)
+
+
+def test_pictures_are_split_by_name_whatever_lies_beside_them(tmp_path):
+    for split, number in [("train", 0), ("train", 1), ("test", 0), ("test", 1), ("test", 2)]:
+        posed.write(tmp_path / f"CLEVR_{split}_{number}.png", posed.encoded(np.zeros((8, 8), "u1")))
+    np.savez(tmp_path / "stats.npz", mean=0)
+    (tmp_path / "CLEVR_train_scenes.json").write_text('{"scenes": [{"objects": []}]}')
+    data = SceneData(str(tmp_path), None, Reading((8, 8), posed=False), BuiltInOptions())
+    assert (len(data.train.scenes), len(data.val.scenes)) == (2, 3)

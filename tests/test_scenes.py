@@ -26,6 +26,7 @@ from tests import posed
 from tests.posed import SIZE, rooms
 from tests.scenes import colmap_scene
 
+SOUND = {"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.zeros((3, 5))}
 FORM = ViewFormat(SIZE, 3, 3, 5)
 
 
@@ -212,7 +213,9 @@ def test_a_split_is_the_datas_own_or_every_ninth_scene(tmp_path):
     posed.tfrecords(tmp_path / "deepmind" / "jaco" / "test", scenes[7:10])
     posed.hdf5(tmp_path / "mulmon" / "gqn-jaco", scenes[:7], "gqn_jaco_train.h5")
     posed.hdf5(tmp_path / "mulmon" / "gqn-jaco", scenes[7:10], "gqn_jaco_test.h5")
-    for data in (opened(tmp_path / "deepmind"), opened(tmp_path / "mulmon")):
+    posed.archives(tmp_path / "own" / "rooms_train", scenes[:7])
+    posed.archives(tmp_path / "own" / "rooms_test", scenes[7:10])
+    for data in (opened(tmp_path / name) for name in ("deepmind", "mulmon", "own")):
         assert (len(data.train.scenes), len(data.val.scenes)) == (7, 3)
 
 
@@ -313,6 +316,9 @@ def test_the_real_clevr_scene_has_the_figures_of_its_loader(real_data):
         ({"images": np.zeros((3, 3, 8, 8), "u1"), "camera": np.zeros((3, 5))}, r"not \(views, h"),
         ({"images": np.full((3, 8, 8, 3), 200.0), "camera": np.zeros((3, 5))}, "floats in 0..1"),
         ({"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.full((3, 5), np.nan)}, "not finite"),
+        (SOUND | {"masks": np.zeros((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
+        (SOUND | {"masks": np.zeros((3, 4, 8))}, "not of its images' size"),
+        (SOUND | {"camera": np.zeros((3, 4, 4))}, "holds no rotation"),
         ({"pictures": np.zeros(3)}, "should have images and camera, but has pictures"),
         ({"images": np.array([None])}, "cannot read"),
     ],
@@ -349,3 +355,29 @@ def test_an_orbit_follows_cameras_whose_world_has_y_up():
     path = orbit(cameras, cameras[0], np.linspace(0, 6, 9))
     np.testing.assert_allclose(path[:, 1], cameras[0, 1], atol=1e-4)
     np.testing.assert_allclose(np.linalg.norm(path[:, :3], axis=1), 10 / 3, atol=1e-4)
+
+
+def test_a_scenes_test_views_stay_out_of_training_and_in_its_world(tmp_path):
+    [scene], y_up = rooms(1), np.eye(4)[[1, 2, 0, 3]]
+    train, test = (tmp_path / "lego" / f"transforms_{split}.json" for split in ("train", "test"))
+    posed.transforms(train.parent, scene, y_up, train.name, range(4))
+    posed.transforms(test.parent, scene, y_up, test.name, [4, 5])
+    posed.archives(tmp_path / "other", rooms(2))
+    cameras = everything(train.parent)[0].cameras
+    np.testing.assert_array_equal(everything(test)[0].cameras, cameras[4:])
+    for places in [(train.parent, test), (train, test), (train.parent, tmp_path / "other")]:
+        drawn = opened(*places).train.scenes.draw(0, keyed_rng(0))
+        np.testing.assert_array_equal(drawn.cameras, cameras[:4])
+    assert len(opened(train, test).val.scenes) == 2
+
+    flat = (y_up @ posed.matrices(scene.cameras)).reshape(6, 16)
+    np.savez(tmp_path / "flat.npz", images=scene.images, cameras=flat)
+    np.testing.assert_allclose(everything(tmp_path / "flat.npz")[0].cameras, cameras, atol=1e-4)
+
+
+def test_a_small_set_loses_a_scene_whose_pictures_do_not_decode(tmp_path, caplog):
+    records = posed.records_of(rooms(3))
+    records.append(posed.record(posed.example([b"junk"] * 2, np.zeros((2, 5)))))
+    posed.write(tmp_path / "1-of-1.tfrecord", b"".join(records))
+    assert opened(tmp_path).val.scenes.name(0).endswith("scene 2")
+    assert "scene 3 is not a picture" in caplog.text

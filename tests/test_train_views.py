@@ -180,6 +180,7 @@ def test_two_processes_match_one_for_the_other_networks(flags, tmp_path):
         (("--pixel-noise", 1, 0), "must be above 0"),
         (("--noise-steps", 5, 9), "--noise-steps takes a step for each value"),
         (("--size", 20), "must be a multiple of 8"),
+        (("--channels", 5), "--channels is 5, but the pictures have 3"),
         (("--lr-hold", 1), "must be below 1"),
     ],
 )
@@ -246,3 +247,11 @@ def test_bad_choices_of_a_prediction_are_refused(flags, poses, message, jump, tm
     with pytest.raises(UserError, match=message):
         run_predict(jump, jump / "samples" / "scene.npz", *flags, "--out", tmp_path / "orbit.gif")
     assert not (tmp_path / "orbit.gif").exists()
+
+
+def test_a_bare_model_takes_its_baseline_from_the_held_out_data(jump, tmp_path, capsys):
+    JUMP.from_pretrained(jump).save_pretrained(tmp_path / "model")
+    np.savez(tmp_path / "0.npz", images=np.zeros((6, 16, 16, 3)), camera=np.ones((6, 5)))
+    flags = ("--init-from", tmp_path / "model", "--val-data", tmp_path / "0.npz")
+    assert scored(tmp_path / "out", *flags)["scores"]["baseline/mse"] == 0
+    assert "the baseline comes from --val-data" in capsys.readouterr().err

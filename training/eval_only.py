@@ -2,6 +2,7 @@
 
 import json
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 from accelerate import Accelerator
@@ -13,10 +14,24 @@ from common.files import write_text
 from common.messages import counted, log
 from common.model_folder import WEIGHTS, find_model_folder
 from training.best import Best
+from training.config_file import is_run_folder
 from training.logs import finite_or_null, save_picture
 from training.options import Options, plain_values
 from training.run_folder import run_folder, shown
 from training.scoring import Scorer, evaluate
+
+
+def baseline_data(cfg: Options) -> str | None:
+    """`--data`, for a baseline that needs it; in scoring, `--val-data` if that is not at hand."""
+    if not (cfg.eval_only and cfg.init_from and cfg.val_data):
+        return cfg.data
+    if cfg.data:
+        at_hand = cfg.data.startswith("hf:") or "data" in cfg.given or Path(cfg.data).exists()
+    else:
+        at_hand = any(map(is_run_folder, cfg.init_from.parents[:2]))
+    if not at_hand:
+        log.warning("the training data is not at hand, so the baseline comes from --val-data")
+    return cfg.data if at_hand else cfg.val_data
 
 
 def score_stored_model(
