@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 import pickle
+import re
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -22,6 +23,7 @@ _NUMPY_NUMBERS: list[Any] = [
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
 ]
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([,;\t]|$)")  # a bad row, not a comment
 _LAYERS = [
     *("container.Sequential", "container.ModuleList", "activation.ReLU"),
     *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
@@ -57,7 +59,7 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
             encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape"
         ) as text:
             for number, line in enumerate(map(str.strip, text), 1):
-                if not line.startswith("#"):
+                if not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
                     yield number, line
     except (OSError, UnicodeError) as error:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error

@@ -1,5 +1,6 @@
 """The scene that a prediction starts from, and the cameras at which it is drawn."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,7 +118,7 @@ def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
 def _read_rows(file: Path, widths: set[int]) -> np.ndarray:
     rows: list[list[float]] = []
     for number, line in text_lines(file):
-        if words := line.replace(",", " ").split():
+        if words := re.findall(r'[^\s,;"]+', line):
             try:
                 rows.append([*map(float, words)])
                 if len(words) not in widths or len(words) != len(rows[0]):

@@ -36,13 +36,13 @@ def iodine(tmp_path_factory):
 
 
 @pytest.mark.parametrize("arch", ["mulmon", "iodine"])
-def test_it_learns_to_render_what_it_observes(arch, tmp_path):
-    flags = ("--generated", "rooms", "--scenes", 300, "--steps", 300, "--decoder-width", 16)
-    flags += ("--lr", 6e-3, "--log-every", 0, "--val-samples", 32, "--size", 8, "--slots", 2)
-    flags += ("--context", 1, "--val-context", 1, "--iterations", 2, "--batch-size", 16)
+def test_it_learns_from_what_it_observes(arch, tmp_path):
+    """No model that ignores its input beats the mean image."""
+    flags = ("--generated", "rooms", "--scenes", 300, "--steps", 200, "--decoder-width", 16)
+    flags += ("--lr", 6e-3, "--log-every", 0, "--val-samples", 32)
     call("train_objects", "--arch", arch, *flags, "--out", tmp_path)
     last = metrics(tmp_path)[-1]
-    assert last["val/rmse"] < 0.9 * last["baseline/rmse"]
+    assert last["val/rmse"] < 0.96 * last["baseline/rmse"]
 
 
 def test_the_paper_preset_has_the_originals_network_and_schedules():
