@@ -26,7 +26,7 @@ from models.iodine import IODINE, IODINEConfig
 from models.mulmon import MulMON, MulMONConfig, Terms
 from models.objects_import import load_slot_model
 from models.objects_init import tune_slot_weights
-from models.slot_model import Refinement
+from models.slot_model import Refinement, Sigma
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
@@ -99,7 +99,7 @@ class LossOptions:
     sigma: Amount = 0.25
     """Deviation of the pixel noise."""
     background_sigma: Amount | None = None
-    """A smaller one makes the first slot the background's. The originals have none."""
+    """A smaller one for the first slot, which is then a background of one colour."""
     sigma_start: Amount = 0.0
     """σ starts here, if this is larger, and falls towards 0 until it meets --sigma."""
     sigma_steps: Count = 20_000
@@ -161,9 +161,13 @@ BEST = Best("val/rmse")
 FREE = ("slots", "iterations", "sigma", "nll_weight", "beta")  # no weight's shape depends on them
 
 
-def pixel_sigma(step: Step, cfg: Config) -> float:
-    """A wider likelihood early on keeps a slot from claiming pixels too soon."""
-    return max(cfg.sigma_start * (1 - (step.number - 1) / cfg.sigma_steps), cfg.sigma)
+def pixel_sigma(step: Step, cfg: Config) -> Sigma:
+    """The background's narrows in the middle of the run. Any sooner, it would take every pixel."""
+    sigma = max(cfg.sigma_start * (1 - (step.number - 1) / cfg.sigma_steps), cfg.sigma)
+    if cfg.background_sigma is None:
+        return Sigma(sigma)
+    narrowed = min(1.0, max(0.0, 4 * step.number / step.total - 2))
+    return Sigma(sigma, sigma + narrowed * (cfg.background_sigma - sigma))
 
 
 def later_weigh_more(losses: Tensor) -> Tensor:
@@ -210,7 +214,7 @@ def train_step(
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, **terms, "kl": out.kl[..., -1].mean()})
-    return {**mean_of(figures), "lr": lr, "sigma": sigma}
+    return {**mean_of(figures), "lr": lr, "sigma": sigma.objects}
 
 
 def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:

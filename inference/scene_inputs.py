@@ -19,6 +19,8 @@ from data.scene_views import ViewFormat, collate
 from data.scenes import Reading, Scene
 from data.worlds import World
 
+_ONE_SIDE = np.radians(120)
+
 
 @dataclass(kw_only=True)
 class SceneChoice:
@@ -32,8 +34,8 @@ class SceneChoice:
     """Cameras to draw, in place of an orbit: a transforms.json, or rows of x y z yaw pitch."""
     frames: Count = 36
     """Of the orbit."""
-    arc: Amount = 360.0
-    """Degrees that the orbit covers. Less than a circle lies about the cameras' mean direction."""
+    arc: Amount | None = None
+    """Degrees that the orbit covers: 360, or the cameras' own span if they keep to one side."""
     seed: Whole = 0
     """Decides the latent noise."""
     fps: Count = 10
@@ -81,11 +83,8 @@ class GivenScene:
             log.info("these cameras are not poses, so the scene's own take the place of an orbit")
             path = cameras
         else:
-            start, whole = cameras[choice.views[0] if choice.views else 0], choice.arc >= 360
-            turns = np.radians(np.linspace(0, choice.arc, choice.frames, endpoint=not whole))
-            if not whole:
-                turns += np.angle(np.exp(1j * cameras[:, 3]).sum()) - start[3] - turns.mean()
-            path = orbit(cameras, start, turns)
+            start = cameras[choice.views[0] if choice.views else 0]
+            path = orbit(cameras, start, _turns(cameras[:, 3] - start[3], choice))
         return torch.tensor(path, dtype=torch.float32)
 
     def _given_poses(self, file: Path) -> np.ndarray:
@@ -113,6 +112,18 @@ def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
             return GivenScene(name, scenes.scene(index), photographs)
         before += len(scenes)
     raise UserError(f"--scene {number}: {path} holds {counted(before, 'scene')}, counted from 0.")
+
+
+def _turns(yaws: np.ndarray, choice: SceneChoice) -> np.ndarray:
+    """A whole circle from 0, or an arc about the middle of the cameras' `yaws`."""
+    mean = np.angle(np.exp(1j * yaws).sum())
+    apart = np.angle(np.exp(1j * (yaws - mean)))
+    one_sided = len(yaws) > 5 and 0.01 < np.ptp(apart) < _ONE_SIDE
+    own = np.ptp(apart) if one_sided else 2 * np.pi
+    arc = own if choice.arc is None else np.radians(choice.arc)
+    if arc >= 2 * np.pi:
+        return np.linspace(0, arc, choice.frames, endpoint=False)
+    return mean + (apart.min() + apart.max()) / 2 + np.linspace(-arc / 2, arc / 2, choice.frames)
 
 
 def _read_rows(file: Path, widths: set[int]) -> np.ndarray:

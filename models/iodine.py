@@ -10,7 +10,7 @@ from common.randomness import NoiseSource, or_fresh
 from models.gaussian import Gaussian, kl
 from models.slot_layers import BroadcastDecoder, Refiner, halvings
 from models.slot_mixture import Slots
-from models.slot_model import Refinement, SlotConfig, SlotModel
+from models.slot_model import Refinement, Sigma, SlotConfig, SlotModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class IODINE(SlotModel):
         mlp = nn.Sequential(nn.Linear(config.refiner_widths[-1], state), nn.ELU(), nn.ELU())
         self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=True)
 
-    def forward(self, images: Tensor, noise: NoiseSource, sigma: float | None = None) -> Refinement:
+    def forward(self, images: Tensor, noise: NoiseSource, sigma: Sigma | None = None) -> Refinement:
         """The training pass, on (pictures, 3, height, width) in 0..1."""
         first = self.first_posterior(len(images))
         return self._refine(images, first, self.render, noise, sigma, None)
@@ -69,7 +69,7 @@ class IODINE(SlotModel):
     def render(self, latents: Tensor) -> Slots:
         """Decode (..., slots, latent) `latents`."""
         colours, logits = self.decoder(latents, self.config.size).split([3, 1], dim=-3)
-        return Slots(colours.sigmoid(), logits)
+        return self._slots(colours.sigmoid(), logits)
 
     def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
         mean, log_var = posterior

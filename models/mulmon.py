@@ -13,7 +13,7 @@ from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_came
 from models.gaussian import Gaussian, kl_at
 from models.slot_layers import BroadcastDecoder, Refiner, halvings, perceptron
 from models.slot_mixture import Slots
-from models.slot_model import Refinement, SlotConfig, SlotModel
+from models.slot_model import Refinement, Sigma, SlotConfig, SlotModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class MulMON(SlotModel):
         context: Views,
         targets: Views,
         noise: NoiseSource,
-        sigma: float | None = None,
+        sigma: Sigma | None = None,
         jitter: float = 0.0,
     ) -> Terms:
         """The training pass. `jitter` is the deviation of noise on the viewpoints."""
@@ -134,7 +134,7 @@ class MulMON(SlotModel):
         images: Tensor,
         viewpoints: Tensor,
         noise: NoiseSource,
-        sigma: float | None,
+        sigma: Sigma | None,
         slots: int | None,
         iterations: int | None,
     ) -> list[Refinement]:
@@ -155,7 +155,7 @@ class MulMON(SlotModel):
     def _decode(self, code: Tensor, latents: Tensor) -> Slots:
         code = code[..., None, :].expand(*latents.shape[:-1], -1)
         decoded = self.decoder(self.projector(torch.cat([latents, code], -1)), self.config.size)
-        return Slots(*decoded.split([3, 1], dim=-3))
+        return self._slots(*decoded.split([3, 1], dim=-3))
 
     def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
         """An estimate from the one draw, against the posterior that the view began with."""

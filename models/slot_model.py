@@ -43,6 +43,14 @@ class SlotConfig:
             raise UserError("--sigma and --background-sigma must be above 0.")
 
 
+class Sigma(NamedTuple):
+    """Deviations of the pixel noise."""
+
+    objects: float
+    background: float | None = None
+    """Of the first slot, if it has its own."""
+
+
 class Refinement(NamedTuple):
     """What became of the slots over the iterations on one view."""
 
@@ -73,13 +81,20 @@ class SlotModel(Pretrained):
         others = self.start[-1:].expand((slots or self.config.slots) - 1, -1)
         return Gaussian(*torch.cat([self.start[:1], others]).expand(scenes, -1, -1).chunk(2, -1))
 
-    def mixture(self, slots: Slots, images: Tensor, sigma: float | None = None) -> Mixture:
-        """The likelihood of `images`. The background's deviation keeps its ratio to `sigma`."""
-        config = self.config
-        deviation = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma or config.sigma)
-        if config.background_sigma:
-            deviation[0] *= config.background_sigma / config.sigma
+    def mixture(self, slots: Slots, images: Tensor, sigma: Sigma | None = None) -> Mixture:
+        """The likelihood of `images`, by default with the config's deviations."""
+        sigma = sigma or Sigma(self.config.sigma, self.config.background_sigma)
+        deviation = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma.objects)
+        deviation[0] = sigma.background or sigma.objects
         return Mixture(slots, images, deviation, self._MASK_FLOOR)
+
+    def _slots(self, colours: Tensor, logits: Tensor) -> Slots:
+        """A background slot has one colour all over, so that it cannot take an object too."""
+        if self.config.background_sigma:
+            background, objects = colours.split([1, colours.shape[-4] - 1], dim=-4)
+            flat = background.mean(dim=(-2, -1), keepdim=True).expand_as(background)
+            colours = torch.cat([flat, objects], dim=-4)
+        return Slots(colours, logits)
 
     def _refine(
         self,
@@ -87,7 +102,7 @@ class SlotModel(Pretrained):
         posterior: Gaussian,
         decode: Callable[[Tensor], Slots],
         noise: NoiseSource,
-        sigma: float | None,
+        sigma: Sigma | None,
         iterations: int | None,
     ) -> Refinement:
         """Improve `posterior` on one view of each scene."""

@@ -189,3 +189,9 @@ def test_pictures_are_split_by_name_whatever_lies_beside_them(tmp_path):
     (tmp_path / "CLEVR_train_scenes.json").write_text('{"scenes": [{"objects": []}]}')
     data = SceneData(str(tmp_path), None, Reading((8, 8), posed=False), BuiltInOptions())
     assert (len(data.train.scenes), len(data.val.scenes)) == (2, 3)
+
+
+def test_a_background_slot_has_one_colour():
+    model = IODINE(IODINEConfig(**SIZES, background_sigma=0.08))
+    spread = model.infer(torch.rand(2, 3, 16, 20)).slots.colours.std(dim=(-2, -1))
+    assert spread[:, 0].max() < 1e-6 < spread[:, 1:].min()

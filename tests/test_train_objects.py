@@ -51,8 +51,11 @@ def test_the_paper_preset_has_the_originals_network_and_schedules():
     assert {k for k in original.keys() & vars(cfg) if original[k] != vars(cfg)[k]} == {"size"}
     rates = [learning_rate(at(t), cfg.lr, cfg) for t in (0, 500_000, 1_500_000)]
     assert rates == pytest.approx([2e-4, 1.1e-4, 2e-5])
-    sigmas = [train_objects.pixel_sigma(at(t), cfg) for t in (0, 10_000, 19_000)]
+    sigmas = [train_objects.pixel_sigma(at(t), cfg).objects for t in (0, 10_000, 19_000)]
     assert sigmas == pytest.approx([0.5, 0.25, 0.1])
+    cfg = options("train_objects", "--background-sigma", 0.15)
+    sigmas = [train_objects.pixel_sigma(at(t - 1, 8), cfg).background for t in (1, 4, 5, 6, 8)]
+    assert sigmas == pytest.approx([0.25, 0.25, 0.2, 0.15, 0.15])
 
 
 def test_all_the_scores_are_reported_and_other_slots_can_be_scored(mulmon):

@@ -256,3 +256,13 @@ def test_a_bare_model_takes_its_baseline_from_the_held_out_data(jump, tmp_path, 
     flags = ("--init-from", tmp_path / "model", "--val-data", tmp_path / "0.npz")
     assert scored(tmp_path / "out", *flags)["scores"]["baseline/mse"] == 0
     assert "the baseline comes from --val-data" in capsys.readouterr().err
+
+
+def test_an_orbit_keeps_to_the_side_that_the_cameras_are_on(jump, tmp_path):
+    from data.scene_pool import ScenePool
+
+    scene = ScenePool("blocks", "val", 1, posed.SIZE).scene(0)
+    np.savez(file := tmp_path / "scene.npz", images=scene.images, cameras=scene.cameras)
+    run_predict(jump, file, "--frames", 8, "--views", 3, "--out", tmp_path / "views")
+    cameras = np.loadtxt(tmp_path / "views" / "cameras.txt")
+    np.testing.assert_allclose(cameras, scene.cameras[::-1], atol=1e-3)
