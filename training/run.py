@@ -195,7 +195,7 @@ class Run:
             self._logs.figures(step, line)
             if "train/loss" in line:
                 speed = line["perf/samples_per_s"]
-                log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.3g} samples/s")
+                log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.4g} samples/s")
             if "val/count" in line and not self.finished:
                 log.info(f"step {step}: {self._best.summary(line)}")
 
