@@ -139,8 +139,9 @@ class Config(
 SMALL = Config(generated="blocks", scenes=2000, steps=2500, batch_size=8, lr=3e-3, lr_warmup=100,
                lr_hold=0.7, lr_floor=0.02, val_samples=256, eval_batch_size=16, log_every=250,
                eval_every=1250, save_every=500)
+# At this σ the Gaussian's constant is 0, so the loss stays clear of 0 and compares by ratio.
 TINY = replace(SMALL, scenes=24, steps=8, lr_warmup=0, size=(12,), iterations=3, decoder_width=8,
-               refiner_widths=(8, 8), val_samples=5, log_every=1)
+               refiner_widths=(8, 8), sigma=0.4, val_samples=5, log_every=1)
 PAPER = Config(generated="clevr", scenes=1500, steps=800_000, batch_size=8, lr=2e-4, lr_warmup=0,
                lr_hold=0, lr_floor=0.1, lr_decay_steps=1_000_000, adam_beta2=0.999, size=(64,),
                context=(1, 6), targets=None, slots=7, iterations=5, latent=16, decoder_width=32,

@@ -39,7 +39,7 @@ def iodine(tmp_path_factory):
 def test_it_learns_from_what_it_observes(arch, tmp_path):
     """No model that ignores its input beats the mean image."""
     flags = ("--generated", "rooms", "--scenes", 300, "--steps", 200, "--decoder-width", 16)
-    flags += ("--lr", 6e-3, "--log-every", 0, "--val-samples", 32)
+    flags += ("--lr", 6e-3, "--sigma", 0.25, "--log-every", 0, "--val-samples", 32)
     call("train_objects", "--arch", arch, *flags, "--out", tmp_path)
     last = metrics(tmp_path)[-1]
     assert last["val/rmse"] < 0.96 * last["baseline/rmse"]
