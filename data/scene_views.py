@@ -38,9 +38,11 @@ class ViewFormat(NamedTuple):
     @classmethod
     def of(cls, config: Any) -> Self:
         """From a model's config. One that does not say takes RGB, and no cameras."""
-        channels = (getattr(config, name, 3) for name in ("channels", "context_channels"))
         return cls(
-            config.size, next(channels), next(channels), getattr(config, "camera_entries", 0)
+            config.size,
+            getattr(config, "channels", 3),
+            getattr(config, "context_channels", 3),
+            getattr(config, "camera_entries", 0),
         )
 
     def views(self, scene: Scene, chosen: Any, context: bool = False) -> Any:
@@ -51,16 +53,19 @@ class ViewFormat(NamedTuple):
         cameras: Any = scene.cameras[chosen, : self.camera_entries]
         return Views(gather(pictures, chosen, self.size, channels), cameras)
 
-    def check(self, scene: Scene, scenes: Scenes, index: int) -> Scene:
-        """Refuse a scene that the model cannot take."""
-        views, entries = scene.cameras.shape
-        if self.camera_entries not in (0, entries):
+    def check_cameras(self, scene: Scene, name: str) -> None:
+        """Refuse cameras of another length than the model's."""
+        if self.camera_entries not in (0, entries := scene.cameras.shape[1]):
             raise UserError(
-                f"the cameras of {scenes.name(index)} have {entries} entries, but the model "
-                f"takes {self.camera_entries}."
+                f"the cameras of {name} have {entries} entries, but the model takes "
+                f"{self.camera_entries}."
             )
-        if self.camera_entries and views < 2:
-            raise UserError(f"{scenes.name(index)} has one view, and a prediction takes two.")
+
+    def check(self, scene: Scene, name: str) -> Scene:
+        """Refuse a scene that the model cannot be trained or scored on."""
+        self.check_cameras(scene, name)
+        if self.camera_entries and len(scene.cameras) < 2:
+            raise UserError(f"{name} has one view, and a prediction takes two.")
         return scene
 
 
@@ -127,7 +132,7 @@ class TrainingViews(_SceneSamples):
         scenes, given, wanted = self.split.scenes, self.context[1], self.targets or 1
 
         def read(index: int) -> Sample:
-            scene = self.format.check(scenes.draw(index, rng), scenes, index)
+            scene = self.format.check(scenes.draw(index, rng), scenes.name(index))
             order = rng.permutation(len(scene.cameras))
             if self.reach < np.pi:  # those out of reach are taken only if the others are too few
                 beyond = np.abs(np.arctan2(*scene.cameras[order, 1::-1].T)) - self.reach
@@ -171,7 +176,7 @@ class HeldOutViews(_SceneSamples):
         if others := self.others:
 
             def context(index: int) -> Any:
-                scene = self.format.check(others.scene(index), others, index)
+                scene = self.format.check(others.scene(index), others.name(index))
                 return self.format.views(scene, self.choose(scene, index)[0], context=True)
 
             sample["wrong_context"] = first_readable(others, index + len(others) // 2, context)
@@ -211,7 +216,7 @@ class HeldOutViews(_SceneSamples):
 
     def _read(self, index: int) -> Sample:
         scenes = self.split.scenes
-        scene = self.format.check(scenes.scene(index), scenes, index)
+        scene = self.format.check(scenes.scene(index), scenes.name(index))
         context, rest = self.choose(scene, index)
         targets = rest[spaced(len(rest), self.targets)]
         counts = np.arange(self.targets)[::-1] < len(targets)

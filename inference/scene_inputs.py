@@ -64,11 +64,7 @@ class GivenScene:
 
     def context(self, views: list[int], form: ViewFormat) -> Views:
         """Those views, as a batch of one."""
-        if form.camera_entries not in (0, entries := self.scene.cameras.shape[1]):
-            raise UserError(
-                f"the cameras of {self.name} have {entries} entries, but the model takes "
-                f"{form.camera_entries}."
-            )
+        form.check_cameras(self.scene, self.name)
         context: Views = collate([{"": form.views(self.scene, views, context=True)}])[""]
         return context
 
