@@ -1,7 +1,9 @@
 """The Generative Query Network (Eslami et al., Science 2018). Each query has its own latent."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, cast
 
 import torch
@@ -15,6 +17,8 @@ from models.view_encoders import Pyramid, Tower
 from models.view_model import Rendering, ViewModel, ViewModelConfig
 
 Encoder = Literal["pyramid", "tower", "pool"]
+Term = Callable[[], Tensor]
+"""Gives a tensor, which until then need not exist."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +81,25 @@ class InferenceCore(Core):
         if not first:
             self.read_canvas = Conv(canvas, canvas, stride=stride, bias=False)
 
+    def shown_gates(self, viewpoint: Tensor, scene: Tensor, image: Tensor) -> Tensor:
+        """The terms that no layer changes."""
+        gates: Tensor = self.from_own(self.read_image(image))
+        return gates + self.fixed_gates(viewpoint, scene)
+
+    def forward(
+        self,
+        shown: Term,
+        canvas: Term | None,
+        generator: Tensor,
+        hidden: Tensor,
+        cell: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The next hidden and cell states. The first layer has no canvas, and reads no state."""
+        if canvas is None:
+            return lstm(shown(), None)
+        state = torch.cat([hidden, generator, canvas()], dim=-1)
+        return lstm(shown() + self.from_state(state), cell)
+
 
 class GeneratorCore(Core):
     """Its own input is the latent. It adds to the canvas, and never reads it."""
@@ -84,6 +107,13 @@ class GeneratorCore(Core):
     def __init__(self, config: GQNConfig, first: bool) -> None:
         super().__init__(config, config.width, config.latent, config.width, first)
         self.paint = Upsample(config.width, config.canvas_width, config.stride, bias=False)
+
+    def forward(
+        self, fixed: Term, latent: Tensor, hidden: Tensor, cell: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The next hidden and cell states."""
+        gates = fixed() + self.from_own(latent)
+        return lstm(gates if cell is None else gates + self.from_state(hidden), cell)
 
 
 class Canvas:
@@ -101,13 +131,14 @@ class Canvas:
         """Add `paint(hidden)`."""
         self._hidden[paint] = self._hidden[paint] + hidden if paint in self._hidden else hidden
 
-    def read(self, reader: Conv) -> Tensor:
-        """`reader(canvas)`, for a reader with the stride of the painting and no bias."""
+    def reading(self, reader: Conv) -> Term:
+        """`reader(canvas)` as it is now, for a reader with the painting's stride and no bias."""
         for paint in self._hidden:
             if (paint, reader) not in self._matrices:
                 self._matrices[paint, reader] = there_and_back(paint, reader)
-        matrix = torch.cat([self._matrices[paint, reader] for paint in self._hidden])
-        return torch.cat([*self._hidden.values()], dim=-1) @ matrix
+        matrices = [self._matrices[paint, reader] for paint in self._hidden]
+        states = [*self._hidden.values()]
+        return lambda: torch.cat(states, dim=-1) @ torch.cat(matrices)
 
     def image(self, head: Conv) -> Tensor:
         """`head(canvas)`, for a 1x1 convolution."""
@@ -163,23 +194,25 @@ class GQN(ViewModel):
             if layer < len(self.generator):  # a new pair of cores
                 generator = cast(GeneratorCore, self.generator[layer])
                 inference = cast(InferenceCore, self.inference[layer])
-                fixed = generator.fixed_gates(viewpoint, scene)
+                fixed = self._term(generator.fixed_gates, viewpoint, scene)
                 if image is not None:
-                    shown = inference.from_own(inference.read_image(image))
-                    shown = shown + inference.fixed_gates(viewpoint, scene)
+                    shown = self._term(inference.shown_gates, viewpoint, scene, image)
 
             priors.append(latent := gaussian(self.prior, hidden))
             if image is not None:
-                gates = shown
-                if layer:
-                    state = torch.cat([seen, hidden, canvas.read(inference.read_canvas)], dim=-1)
-                    gates = gates + inference.from_state(state)
-                seen, seen_cell = lstm(gates, seen_cell)
+                read = canvas.reading(inference.read_canvas) if layer else None
+                seen, seen_cell = self.part(inference, shown, read, hidden, seen, seen_cell)
                 posteriors.append(latent := gaussian(self.posterior, seen))
 
-            gates = fixed + generator.from_own(latent.draw(draw))
-            hidden, cell = lstm(gates + generator.from_state(hidden) if layer else gates, cell)
+            hidden, cell = self.part(generator, fixed, latent.draw(draw), hidden, cell)
             canvas.add(generator.paint, hidden)
 
         images = canvas.image(self.to_image).movedim(-1, 1).unflatten(0, cameras.shape[:2])
         return Rendering(images, priors, posteriors)
+
+    def _term(self, gates: Callable[..., Tensor], *inputs: Tensor) -> Term:
+        """Worked out now, if the layers share it. Else its one layer does so, and keeps nothing."""
+        if not self.config.shared_core:
+            return partial(gates, *inputs)
+        shared = gates(*inputs)
+        return lambda: shared

@@ -11,6 +11,7 @@ from common.randomness import NoiseSource
 from common.viewpoints import Encoding, Views
 from models.gaussian import Gaussian
 from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back
+from models.recompute import Recomputing
 from models.view_encoders import Pyramid
 from models.view_model import Rendering, ViewModel, ViewModelConfig
 
@@ -71,7 +72,7 @@ class LatentCore(nn.Module):
         return proposals, drawn
 
 
-class Renderer(nn.Module):
+class Renderer(Recomputing):
     """A convolutional LSTM that paints a canvas for each target, and reads it back."""
 
     def __init__(self, config: JUMPConfig) -> None:
@@ -101,14 +102,19 @@ class Renderer(nn.Module):
         # layer. So it is read without being formed, and is formed once, at the end.
         assert self.paint.bias is not None and self.read.bias is not None
         matrix = there_and_back(self.paint, self.read)
-        coat = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias
+        coat, bias = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias, self.read.bias
         blank = self.from_canvas.tiled(self.read.bias[None], self.grid)
+
+        def step(
+            layer: int, latent: Tensor, total: Tensor, hidden: Tensor, cell: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            canvas = total @ matrix + (layer * coat + bias)
+            return lstm(given(latent) + self.from_hidden(hidden) + self.from_canvas(canvas), cell)
+
         hidden, cell = lstm(given(latents[0]) + blank, None)
         total = hidden
         for layer, latent in enumerate(latents[1:], 1):
-            canvas = total @ matrix + (layer * coat + self.read.bias)
-            gates = given(latent) + self.from_hidden(hidden) + self.from_canvas(canvas)
-            hidden, cell = lstm(gates, cell)
+            hidden, cell = self.part(step, layer, latent, total, hidden, cell)
             total = total + hidden
         return self.paint(total) + (len(latents) - 1) * self.paint.bias
 

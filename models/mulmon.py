@@ -94,11 +94,19 @@ class MulMON(SlotModel):
         if jitter:
             seen, asked = (x + jitter * noise(x.shape) for x in (seen, asked))
         views = self._observe(context.pixels, seen, noise, sigma, None, None)
-        queries = self._query(views[-1].posterior, asked, noise)
+
+        def nll(viewpoints: Tensor, latents: Tensor, images: Tensor) -> Tensor:
+            queries = self._decode(self.view_encoder(viewpoints), latents)
+            return self.mixture(queries, images, sigma).nll
+
+        # All the queries at once; or, to save memory, one at a time.
+        queries = (asked, self._draw(views[-1].posterior, asked.shape[1], noise), targets.pixels)
+        size = 1 if self.recomputes else asked.shape[1]
+        parts = zip(*(x.split(size, dim=1) for x in queries), strict=True)
         return Terms(
             torch.stack([view.nll for view in views], dim=1),
             torch.stack([view.kl for view in views], dim=1),
-            self.mixture(queries, targets.pixels, sigma).nll,
+            torch.cat([self.part(nll, *part) for part in parts], dim=1),
         )
 
     @torch.no_grad()
@@ -119,7 +127,8 @@ class MulMON(SlotModel):
         self, posterior: Gaussian, cameras: Tensor, noise: NoiseSource | None = None
     ) -> Slots:
         """The slots at (scenes, views, entries) `cameras`, with a fresh draw for each view."""
-        return self._query(posterior, self.viewpoints(cameras), or_fresh(noise, self.start))
+        latents = self._draw(posterior, cameras.shape[1], or_fresh(noise, self.start))
+        return self.render(latents, cameras)
 
     def render(self, latents: Tensor, cameras: Tensor) -> Slots:
         """(..., slots, latent) `latents` as (..., entries) `cameras` see them."""
@@ -147,10 +156,9 @@ class MulMON(SlotModel):
             posterior = views[-1].posterior  # it starts the next view, and is that one's prior
         return views
 
-    def _query(self, posterior: Gaussian, viewpoints: Tensor, noise: NoiseSource) -> Slots:
-        draws = noise((*viewpoints.shape[:2], *posterior.mean.shape[1:]))
-        latents = Gaussian(*(x[:, None] for x in posterior)).draw(draws)
-        return self._decode(self.view_encoder(viewpoints), latents)
+    def _draw(self, posterior: Gaussian, views: int, noise: NoiseSource) -> Tensor:
+        scenes, *each = posterior.mean.shape
+        return Gaussian(*(x[:, None] for x in posterior)).draw(noise((scenes, views, *each)))
 
     def _decode(self, code: Tensor, latents: Tensor) -> Slots:
         code = code[..., None, :].expand(*latents.shape[:-1], -1)

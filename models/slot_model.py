@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from common.errors import UserError
 from common.randomness import NoiseSource
 from models.gaussian import Gaussian
 from models.pretrained import Pretrained
+from models.recompute import Recomputing
 from models.slot_layers import Refiner
 from models.slot_mixture import Mixture, Slots
 
@@ -63,7 +65,7 @@ class Refinement(NamedTuple):
     kl: Tensor
 
 
-class SlotModel(Pretrained):
+class SlotModel(Pretrained, Recomputing):
     """Explains a picture by slots, whose Gaussian posteriors a learned optimiser improves."""
 
     task = "objects"
@@ -109,31 +111,49 @@ class SlotModel(Pretrained):
         entry, state, nll, kl = posterior, None, [], []
         scenes, *each = posterior.mean.shape
         draws = noise((scenes, iterations or self.config.iterations, *each)).unbind(dim=1)
+        iterate = partial(self._iterate, images, decode, sigma, entry)
         for iteration, draw in enumerate(draws, 1):
-            z = posterior.draw(draw)
-            slots, to_latent = _with_pullback(decode, z)
-            mixture = self.mixture(slots, images, sigma)
-            divergence, kl_gradient = self._divergence(z, posterior, entry)
-            nll.append(mixture.nll)
-            kl.append(divergence.sum(dim=(1, 2)))
-            if iteration == len(draws):
-                break
+            last = iteration == len(draws)
+            out, state = self.part(iterate, draw, posterior, state, last)
+            posterior = out.posterior
+            nll.append(out.nll)
+            kl.append(out.kl)
+        return out._replace(nll=torch.stack(nll, dim=1), kl=torch.stack(kl, dim=1))
 
-            # The gradient of each scene's own loss, in closed form but for the decoder's part.
-            # Nothing is written to a parameter, and no outer gradient passes through it.
-            to_slots, to_masks = mixture.gradients(self.config.nll_weight)
-            to_z = to_latent(to_slots)
-            with torch.no_grad():
-                gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean)], dim=-1)
-                gradient = self._standardised(gradient + self.config.beta * kl_gradient)
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and not self._ONLY_THE_LSTM_LINKS_ITERATIONS
-            ):
-                evidence = mixture.evidence(to_slots.colours, to_masks)
-                current = torch.cat(posterior, dim=-1)
-            change, state = self.refiner(evidence, torch.cat([current, gradient], dim=-1), state)
-            posterior = Gaussian(*(current + change).chunk(2, dim=-1))
-        return Refinement(posterior, slots, torch.stack(nll, dim=1), torch.stack(kl, dim=1))
+    def _iterate(
+        self,
+        images: Tensor,
+        decode: Callable[[Tensor], Slots],
+        sigma: Sigma | None,
+        entry: Gaussian,
+        draw: Tensor,
+        posterior: Gaussian,
+        state: tuple[Tensor, Tensor] | None,
+        last: bool,
+    ) -> tuple[Refinement, tuple[Tensor, Tensor] | None]:
+        """Decode one draw and, unless it is the last, update the posterior and the LSTM's state."""
+        z = posterior.draw(draw)
+        slots, to_latent = _with_pullback(decode, z)
+        mixture = self.mixture(slots, images, sigma)
+        divergence, kl_gradient = self._divergence(z, posterior, entry)
+        out = Refinement(posterior, slots, mixture.nll, divergence.sum(dim=(1, 2)))
+        if last:
+            return out, state
+
+        # The gradient of each scene's own loss, in closed form but for the decoder's part.
+        # Nothing is written to a parameter, and no outer gradient passes through it.
+        to_slots, to_masks = mixture.gradients(self.config.nll_weight)
+        to_z = to_latent(to_slots)
+        with torch.no_grad():
+            gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean)], dim=-1)
+            gradient = self._standardised(gradient + self.config.beta * kl_gradient)
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and not self._ONLY_THE_LSTM_LINKS_ITERATIONS
+        ):
+            evidence = mixture.evidence(to_slots.colours, to_masks)
+            current = torch.cat(posterior, dim=-1)
+        change, state = self.refiner(evidence, torch.cat([current, gradient], dim=-1), state)
+        return out._replace(posterior=Gaussian(*(current + change).chunk(2, dim=-1))), state
 
     def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
         """The KL of each latent, and its gradient to the means and then the log-variances."""

@@ -12,6 +12,7 @@ from common.randomness import NoiseSource, or_fresh
 from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
 from models.gaussian import Gaussian, kl
 from models.pretrained import Pretrained
+from models.recompute import Recomputing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ def gaussian_nll(squared_error: Tensor, dimensions: int, sigma: float) -> Tensor
     return squared_error / (2 * sigma**2) + dimensions * math.log(sigma * math.sqrt(2 * math.pi))
 
 
-class ViewModel(Pretrained):
+class ViewModel(Pretrained, Recomputing):
     """Draws a scene, of which it has some views, from other cameras."""
 
     task = "views"
@@ -140,7 +141,7 @@ class ViewModel(Pretrained):
     def _encode(self, encoder: nn.Module, views: Views) -> Tensor:
         """(scenes, views, height, width, channels), from one call for all the views."""
         images = views.pixels.flatten(0, 1).movedim(1, -1)
-        encoded: Tensor = encoder(images, self.viewpoints(views.cameras).flatten(0, 1))
+        encoded: Tensor = self.part(encoder, images, self.viewpoints(views.cameras).flatten(0, 1))
         return encoded.unflatten(0, views.cameras.shape[:2])
 
     def _draws(self, noise: NoiseSource, rows: int) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.gaussian import Gaussian, log_softplus
+from models.recompute import Recomputing
 
 
 class LSTMState(NamedTuple):
@@ -54,7 +55,7 @@ def conv3(inputs: int, outputs: int, *, top: bool = False, bias: bool = True) ->
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
 
 
-class ResBlock(nn.Module):
+class ResBlock(Recomputing):
     """Two pre-activated convolutions, added at a tenth of their size to the input."""
 
     def __init__(self, inputs: int, outputs: int, top: bool = False) -> None:
@@ -71,10 +72,10 @@ class ResBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.add(self.skip(x), self.body(x), alpha=0.1)
+        return torch.add(self.skip(x), self.part(self.body, x), alpha=0.1)
 
 
-class ConvLSTM(nn.Module):
+class ConvLSTM(Recomputing):
     """A convolutional LSTM whose gates and cell are group-normalised."""
 
     def __init__(self, inputs: int, width: int, top: bool = False) -> None:
@@ -91,15 +92,20 @@ class ConvLSTM(nn.Module):
 
     def forward(self, sequence: Tensor, state: LSTMState) -> tuple[Tensor, LSTMState]:
         """The hidden state after each step, as a sequence, and the state after the last."""
-        hidden, cell = state
+        # The input's share of the gates does not depend on the state, so one call serves all
+        # steps. But it is four times as wide as the input, and so not what a part should keep.
+        inputs = sequence if self.recomputes else self.from_input(sequence)
         outputs = []
-        # The input's share of the gates does not depend on the state: one call serves all steps.
-        for gates in self.from_input(sequence).split(len(hidden)):
-            i, f, o, g = (gates + self.from_hidden(hidden)).chunk(4, dim=1)
-            cell = self.cell_norm(torch.addcmul(f.sigmoid() * cell, i.sigmoid(), g.tanh()))
-            hidden = o.sigmoid() * cell.tanh()
-            outputs.append(hidden)
-        return torch.cat(outputs), LSTMState(hidden, cell)
+        for x in inputs.split(len(state.hidden)):
+            state = self.part(self._step, x, *state)
+            outputs.append(state.hidden)
+        return torch.cat(outputs), state
+
+    def _step(self, x: Tensor, hidden: Tensor, cell: Tensor) -> LSTMState:
+        gates = self.from_input(x) if self.recomputes else x
+        i, f, o, g = (gates + self.from_hidden(hidden)).chunk(4, dim=1)
+        cell = self.cell_norm(torch.addcmul(f.sigmoid() * cell, i.sigmoid(), g.tanh()))
+        return LSTMState(o.sigmoid() * cell.tanh(), cell)
 
 
 class FirstState(nn.Module):

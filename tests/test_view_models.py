@@ -43,7 +43,7 @@ def test_the_canvas_that_is_never_formed_reads_as_the_plain_one():
     for paint in (first, first, second):
         canvas.add(paint, hidden := torch.randn(2, 3, 3, 5))
         plain += F.conv_transpose2d(hidden.movedim(-1, 1), paint.weight, stride=2).movedim(1, -1)
-        torch.testing.assert_close(canvas.read(reader), reader(plain))
+        torch.testing.assert_close(canvas.reading(reader)(), reader(plain))
     torch.testing.assert_close(canvas.image(head), head(plain))
 
 
