@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test test-slow lint format wheel
+.PHONY: demo install test test-slow test-gpu soak lint format wheel
 
 demo: .venv/.installed
 	$(BIN)/accelerate launch --quiet --config_file accelerate_configs/cpu.yaml train_vae.py
@@ -13,6 +13,12 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest -m gpu
+
+soak: .venv/.installed-dev
+	$(BIN)/python -m tests.soak
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
+from training.guard import guarded
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
@@ -200,7 +201,7 @@ def train_step(
             terms = generator_losses(on_fake, on_real)
             terms["colour"] = colour_loss(fake, real, layers["valid"])
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
-            accelerator.backward(g_loss)
+            accelerator.backward(guarded(g_loss))
             if accelerator.sync_gradients:  # Accelerate's own clipping would unscale both networks
                 accelerator.unscale_gradients(g_optimizer)
                 nn.utils.clip_grad_norm_(generator.parameters(), GRADIENT_LIMIT)
@@ -217,7 +218,7 @@ def train_step(
             d_loss = hinge_loss(
                 discriminator(layers, layers[cfg.output]), discriminator(layers, fake)
             )
-            accelerator.backward(d_loss)
+            accelerator.backward(guarded(d_loss))
             d_optimizer.step()
             d_optimizer.zero_grad()
         row |= {"d_loss": d_loss, "loss": row["g_loss"] + d_loss}
@@ -285,7 +286,7 @@ def main(cfg: Config) -> None:
             run.record(
                 train_step(accelerator, generator, judge, (g_optimizer, d_optimizer), step, cfg)
             )
-            if cfg.average:
+            if cfg.average and not run.skipped:
                 update_average(kept, trained, cfg.average, step.number)
             if run.due(cfg.eval_every):
                 run.report(evaluate(accelerator, cfg, scorer, val))

@@ -4,7 +4,6 @@ accelerate launch train_matching.py                    # built-in synthetic pair
 accelerate launch train_matching.py --data my_scenes/  # COLMAP reconstructions, or OANet's files
 """
 
-import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -33,6 +32,7 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
+from training.guard import guarded
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
@@ -235,22 +235,12 @@ def train_step(
             if weight:
                 terms["essential"] = essential_loss(out, pairs, cfg.essential_margin)
                 loss = loss + weight * terms["essential"]
-            accelerator.backward(loss)
-            if accelerator.sync_gradients and gradients_are_usable(accelerator, model, step):
-                optimizer.step()
+            accelerator.backward(guarded(loss))
+            optimizer.step()
             optimizer.zero_grad()
         right = pairs.distances.gather(1, out.verdicts[-1].indices) < cfg.inlier_threshold
         figures.append({"loss": loss, **terms, "inlier_share": right.float().mean()})
     return {**mean_of(figures), "lr": lr, "matches": size}
-
-
-def gradients_are_usable(accelerator: Accelerator, model: nn.Module, step: Step) -> bool:
-    """A nearly singular fit can overflow them. Under fp16, the scaler skips such steps itself."""
-    gradients = (p.grad for p in model.parameters() if p.grad is not None)
-    if accelerator.scaler or math.isfinite(nn.utils.get_total_norm(gradients)):
-        return True
-    log.warning(f"step {step.number} is skipped: its gradient is not finite")
-    return False
 
 
 def build_model(cfg: Config) -> tuple[Config, SGANet]:

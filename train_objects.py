@@ -26,13 +26,15 @@ from models.iodine import IODINE, IODINEConfig
 from models.mulmon import MulMON, MulMONConfig, Terms
 from models.objects_import import load_slot_model
 from models.objects_init import tune_slot_weights
+from models.recompute import checkpoint_activations
 from models.slot_model import Refinement, Sigma
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
 from training.eval_only import baseline_data, score_stored_model
 from training.figures import Figures, mean_of
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.guard import guarded
+from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
@@ -128,7 +130,14 @@ class ScoreOptions(LeavesTrainingAlone):
 
 @dataclass
 class Config(
-    Options, BuiltInOptions, ViewOptions, ModelOptions, LossOptions, RateOptions, ScoreOptions
+    Options,
+    BuiltInOptions,
+    ViewOptions,
+    ModelOptions,
+    LossOptions,
+    RateOptions,
+    ScoreOptions,
+    MemoryOptions,
 ):
     """Train MulMON or IODINE to explain a scene by a slot for each object."""
 
@@ -209,7 +218,7 @@ def train_step(
                 out = model(targets.pixels[:, 0], batch.noise, sigma)
                 terms = iodine_loss(out, cfg)
             loss = torch.stack([*terms.values()]).sum()
-            accelerator.backward(loss)
+            accelerator.backward(guarded(loss))
             if accelerator.sync_gradients and cfg.clip:
                 accelerator.clip_grad_norm_(model.parameters(), cfg.clip)
             optimizer.step()
@@ -279,6 +288,7 @@ def main(cfg: Config) -> None:
         optimizer = torch.optim.Adam(bare.parameters(), betas=(0.9, cfg.adam_beta2), fused=True)
     else:
         optimizer = torch.optim.RMSprop(bare.parameters())
+    checkpoint_activations(bare, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(bare, optimizer)
     if cfg.arch == "mulmon":
         train = training_views(data, form, cfg.context, cfg.targets, data.survey.views, cfg.widen)

@@ -26,6 +26,7 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
+from training.guard import guarded
 from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
@@ -131,7 +132,7 @@ def train_step(
         with accelerator.accumulate(model):
             logits, labels = model(batch.data).logits, batch.data["labels"]
             loss = segmentation_loss(logits, labels, batch.data["valid"], cfg.loss)
-            accelerator.backward(loss)
+            accelerator.backward(guarded(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, "accuracy": (logits.max(1).indices == labels).float().mean()})

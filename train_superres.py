@@ -33,6 +33,7 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
+from training.guard import guarded
 from training.options import Options, adopt, pick
 from training.process import set_up
 from training.run import Run
@@ -192,7 +193,7 @@ def train_step(
             if out.flow_loss is not None:  # it alone trains the flow, and it trains nothing else
                 terms["flow_loss"] = out.flow_loss
             loss = torch.stack(list(terms.values())).sum()
-            accelerator.backward(loss)
+            accelerator.backward(guarded(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, **terms})

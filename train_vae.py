@@ -23,6 +23,7 @@ from data.clips import ClipData
 from data.digits import MovingDigits
 from data.images import write_frames
 from evaluation.vae import FutureScorer
+from models.recompute import checkpoint_activations
 from models.vrnn import VRNN, PixelLoss, VRNNConfig
 from models.vrnn_import import load_vrnn
 from training.batches import Step
@@ -30,7 +31,8 @@ from training.best import Best
 from training.command_line import parse
 from training.eval_only import score_stored_model
 from training.figures import Figures, mean_of
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.guard import guarded
+from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
@@ -120,7 +122,9 @@ class FuturesOptions(LeavesTrainingAlone):
 
 
 @dataclass
-class Config(Options, ClipOptions, ModelOptions, LossOptions, ScheduleOptions, FuturesOptions):
+class Config(
+    Options, ClipOptions, ModelOptions, LossOptions, ScheduleOptions, FuturesOptions, MemoryOptions
+):
     """Train a VRNN to continue video clips."""
 
     task = "vae"
@@ -187,7 +191,7 @@ def train_step(
             reconstruction = out.error(clips[:, cfg.context :], cfg.loss).mean()
             kl_by_level = out.kl(cfg.closed_form_kl).mean(dim=0)
             loss = reconstruction + beta * kl_by_level.sum()
-            accelerator.backward(loss)
+            accelerator.backward(guarded(loss))
             optimizer.step()
             optimizer.zero_grad()
         levels = {f"kl_level{level}": kl for level, kl in enumerate(kl_by_level)}
@@ -262,6 +266,7 @@ def main(cfg: Config) -> None:
     optimizer = torch.optim.Adam(
         vrnn.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True
     )
+    checkpoint_activations(vrnn, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(vrnn, optimizer)
 
     with Run(accelerator, cfg, vrnn, data.train, data.val, BEST) as run:  # resumes, if it can

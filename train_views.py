@@ -23,6 +23,7 @@ from data.scenes import Reading
 from evaluation.views import ViewScorer
 from models.gqn import GQN, Encoder, GQNConfig
 from models.jump import JUMP, JUMPConfig
+from models.recompute import checkpoint_activations
 from models.view_model import gaussian_nll
 from models.views_import import load_view_model
 from models.views_init import tune_weights
@@ -31,7 +32,8 @@ from training.best import Best
 from training.command_line import for_arch, parse
 from training.eval_only import baseline_data, score_stored_model
 from training.figures import Figures, mean_of
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.guard import guarded
+from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
@@ -131,7 +133,14 @@ class ScoreOptions(LeavesTrainingAlone):
 
 @dataclass
 class Config(
-    Options, BuiltInOptions, ViewOptions, ModelOptions, LossOptions, RateOptions, ScoreOptions
+    Options,
+    BuiltInOptions,
+    ViewOptions,
+    ModelOptions,
+    LossOptions,
+    RateOptions,
+    ScoreOptions,
+    MemoryOptions,
 ):
     """Train GQN or JUMP to draw a scene from a camera that it was not shown."""
 
@@ -198,7 +207,7 @@ def train_step(
                 loss = (cfg.beta * kl + gaussian_nll(error, dimensions, noise)) / count
             else:
                 loss = cfg.beta * kl + error / noise
-            accelerator.backward(loss)
+            accelerator.backward(guarded(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, "kl": kl, "sse": error / count, "mse": error / dimensions})
@@ -276,6 +285,7 @@ def main(cfg: Config) -> None:
     context = cfg.context or context_range(data.survey.views, cfg.arch)
     train = training_views(data, form, context, cfg.targets)
     optimizer = torch.optim.Adam(bare.parameters(), betas=(0.9, cfg.adam_beta2), fused=True)
+    checkpoint_activations(bare, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(bare, optimizer)
 
     with Run(accelerator, cfg, bare, train, val, BEST) as run:  # resumes, if it can

@@ -2,10 +2,16 @@
 
 import difflib
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+
+STOPPED = 75
+"""The exit code of a command that a signal stopped, and that can be run again: EX_TEMPFAIL."""
 
 
 class UserError(Exception):
@@ -14,9 +20,10 @@ class UserError(Exception):
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """End the command with one message, and no traceback, on bad input or Ctrl-C."""
+    """End the command with one message, and no traceback, on bad input, Ctrl-C or a signal."""
     try:
-        yield
+        with handling(set(stop_signals()) - {signal.SIGINT}, _leave):
+            yield
     except UserError as error:
         if int(os.environ.get("RANK", "0")) > 0:
             # Usually every rank meets the same error. The launcher ends this process once
@@ -24,8 +31,39 @@ def exit_on_user_error() -> Iterator[None]:
             time.sleep(5)
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        print("interrupted: run the same command again to go on", file=sys.stderr)
         sys.exit(130)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those by which a user or a scheduler asks a command to end, as far as the system has them."""
+    names = ("SIGINT", "SIGUSR1", "SIGHUP", "SIGTERM")
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextmanager
+def handling(
+    signals: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    """Handle these signals for a while. Under nohup, SIGHUP stays ignored."""
+    before = {
+        number: signal.signal(number, handler)
+        for number in signals
+        if threading.current_thread() is threading.main_thread()
+        and (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN)
+    }
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+def _leave(number: int, frame: FrameType | None) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        name = signal.Signals(number).name
+        print(f"stopped by {name}: run the same command again to go on", file=sys.stderr)
+    sys.exit(STOPPED)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Whole-or-absent writes, and listing folders as a person would."""
 
+import errno
 import os
 import re
 import shutil
@@ -7,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from common.errors import UserError, reason
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+_NO_ROOM = 2**16  # bytes
 
 
 def staging_path(path: Path) -> Path:
@@ -45,8 +49,24 @@ def whole_or_absent(path: Path) -> Iterator[Path]:
             publish(staged, path)
         finally:
             discard(staged)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {reason(error)}.") from error
+    except (OSError, SafetensorError) as error:
+        raise cannot_write(path, error) from error
+
+
+def says_disk_is_full(error: BaseException) -> bool:
+    """By its text, since not every library raises an `OSError`."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+
+
+def cannot_write(path: Path, error: BaseException) -> UserError:
+    """The error to raise for a write that failed."""
+    folder = next(filter(os.path.exists, [path, *path.absolute().parents]))
+    if says_disk_is_full(error) or shutil.disk_usage(folder).free < _NO_ROOM:  # torch does not say
+        return UserError(
+            f"cannot write {path}: No space left on the disk, or in your quota. "
+            "Make room, and run the same command again."
+        )
+    return UserError(f"cannot write {path}: {reason(error)}.")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -59,6 +79,18 @@ def require_unused(path: Path, option: str) -> None:
     """Refuse to write where there is anything but an empty folder."""
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
         raise UserError(f"{option} {path} already exists. Choose another name, or move it away.")
+
+
+def unused(path: Path) -> Path:
+    """`path`, or if that is taken, a name like it."""
+    while path.exists():
+        path = path.with_name(f"{path.name}+")
+    return path
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file is hidden, or one that the system leaves in folders."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
 def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
@@ -77,7 +109,7 @@ def list_folder(folder: Path) -> list[Path]:
         names = os.listdir(folder)
     except OSError as error:
         raise UserError(f"cannot list {folder}: {reason(error)}.") from error
-    visible = (n for n in names if not n.startswith(".") and n.lower() not in _SYSTEM_NAMES)
+    visible = (name for name in names if not is_hidden(name))
     return [folder / name for name in sorted(visible, key=natural_key)]
 
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 import sys
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -25,7 +25,8 @@ class Formatter(logging.Formatter):
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        with tqdm.external_write_mode() if _watched() else nullcontext():  # keep clear of a bar
+        clear_of_bar = tqdm.external_write_mode() if _watched() else nullcontext()
+        with suppress(OSError), clear_of_bar:  # a closed pipe must not keep a run from saving
             print(self.format(record), file=stream, flush=True)
 
 

@@ -1,5 +1,6 @@
 """Runs the scripts: as real processes, or in this one where that proves as much."""
 
+import hashlib
 import importlib
 import json
 import subprocess
@@ -8,13 +9,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = {1: "cpu.yaml", 2: "cpu_2_processes.yaml"}
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
 
 
-def command(script, *flags, processes=1, launcher=(), config=None):
+def script_words(script, *flags, faulty=False):
+    """The tiny preset; if `faulty`, with the fault that $FAULT names."""
+    wrapper = [ROOT / "tests" / "faulty.py"] if faulty else []
+    return [
+        *map(str, [*wrapper, ROOT / f"{script}.py", "--preset", "tiny", "--threads", 1, *flags])
+    ]
+
+
+def command(script, *flags, processes=1, launcher=(), config=None, faulty=False):
     config = ROOT / "accelerate_configs" / (config or CONFIGS[processes])
-    accelerate = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--quiet"]
-    script_words = [ROOT / f"{script}.py", "--preset", "tiny", "--threads", 1, *flags]
-    return [*map(str, [*accelerate, "--config_file", config, *launcher, *script_words])]
+    words = [*ACCELERATE, "launch", "--quiet", "--config_file", config, *launcher]
+    return [*map(str, words), *script_words(script, *flags, faulty=faulty)]
 
 
 def launch(script, *flags, succeeds=True, **how):
@@ -53,6 +62,15 @@ def series(run, key):
 
 def weights(run):
     return (run / "final" / "model.safetensors").read_bytes()
+
+
+def outcome(run):
+    """What no fault may change: the models, the pictures, and the log but for its speed."""
+    files = [*run.glob("final/*"), *run.glob("best/*"), *run.glob("samples/step-*")]
+    assert (run / "final" / "model.safetensors") in files
+    digests = {str(p.relative_to(run)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+    lines = [{k: v for k, v in line.items() if "perf/" not in k} for line in metrics(run)]
+    return digests, lines
 
 
 def snapshot(folder):

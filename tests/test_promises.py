@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -13,8 +12,9 @@ from typing import NamedTuple
 import psutil
 import pytest
 import torch
-from safetensors.torch import load
+from safetensors.torch import load, load_file
 
+from tests.jobs import Job, free_port
 from tests.running import ROOT, command, launch, metrics, series, snapshot, weights
 
 
@@ -179,6 +179,22 @@ def test_a_run_killed_while_it_saves_ends_as_an_unbroken_one(script, one, tmp_pa
 
 
 @pytest.mark.slow
+def test_a_step_that_is_not_finite_on_one_process_changes_nothing(script, two, tmp_path):
+    flags = (*RUN, "--out", tmp_path, "--save-every", 1, "--keep", STEPS)
+    with Job(command(script.name, *flags, processes=2, faulty=True), FAULT="nan 3") as job:
+        assert job.end() == 0
+        assert job.output.count("step 3 is skipped: its loss is not finite") == 1
+    assert series(tmp_path, "train/skipped") == [1] * 4
+    assert series(tmp_path, "train/loss")[:2] == losses(two)[:2]
+    assert "train/loss" not in metrics(tmp_path)[2]
+    # Step 3 is followed by no checkpoint, so it is step 4 that shows nothing was kept.
+    stored = list(tmp_path.glob("checkpoints/step-00000004/*.safetensors"))
+    assert stored and all(x.isfinite().all() for file in stored for x in load_file(file).values())
+    adam = torch.load(tmp_path / "checkpoints/step-00000004/optimizer.bin")["state"]
+    assert {int(state["step"]) for state in adam.values()} == {3}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 5])  # with 1, a process has nothing to score
 def test_one_model_scores_alike_on_any_process_count(script, one, count, tmp_path):
     flags = ("--eval-only", "--init-from", one, "--out", tmp_path, "--val-samples", count)
@@ -199,9 +215,7 @@ def test_bf16_stays_near_float32(script, one, tmp_path):
 
 @pytest.mark.slow
 def test_two_nodes_match_two_processes(script, two, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = ["--num_processes", 2, "--main_process_port", port, "--mixed_precision", "no"]
+    shared = ["--num_processes", 2, "--main_process_port", free_port(), "--mixed_precision", "no"]
     nodes = [
         subprocess.Popen(
             command(

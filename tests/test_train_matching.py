@@ -94,7 +94,7 @@ def test_a_resume_cannot_swap_a_training_scene_for_the_held_out_one(tmp_path):
         write_pairs(tmp_path / f"{name}.h5", map(SyntheticPairs(name, 4, 64).pair, range(4)))
     flags = ("--data", tmp_path, "--out", tmp_path / "run", "--val-data")
     call(SCRIPT, *flags, tmp_path / "a.h5", "--stop-at", 1)
-    with pytest.raises(UserError, match="there are now others"):
+    with pytest.raises(UserError, match=r"pairs of b\S*, and there are now 4 pairs of a"):
         call(SCRIPT, *flags, tmp_path / "b.h5")
 
 

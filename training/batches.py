@@ -1,6 +1,10 @@
 """A step's batch: the same samples and noise for any process count, worker count or start."""
 
-from collections.abc import Iterator, Sequence
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +15,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.batch import Batch, Runs, Samples
+from common.errors import UserError, stop_signals
 from common.randomness import Key, Noise, keyed_rng
 from training.options import Options
 from training.order import sample_at
@@ -55,7 +60,7 @@ def read_batch(samples: Samples, indices: Sequence[int], keys: list[Key]) -> Hos
 
 
 @dataclass
-class _Shares(Dataset[list[HostBatch]]):
+class _Shares(Dataset[list[HostBatch] | UserError]):
     """For a step number, the micro-batches of one process."""
 
     samples: Samples
@@ -63,7 +68,13 @@ class _Shares(Dataset[list[HostBatch]]):
     batch_size: int
     places: list[list[int]]  # in the global batch, by micro-batch
 
-    def __getitem__(self, step: int) -> list[HostBatch]:
+    def __getitem__(self, step: int) -> list[HostBatch] | UserError:
+        try:
+            return self._read(step)
+        except UserError as error:  # raised in a worker, it would get a traceback in its message
+            return error
+
+    def _read(self, step: int) -> list[HostBatch]:
         size, runs = len(self.samples), getattr(self.samples, "runs", Runs())
         first, samples = (step - 1) * self.batch_size, self.samples
         if hasattr(samples, "for_step"):  # it has choices that hold for the whole batch
@@ -80,8 +91,8 @@ class _Shares(Dataset[list[HostBatch]]):
 
 def load_steps(
     accelerator: Accelerator, cfg: Options, samples: Samples, numbers: range, total: int
-) -> Iterator[Step]:
-    """The steps with these numbers.
+) -> Generator[Step, None, None]:
+    """The steps with these numbers. Close it, or its workers stay.
 
     The loader is not prepared: Accelerate's would tie the order to the process count, and
     could only resume by replaying.
@@ -92,9 +103,30 @@ def load_steps(
         batch_size=None,
         sampler=numbers,
         num_workers=cfg.workers,
+        worker_init_fn=_tie_to_parent,
         pin_memory=accelerator.device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
-    for number, share in zip(numbers, loader, strict=True):
-        batches = [batch.to_device(accelerator.device) for batch in share]
-        yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
+    shares: Any = iter(loader)
+    try:
+        for number, share in zip(numbers, shares, strict=True):
+            if isinstance(share, UserError):
+                raise share
+            batches = [batch.to_device(accelerator.device) for batch in share]
+            yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
+    finally:
+        if cfg.workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
+            shares._shutdown_workers()
+
+
+def _tie_to_parent(worker: int) -> None:
+    """A worker outlives a signal, since its parent has yet to save; but never that parent."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()

@@ -1,17 +1,23 @@
-"""Checkpoints that appear whole or not at all."""
+"""Checkpoints that appear whole or not at all, and whose damage is noticed."""
 
+import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import xxhash
 from accelerate import Accelerator
+from safetensors import SafetensorError
 
 from common.errors import UserError, reason
-from common.files import discard, publish, staging_path
-from common.loading import check_format, read_json
+from common.files import cannot_write, discard, publish, staging_path, unused, write_text
+from common.loading import check_format
 from common.model_folder import Storable, checkpoint_folder, saved_steps
 from training.config_file import FORMAT_VERSION
+from training.together import on_each, on_main
 
 _PROGRESS_FILE = "progress.json"
 
@@ -22,61 +28,153 @@ class Progress:
 
     step: int = 0
     total: int = 0
-    train_samples: int = 0
-    fingerprint: str = ""
-    """Of the training set, if it has one."""
     metrics_bytes: int = 0
     """The length of `metrics.jsonl` at this step."""
     unlogged: list[dict[str, float]] = field(default_factory=list)
     """The figures of each step since the last line."""
+    open_line: dict[str, float] | None = None
+    """If a stop cut this step's evaluation short: its line of `metrics.jsonl` so far."""
+    skipped: int = 0
+    """Steps that were not finite."""
+    skipped_in_a_row: int = 0
     scores: dict[str, float] = field(default_factory=dict)
     """Of the last evaluation."""
     pictures: list[str] = field(default_factory=list)
     """Of the last evaluation, as names under `samples/`."""
 
 
+class Newest(NamedTuple):
+    """A run's newest checkpoint that is whole, and what is wrong with those after it."""
+
+    progress: Progress | None
+    damaged: dict[int, str]
+
+
 def save_checkpoint(
-    accelerator: Accelerator, run: Path, model: Storable, progress: Progress, keep: int
+    accelerator: Accelerator, folder: Path, model: Storable, progress: Progress
 ) -> None:
-    """Save all that was prepared, then drop all but `keep` checkpoints. All ranks call it."""
-    folder = checkpoint_folder(run, progress.step)
+    """Save all that was prepared. All processes call it, and all learn if one cannot write."""
     staged = staging_path(folder)
-    try:
-        if accelerator.is_main_process:
-            for leftover in folder.parent.glob(staging_path(folder.with_name("step-*")).name):
-                discard(leftover)
-        accelerator.wait_for_everyone()
-        accelerator.save_state(str(staged))
-        accelerator.wait_for_everyone()
-        if accelerator.is_main_process:
+
+    def begin() -> bool:
+        if folder.exists():  # the same state, now that its evaluation is done
+            _write_progress(folder, progress, _read_progress(folder)["files"])
+            return False
+        with _writing(folder):
+            discard(staged)
+        return True
+
+    def write() -> None:
+        with _writing(folder):
+            accelerator.save_state(str(staged))
+
+    def finish() -> None:
+        with _writing(folder):
             model.save_config(staged)  # so that a checkpoint is a model folder too
-            content = {"format_version": FORMAT_VERSION, **asdict(progress)}
-            (staged / _PROGRESS_FILE).write_text(json.dumps(content))
+            files = {path.name: _checksum(path) for path in sorted(staged.iterdir())}
+            _write_progress(staged, progress, files)
             publish(staged, folder)
-            for step in saved_steps(run)[:-keep]:
-                old = checkpoint_folder(run, step)
-                discard(old.rename(staging_path(old)))  # no half-deleted folder keeps its name
-    except OSError as error:
-        raise UserError(f"cannot write {folder}: {reason(error)}.") from error
+
+    try:
+        if on_main(accelerator, begin):
+            on_each(write)
+            on_main(accelerator, finish)
+    except UserError:
+        if accelerator.is_main_process:
+            discard(staged)
+        raise
 
 
-def load_checkpoint(
-    accelerator: Accelerator, run: Path, check: Callable[[Progress], None]
-) -> Progress | None:
-    """Restore all that was prepared from the run's newest checkpoint, if it passes `check`."""
-    steps = saved_steps(run)
-    if not steps:
-        return None
-    folder = checkpoint_folder(run, steps[-1])
-    content = read_json(folder / _PROGRESS_FILE)
-    check_format(folder, content.pop("format_version", None), FORMAT_VERSION)
-    check(progress := Progress(**content))
+def prune(run: Path, keep: int) -> None:
+    """Delete all but the newest checkpoints, and what a killed process left half done."""
+    with _writing(run / "checkpoints"):
+        for leftover in run.glob(f"checkpoints/{staging_path(Path('*step-*'))}"):
+            discard(leftover)
+        for step in saved_steps(run)[:-keep]:
+            old = checkpoint_folder(run, step)
+            discard(old.rename(staging_path(old)))  # no half-deleted folder keeps its name
+
+
+def aside(run: Path, step: int, why: str) -> Path:
+    """A name for a checkpoint under which it is neither resumed from nor deleted."""
+    folder = checkpoint_folder(run, step)
+    return unused(folder.with_name(f"{why}-{folder.name}"))
+
+
+def find_newest(run: Path) -> Newest:
+    """Check the checkpoints against their checksums, from the newest on. Changes nothing."""
+    damaged: dict[int, str] = {}
+    for step in reversed(saved_steps(run)):
+        folder = checkpoint_folder(run, step)
+        try:
+            content = _read_progress(folder)
+            check_format(folder, content.pop("format_version"), FORMAT_VERSION)
+            for name, checksum in content.pop("files").items():
+                if _checksum(folder / name) != checksum:
+                    raise _Damaged(f"{name} is cut short or altered")
+            return Newest(Progress(**content), damaged)
+        except FileNotFoundError as error:
+            damaged[step] = f"{Path(error.filename).name} is missing"
+        except _Damaged as error:
+            damaged[step] = str(error)
+        except OSError as error:  # which may pass, so it is no reason to go back
+            raise UserError(f"cannot read {folder}: {reason(error)}.") from error
+    return Newest(None, damaged)
+
+
+def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
+    """Restore all that was prepared."""
+    if not folder.exists():
+        raise UserError(
+            f"process {accelerator.process_index} cannot see {folder}. "
+            "All machines must share the run folder."
+        )
+    scaler = accelerator.scaler
+    if not (folder / "scaler.pt").exists():  # the run is new to fp16
+        accelerator.scaler = None
     try:
         accelerator.load_state(str(folder), map_location="cpu")
     except Exception as error:  # each of its files fails in its own way
         raise UserError(
-            f"cannot resume from {folder}: {reason(error)}. "
-            "Move that folder away to go on from the checkpoint before it."
+            f"{folder} is whole, but does not fit the model and optimiser of this script, or of "
+            f"this data: {reason(error)}."
         ) from error
+    finally:
+        accelerator.scaler = scaler
     accelerator.step = 0  # its count of micro-batches is stale if --grad-accum has changed
-    return progress
+
+
+class _Damaged(Exception):
+    pass
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises the second
+        raise cannot_write(folder, error) from error
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+
+def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
+    write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))
+
+
+def _read_progress(folder: Path) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / _PROGRESS_FILE).read_bytes())
+        if content.pop("checksum") == _own_checksum(content):
+            return dict(content)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise _Damaged(f"{_PROGRESS_FILE} is cut short or altered")

@@ -14,6 +14,7 @@ from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
 from training.config_file import CONFIG_FILE, is_run_folder, read_config
+from training.launch import refuse_sharding
 from training.options import C, Options, groups, plain_values
 
 
@@ -40,6 +41,7 @@ def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
     base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
     cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))
     check_bounds(cfg)
+    refuse_sharding()  # here, since an `Accelerator` would fail on it less clearly
     if bool(cfg.steps) == bool(cfg.epochs):
         raise UserError("give the length of the run, above 0, as either --steps or --epochs.")
     return cfg

@@ -16,6 +16,7 @@ CONFIG_FILE = "config.yaml"
 FORMAT_VERSION = 1
 """Of the run folder, its checkpoints included."""
 
+_OF_ONE_START = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
 _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
 
 
@@ -37,7 +38,7 @@ def read_config(path: Path, task: str) -> dict[str, Any]:
         check_format(path, content["format_version"], FORMAT_VERSION)
         if content.get("task") != task:
             raise UserError(f"{path} belongs to a {content.get('task')} run, not a {task} run.")
-        for key in ("format_version", "task", "versions", "config", "out", "stop_at", "eval_only"):
+        for key in ("format_version", "task", "versions", *_OF_ONE_START):
             content.pop(key, None)
     return {str(key).replace("-", "_"): value for key, value in content.items()}
 

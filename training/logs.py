@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -52,6 +54,8 @@ class Logs:
         self._metrics = (folder / "metrics.jsonl").open("ab")
         self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
 
+        self._thread_hook, threading.excepthook = threading.excepthook, self._thread_failed
+
         # The folder is named after options that depend on the data, so the trackers start here.
         accelerator.project_configuration.logging_dir = str(folder)
         others = [name for name in cfg.log_with if name not in ("tensorboard", "none")]
@@ -99,6 +103,14 @@ class Logs:
 
     def close(self) -> None:
         """Close the file and the trackers."""
-        self._metrics.close()
+        with suppress(OSError):  # each line was flushed, so such an error has been raised before
+            self._metrics.close()
         while self._accelerator.trackers:
-            self._accelerator.trackers.pop().finish()
+            with suppress(OSError):
+                self._accelerator.trackers.pop().finish()
+        threading.excepthook = self._thread_hook
+
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        # TensorBoard raises its writer's error again, in the thread that logs.
+        if not type(failure.thread).__module__.startswith("tensorboard"):
+            self._thread_hook(failure)

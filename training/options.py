@@ -31,6 +31,10 @@ class RunOptions(LeavesTrainingAlone):
     """The run folder. By default under runs/, named after the options that shape the result."""
     stop_at: Count | None = None
     """Save and stop after this step, with the schedules of the full run."""
+    max_minutes: Amount | None = None
+    """Save and stop in time to end within so many minutes of the start."""
+    accept_changed_data: bool = False
+    """Resume although the data has changed since the checkpoint."""
     eval_only: bool = False
     """Score the run, or the model that --init-from names, and write the result under eval/."""
 
@@ -86,6 +90,8 @@ class LoggingOptions(LeavesTrainingAlone):
     """Steps between lines of metrics.jsonl."""
     save_every: Whole | None = None
     """Steps between checkpoints; 0 for none before the end, None for once an epoch."""
+    save_minutes: Amount = 30.0
+    """Also save when the last checkpoint is this old; 0 for never."""
     keep: Count = 2
     """Checkpoints kept."""
     log_with: tuple[str, ...] = ("tensorboard",)
@@ -104,8 +110,14 @@ class MachineOptions(LeavesTrainingAlone):
     """CPU threads for each process. By default the cores divided by the local processes."""
     deterministic: bool = False
     """Repeatable GPU kernels, in place of cuDNN's fastest."""
-    timing: bool = False
-    """Wait for the GPU after each step, so that perf/data_s and perf/compute_s are exact."""
+
+
+@dataclass
+class MemoryOptions(LeavesTrainingAlone):
+    """For a batch that does not fit. See also --grad-accum."""
+
+    activation_checkpointing: bool = False
+    """Work activations out again in the backward pass, in place of keeping them."""
 
 
 @dataclass

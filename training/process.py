@@ -3,26 +3,24 @@
 import os
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 
 from common.errors import UserError
 from common.messages import counted, log
+from training.launch import check_launch, own_cores
 from training.options import Options
+from training.stopping import Stops
 from training.transcript import start_transcript
-
-_DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU)
 
 
 def set_up(accelerator: Accelerator, cfg: Options) -> None:
     """Call this first, before the data is opened or the model built."""
     start_transcript(accelerator.is_main_process)
-    _check_launch(accelerator, cfg)
+    Stops.start_clock(cfg)
+    check_launch(accelerator)
+    _check_batch(accelerator.num_processes, cfg)
 
-    # Launchers set one thread a process, however many cores that leaves idle.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
-    torch.set_num_threads(cfg.threads or max(1, (cores or 1) // local_processes))
-
+    torch.set_num_threads(cfg.threads or own_cores(accelerator))
     torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
     if cfg.deterministic:
@@ -43,18 +41,7 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     )
 
 
-def _check_launch(accelerator: Accelerator, cfg: Options) -> None:
-    processes = accelerator.num_processes
-    if (started := int(os.environ.get("WORLD_SIZE", processes))) != processes:
-        raise UserError(
-            f"{started} processes were started, but they did not connect. For several CPU "
-            "processes, set ACCELERATE_USE_CPU=1 and use accelerate_configs/cpu_2_processes.yaml."
-        )
-    if accelerator.distributed_type not in _DATA_PARALLEL and not accelerator.multi_device:
-        raise UserError(
-            f"{accelerator.distributed_type.value} is not supported: checkpoints and evaluation "
-            "need the whole model in each process. Use a file from accelerate_configs/."
-        )
+def _check_batch(processes: int, cfg: Options) -> None:
     parts = processes * cfg.grad_accum
     if cfg.batch_size % parts and not cfg.eval_only:
         raise UserError(

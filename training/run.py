@@ -1,38 +1,51 @@
-"""A run: it resumes, hands out steps, logs and saves. The training stays in the script."""
+"""A run: it resumes, hands out steps, logs, saves and stops. The training stays in the script."""
 
 import math
+import os
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from types import TracebackType
+from typing import NoReturn, Self
 
-import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from common.batch import Samples
-from common.errors import UserError
-from common.messages import log, progress
-from common.model_folder import Storable, saved_steps
+from common.errors import STOPPED, UserError
+from common.messages import counted, log, progress
+from common.model_folder import Storable, checkpoint_folder, saved_steps
 from training.batches import Step, load_steps
 from training.best import Best
-from training.checkpoints import Progress, load_checkpoint, save_checkpoint
-from training.config_file import write_config
+from training.checkpoints import aside, load_checkpoint, prune, save_checkpoint
+from training.failures import explained
 from training.figures import Figures, Tally
+from training.guard import Guard
 from training.logs import Logs, check_trackers
 from training.options import Options
-from training.run_folder import check_folder, run_folder, shown
+from training.resume import locked, take_up
+from training.run_folder import run_folder, shown
 from training.scoring import Report
-from training.transcript import transcript_in
+from training.speed import Speed
+from training.stopping import OUT_OF_TIME, CutShort, Stops
+from training.together import agree, on_each, on_main
+from training.transcript import note_error, transcript_in
+
+_PATIENCE = 10  # skipped steps in a row that end a run
+_PATIENCE_IN_FP16 = 40  # its scale may have to halve many times before the first step fits
+_SLOW_DISK = 50e6  # bytes a second, until a checkpoint has been timed
 
 
 class Run:
     """Enter it once the models and optimisers are prepared: it restores the newest checkpoint.
 
     `model` is the unwrapped model that goes into `best/` and `final/`. All processes make the
-    same calls.
+    same calls, and `record` is one of them in every step.
     """
 
     def __init__(
@@ -45,6 +58,8 @@ class Run:
         best: Best,
     ) -> None:
         self.folder = run_folder(cfg)
+        self.skipped = False
+        """Whether the recorded step left the model alone. State of your own should stay too."""
         self._accelerator, self._cfg = accelerator, replace(cfg, out=self.folder)
         self._model, self._train_set, self._held_out, self._best = model, train_set, held_out, best
         self._per_epoch = math.ceil(len(train_set) / cfg.batch_size)
@@ -54,94 +69,114 @@ class Run:
         self._last = min(cfg.stop_at or self._total, self._total)
         self._logs: Logs | None = None  # on the main process
         self._line: dict[str, float] = {}
-        self._seconds: list[tuple[float, float]] = []  # for data and for compute, a step
+        self._raised: set[str] = set()  # the flags of this step, from all processes
+        self._recorded = self._save_due = self._unpruned = False
         self._cleanup = ExitStack()
 
     @property
     def finished(self) -> bool:
-        """Whether the run has taken all of its steps."""
-        return self._progress.step == self._total
+        """Whether the run has taken all of its steps, and evaluated the last."""
+        return self._progress.step == self._total and self._progress.open_line is None
 
     def __enter__(self) -> Self:
-        accelerator, cfg = self._accelerator, self._cfg
-        check_trackers(cfg.log_with)
-        check_folder(self.folder, cfg)
-        fingerprint = getattr(self._train_set, "fingerprint", "")
-        fresh = Progress(train_samples=len(self._train_set), fingerprint=fingerprint)
-        self._progress = (
-            load_checkpoint(accelerator, self.folder, partial(self._check, fresh)) or fresh
-        )
-        self._progress.total = self._total
-        self._tally = Tally(accelerator, self._progress.unlogged)
-        accelerator.wait_for_everyone()  # all have read the folder before one writes to it
-
-        if accelerator.is_main_process:
-            step, final = self._progress.step, self.folder / "final"
-            if final.exists() and not self.finished:  # a finished run is being extended
-                final.rename(_unused(final.with_name(f"final-step-{step:08d}")))
-            if not self.finished:
-                write_config(self.folder, cfg)
-            self._cleanup.enter_context(transcript_in(self.folder / "train.log"))
-            logs = Logs(accelerator, cfg, self.folder, self._progress)
-            self._logs = self._cleanup.enter_context(closing(logs))
-            log.info(f"training on {self._train_set}")
-            log.info(f"holding out {self._held_out}")
-            start = f"resuming after step {step} of" if step else "steps 1 to"
-            log.info(f"run folder {shown(self.folder)}: {start} {self._total}")
+        try:
+            self._open()
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind is KeyboardInterrupt:
-            log.info("the same command continues from the last checkpoint")
-        self._cleanup.__exit__(kind, *details)
-        if kind is None:
-            self._accelerator.wait_for_everyone()
-            self._accelerator.end_training()
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool:
+        accelerator = self._accelerator
+        with self._cleanup:
+            try:
+                if kind is CutShort:
+                    self._put_off_evaluation()
+                elif error:
+                    raise error
+            except Exception as failure:
+                told = explained(failure, self._cfg, self.folder, scoring=self._recorded)
+                if told or isinstance(failure, UserError):
+                    raise told or failure from failure.__cause__
+                if not accelerator.is_main_process:
+                    note_error(self.folder / "train.log", accelerator.process_index)
+                raise
+            except KeyboardInterrupt:
+                log.info("the same command goes on from the last checkpoint")
+                raise
+            accelerator.wait_for_everyone()
+        accelerator.end_training()
+        if self._stops.reason not in (None, OUT_OF_TIME) and not self.finished:
+            sys.exit(STOPPED)
+        return True
 
     def steps(self) -> Iterator[Step]:
-        """The steps that remain. Logs and saves after each as due, and then writes `final/`."""
-        accelerator, cfg, done = self._accelerator, self._cfg, self._progress.step
-        steps = load_steps(
-            accelerator, cfg, self._train_set, range(done + 1, self._last + 1), self._total
-        )
+        """The steps that remain. Logs and saves after each as due, and then writes `final/`.
+
+        A step whose evaluation a stop cut short comes again, and is skipped but for that.
+        """
+        accelerator, state = self._accelerator, self._progress
+        done = state.step - (state.open_line is not None)
+        numbers = range(done + 1, self._last + 1)
+        steps = load_steps(accelerator, self._cfg, self._train_set, numbers, self._total)
+        self._cleanup.callback(steps.close)
+        self._speed = Speed(accelerator, self._cfg.batch_size)
         with progress(
             steps, "training", self._total, initial=done, show=accelerator.is_main_process
         ) as bar:
-            self._asked = time.perf_counter()
             for step in bar:
-                self._given = time.perf_counter()
-                self._progress.step = step.number
+                self._speed.loaded()
+                self._guard.begin(void=state.open_line is not None)
+                state.step = step.number
                 yield step
-                if self._line:
-                    self._write_line()
-                if self.due(cfg.save_every) or step.number == self._last:
-                    self._save()
-                self._asked = time.perf_counter()
-        if accelerator.is_main_process:
-            self._conclude()
+                self._end_step()
+                if self._stops.reason:
+                    break
+                self._speed.restart()
+        self._conclude()
 
     def due(self, every: int | None) -> bool:
         """Whether this step ends an interval of `every` steps (None: an epoch), or the run."""
-        every = self._per_epoch if every is None else every
-        return self.finished or (every > 0 and self._progress.step % every == 0)
+        every, step = self._per_epoch if every is None else every, self._progress.step
+        return step == self._total or (every > 0 and step % every == 0)
 
     def record(self, figures: Figures) -> None:
-        """Take a step's figures, which are logged under `train/`."""
-        self._tally.add(figures)
-        if logging := self.due(self._cfg.log_every):
-            self._read_back()  # waits for the device, so it belongs to the compute time
-        elif self._cfg.timing and self._accelerator.device.type != "cpu":
-            torch.accelerator.synchronize()
-        self._seconds.append((self._given - self._asked, time.perf_counter() - self._given))
-        if logging:
-            self._line |= {f"train/{name}": value for name, value in self._tally.take().items()}
-            self._line |= {"train/epoch": self._epochs_done(), **self._speed()}
+        """Take a step's figures, which are logged under `train/`, and learn how the step went."""
+        state, minutes, loss = self._progress, self._cfg.save_minutes, figures.get("loss")
+        flags = {
+            "loss": isinstance(loss, Tensor) and ~loss.isfinite(),
+            "save": 0 < 60 * minutes < time.monotonic() - self._saved_at,
+        }
+        self._raised = agree(self._accelerator, flags | self._guard.flags() | self._stops.flags())
+        self._stops.settle(self._raised)
+        self._speed.computed()
+        self._recorded, self.skipped = True, "gradient" in self._raised
+        if self.skipped or "statistic" in self._raised:
+            self._guard.undo()
+        if state.open_line is not None:
+            self._line = state.open_line
+            return
+
+        if self.skipped:
+            self._note_skip("loss" if "loss" in self._raised else "gradient")
+        else:
+            self._note_update(figures)
+        if self.due(self._cfg.log_every):
+            self._tally.read_back()
+            means = self._tally.take() | ({"skipped": state.skipped} if state.skipped else {})
+            means["epoch"] = state.step * self._cfg.batch_size / len(self._train_set)
+            self._line = {f"train/{name}": x for name, x in means.items()} | self._speed.take()
 
     def report(self, report: Report) -> None:
         """Log an evaluation, and keep the model as `best/` if it has earned that."""
         step = self._progress.step
         if not math.isfinite(report.scores[self._best.score]):
-            raise self._diverged(self._best.score)
+            self._give_up(f"{self._best.score} is not finite at step {step}")
         self._line |= report.scores
         self._progress.scores = report.scores
         if self._logs:
@@ -150,75 +185,127 @@ class Run:
             test = f"{len(report.indices)} of {self._held_out}"
             self._best.offer(self.folder, self._model, step, report.scores[self._best.score], test)
 
-    def _epochs_done(self) -> float:
-        return self._progress.step * self._cfg.batch_size / len(self._train_set)
-
-    def _check(self, fresh: Progress, progress: Progress) -> None:
-        if self._total <= progress.step and not self._total == progress.step == progress.total:
-            raise UserError(
-                f"{self.folder} has reached step {progress.step}, and --steps or --epochs now asks "
-                f"for {self._total}. Ask for more, or choose another --out."
+    def _open(self) -> None:
+        accelerator, cfg, keep = self._accelerator, self._cfg, self._cleanup.enter_context
+        check_trackers(cfg.log_with)
+        on_main(accelerator, lambda: keep(locked(self.folder, cfg)))
+        self._progress = state = on_main(
+            accelerator, partial(take_up, self.folder, cfg, self._train_set, self._total)
+        )
+        if state.step:
+            on_each(
+                lambda: load_checkpoint(accelerator, checkpoint_folder(self.folder, state.step))
             )
-        same_count = progress.train_samples == fresh.train_samples
-        if not same_count or progress.fingerprint != fresh.fingerprint:
-            now = "others" if same_count else fresh.train_samples
-            raise UserError(
-                f"{self.folder} was trained on {progress.train_samples} samples, and there are now "
-                f"{now}: the files of --data have changed, or --val-data has "
-                "changed what is held out of them. Undo that, or start a new run with another "
-                "--out and this one as --init-from."
-            )
+        self._tally = Tally(accelerator, state.unlogged)
+        self._guard = keep(closing(Guard(accelerator)))
+        # Weights, and Adam's two moments.
+        size = 3 * sum(p.nbytes for model in accelerator._models for p in model.parameters())
+        self._stops = keep(closing(Stops(cfg.max_minutes, size / _SLOW_DISK).listen()))
+        self._saved_at, self._unpruned = time.monotonic(), True
 
-    def _read_back(self) -> None:
-        self._tally.read_back()
-        # A scaler skips such steps by design. Without one, they have spoilt the weights.
-        losses = (row.get("loss", 0.0) for row in self._tally.rows)
-        if self._accelerator.scaler is None and not all(map(math.isfinite, losses)):
-            raise self._diverged("the loss")
+        if accelerator.is_main_process:
+            keep(transcript_in(self.folder / "train.log"))
+            self._logs = keep(closing(Logs(accelerator, cfg, self.folder, state)))
+            log.info(f"training on {self._train_set}")
+            log.info(f"holding out {self._held_out}")
+            log.info(f"main process: {os.getpid()} on {socket.gethostname()}")
+            start = f"resuming after step {state.step} of" if state.step else "steps 1 to"
+            log.info(f"run folder {shown(self.folder)}: {start} {self._total}")
 
-    def _diverged(self, what: str) -> UserError:
-        saved = saved_steps(self.folder)
-        advice = f"Go on from step {saved[-1]} with --out {self.folder} and" if saved else "Try"
-        step = self._progress.step
-        return UserError(f"{what} is no longer finite by step {step}. {advice} a lower --lr.")
+    def _note_update(self, figures: Figures) -> None:
+        self._tally.add(figures)
+        self._progress.skipped_in_a_row = 0
+        if "statistic" in self._raised:
+            log.warning(f"step {self._progress.step}: a running statistic overflowed: all put back")
+        if self._unpruned:  # only now is it known that the newest checkpoint can be trained on
+            self._prune()
 
-    def _speed(self) -> dict[str, float]:
-        seconds = torch.tensor(self._seconds, device=self._accelerator.device).mean(dim=0)
-        data, compute = self._accelerator.reduce(seconds, "mean").tolist()
-        self._seconds.clear()
-        rate = self._cfg.batch_size / (data + compute)
-        return {"perf/samples_per_s": rate, "perf/data_s": data, "perf/compute_s": compute}
+    def _note_skip(self, what: str) -> None:
+        state = self._progress
+        state.skipped += 1
+        state.skipped_in_a_row += 1
+        log.warning(f"step {state.step} is skipped: its {what} is not finite")
+        patience = _PATIENCE_IN_FP16 if self._accelerator.scaler else _PATIENCE
+        if state.skipped_in_a_row >= min(patience, self._total):
+            steps = counted(state.skipped_in_a_row, "step")
+            self._give_up(f"the {what} is not finite at step {state.step}, for {steps} in a row")
 
-    def _write_line(self) -> None:
-        line, self._line, step = self._line, {}, self._progress.step
-        if self._logs:
-            self._logs.figures(step, line)
+    def _give_up(self, why: str) -> NoReturn:
+        """Set the failing weights aside, so that a resume starts from those before them."""
+        state = self._progress
+        updated = state.step - state.skipped_in_a_row
+
+        def set_aside() -> tuple[Path, bool, list[int]]:
+            folder, failing = None, [s for s in saved_steps(self.folder) if s >= updated]
+            for step in failing:
+                folder = aside(self.folder, step, "diverged")
+                checkpoint_folder(self.folder, step).rename(folder)
+            folder = folder or aside(self.folder, updated, "diverged")
+            return folder, bool(failing), saved_steps(self.folder)
+
+        folder, saved, good = on_main(self._accelerator, set_aside)
+        if not saved:
+            save_checkpoint(self._accelerator, folder, self._model, state)
+        raise UserError(
+            f"{why}. The weights of the last update are in {shown(folder)}. Check the data, or "
+            f"lower --lr: with --out {shown(self.folder)}, the run "
+            + (f"goes on from the checkpoint of step {good[-1]}." if good else "starts again.")
+        )
+
+    def _end_step(self) -> None:
+        state, line = self._progress, self._line
+        repeated, state.open_line, self._line = state.open_line is not None, None, {}
+        self._recorded = False
+        if self._logs and line:
+            self._logs.figures(state.step, line)
             if "train/loss" in line:
                 speed = line["perf/samples_per_s"]
-                log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.4g} samples/s")
+                log.info(f"step {state.step}: loss {line['train/loss']:.5g}, {speed:.4g} samples/s")
             if "val/count" in line and not self.finished:
-                log.info(f"step {step}: {self._best.summary(line)}")
+                log.info(f"step {state.step}: {self._best.summary(line)}")
+        self._save_due |= self.due(self._cfg.save_every) or "save" in self._raised or repeated
+        ends = self._stops.reason or state.step == self._last
+        if ends or (self._save_due and not state.skipped_in_a_row):
+            self._save()
+
+    def _put_off_evaluation(self) -> None:
+        if self._progress.open_line is not None:
+            log.warning("this evaluation was cut short before: allow more time, or fewer samples")
+        self._progress.open_line = self._line
+        self._save()
+        self._conclude()
 
     def _save(self) -> None:
-        self._read_back()
+        began, state = time.monotonic(), self._progress
+        self._tally.read_back()
         if self._logs:
-            self._progress.metrics_bytes = self._logs.sync()
-        save_checkpoint(self._accelerator, self.folder, self._model, self._progress, self._cfg.keep)
+            state.metrics_bytes = self._logs.sync()
+        folder = checkpoint_folder(self.folder, state.step)
+        save_checkpoint(self._accelerator, folder, self._model, state)
+        self._saved_at, self._save_due, self._unpruned = time.monotonic(), False, True
+        self._stops.save_seconds = self._saved_at - began
+
+    def _prune(self) -> None:
+        if self._accelerator.is_main_process:
+            prune(self.folder, self._cfg.keep)
+        self._unpruned = False
 
     def _conclude(self) -> None:
-        progress, final = self._progress, self.folder / "final"
+        state, final = self._progress, self.folder / "final"
+        if self.finished or not state.skipped_in_a_row:
+            self._prune()
+        if not self._accelerator.is_main_process:
+            return
         if not self.finished:
-            log.info(f"stopped after step {progress.step}: run it without --stop-at to go on")
+            why, where = self._stops.reason, f"step {state.step} of {self._total}"
+            how = "the same command goes on" if why else "run it without --stop-at to go on"
+            log.info(f"stopped by {why or '--stop-at'}, and saved at {where}: {how}")
             return
         if not final.exists():
             self._model.save_pretrained(final)
-        log.info(f"finished: {self._best.summary(progress.scores)}")
-        for name in progress.pictures:
+        if state.skipped:
+            log.warning(f"skipped {counted(state.skipped, 'step')} in all")
+        log.info(f"finished: {self._best.summary(state.scores)}")
+        for name in state.pictures:
             log.info(f"picture: {shown(self.folder / 'samples' / name)}")
         log.info(f"model: {shown(final)}")
-
-
-def _unused(path: Path) -> Path:
-    while path.exists():
-        path = path.with_name(f"{path.name}+")
-    return path

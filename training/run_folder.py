@@ -14,8 +14,9 @@ from common.randomness import keyed_seed
 from training.config_file import CONFIG_FILE, is_run_folder, read_config
 from training.options import Options, plain_values
 
+INVENTORY_FILE = "data.json"
 _WRITTEN = (
-    *(CONFIG_FILE, "metrics.jsonl", "train.log"),
+    *(CONFIG_FILE, INVENTORY_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
 )
 _MAY_BE_REVISED = ("steps", "epochs", "lr")  # in the folder's name, so this takes an --out
@@ -39,6 +40,11 @@ def starting_model(cfg: Options) -> Path | None:
             (checkpoint_folder(cfg.out, s) for s in saved_steps(cfg.out)[-1:]), cfg.init_from
         )
     return cfg.init_from
+
+
+def is_written_by_runs(name: str) -> bool:
+    """Whether an entry of a run folder is the run's own."""
+    return name in (*_WRITTEN, "eval") or name.startswith("final-step-")
 
 
 def shown(path: Path) -> Path:
@@ -67,14 +73,8 @@ def check_folder(folder: Path, cfg: Options) -> None:
         return
 
     stored = read_config(folder / CONFIG_FILE, cfg.task)
-    if not saved_steps(folder):
-        if (folder / "final").exists():
-            raise UserError(
-                f"{folder} holds a finished run without checkpoints, so it cannot be continued. "
-                "To train on from its weights, give it as --init-from, with another --out."
-            )
-        if not (folder / "best").exists():
-            return  # an attempt that never got as far as a model
+    if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
+        return  # an attempt that never got as far as a model
     changed = [
         f"{flag(name)} was {stored[name]} and is now {value}"
         for name, value in plain_values(cfg, shaping_only=True).items()

@@ -1,5 +1,6 @@
 """Exact evaluation: each sample counts once, with the same noise, whatever the process count."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
@@ -17,6 +18,7 @@ from common.pictures import Picture
 from common.randomness import Key
 from training.batches import read_batch
 from training.options import Options
+from training.stopping import leave_if_stopping
 
 _PICTURED = 4  # samples in a panel, at most
 
@@ -79,14 +81,17 @@ def evaluate(
     wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
     indices = evenly_spaced(len(held_out), wanted)
     share = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
-    if hasattr(held_out, "usable"):
-        share = list(filter(held_out.usable, share))
-    starts = range(0, len(share), cfg.eval_batch_size)
+    longest = math.ceil(len(indices) / accelerator.num_processes)
+    starts = range(0, longest, cfg.eval_batch_size)  # as many on every process
+    usable = getattr(held_out, "usable", lambda index: True)
 
     with _evaluating(accelerator, scorer.model):
         rows = {}
         for start in progress(starts, "scoring", len(starts), show=accelerator.is_main_process):
-            batch = batch_of(held_out, share[start : start + cfg.eval_batch_size])
+            leave_if_stopping(accelerator)
+            if not (chosen := [*filter(usable, share[start : start + cfg.eval_batch_size])]):
+                continue
+            batch = batch_of(held_out, chosen)
             columns = {name: x.cpu().double().numpy() for name, x in scorer.score(batch).items()}
             for row, index in enumerate(batch.indices):
                 rows[index] = {name: column[row] for name, column in columns.items()}

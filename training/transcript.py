@@ -2,8 +2,9 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def start_transcript(main_process: bool) -> None:
 @contextmanager
 def transcript_in(path: Path) -> Iterator[None]:
     """Append the held messages, the coming ones and any error that ends the block to `path`."""
-    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file = _File(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(Formatter())
     file.handle(logging.makeLogRecord({"msg": f"$ {' '.join(sys.argv)}", "levelno": logging.INFO}))
     _held.setTarget(file)
@@ -39,4 +40,16 @@ def transcript_in(path: Path) -> Iterator[None]:
         raise
     finally:
         _held.setTarget(None)
-        file.close()
+        with suppress(OSError):
+            file.close()
+
+
+def note_error(path: Path, process: int) -> None:
+    """Append the error that is being handled, from a process that keeps no transcript."""
+    with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"error in process {process}: {traceback.format_exc()}")
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the next write that the run depends on."""

@@ -1,0 +1,170 @@
+"""`data.json`: what a run trains on, so that a resume can say what has changed since.
+
+A file is known by its name, its size and a checksum, so a copy of the data is the same data.
+Checksums read half a gigabyte at most: of more, they read evenly spaced files and parts of files.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from common.batch import Samples
+from common.errors import UserError
+from common.files import is_hidden, natural_key, write_text
+from common.loading import read_json
+from common.messages import counted, log
+from training.options import Options
+from training.run_folder import INVENTORY_FILE, is_written_by_runs
+
+_BUDGET = 2**29
+_BLOCK = 2**16
+_NAMED = 3
+# Notes, and what other programs leave beside the data that they open.
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|cache-).*|.*\.(md|log|out|lock|py|aux\.xml|ovr)")
+
+
+class _File(NamedTuple):
+    size: int
+    modified: int
+    blocks: int
+    """The most that were read for its checksum."""
+    checksum: str
+
+
+@dataclass
+class Inventory:
+    """Of the training set, and of the files under `--data`."""
+
+    samples: int
+    description: str
+    fingerprint: str
+    files: dict[str, _File]
+
+    def write(self, run: Path) -> None:
+        """Make this the data that later resumes compare with."""
+        write_text(run / INVENTORY_FILE, json.dumps(vars(self)))
+
+
+def take_inventory(cfg: Options, run: Path, train_set: Samples, resuming: bool) -> Inventory:
+    """The data as it is now. On a resume, a change is refused unless the user has accepted it."""
+    root = _root(cfg.data)
+    found = dict(_data_files(root, run)) if root else {}
+    facts = len(train_set), str(train_set), getattr(train_set, "fingerprint", "")
+    if resuming and (run / INVENTORY_FILE).exists():
+        before = _read(run / INVENTORY_FILE)
+        shared = (name for name in found if name in before.files)
+        files = {name: _look(found[name], before.files[name]) for name in shared}
+        now = Inventory(*facts, files)
+        if not (changes := _changes(before, now, found.keys(), _exempt(cfg, root))):
+            return now
+        what = f"the data has changed since the checkpoint in {run}: {'; '.join(changes)}."
+        if not cfg.accept_changed_data:
+            raise UserError(
+                f"{what} Put it back as it was; or add --accept-changed-data, and the run goes on "
+                "with other samples than it would have seen."
+            )
+        log.warning(f"{what} The run goes on with the new data.")
+
+    every = 1 + len(found) * _BLOCK // _BUDGET
+    blocks = _BUDGET // _BLOCK * every // max(1, len(found))
+    fresh = (_File(-1, -1, 0 if i % every else blocks, "") for i in range(len(found)))
+    return Inventory(*facts, dict(zip(found, map(_look, found.values(), fresh), strict=True)))
+
+
+def _changes(before: Inventory, now: Inventory, found: Set[str], exempt: list[Path]) -> list[str]:
+    def content(file: _File) -> tuple[int, str]:
+        return file.size, file.checksum
+
+    names = {
+        "added": found - before.files.keys(),
+        "removed": before.files.keys() - found,
+        "altered": {k for k, v in now.files.items() if content(v) != content(before.files[k])},
+    }
+    changes = []
+    for how, some in names.items():
+        if counting := [name for name in some if not any(map(Path(name).is_relative_to, exempt))]:
+            changes.append(f"{_listed(counting)} {how}")
+    if now.samples != before.samples:
+        changes.append(f"it trained on {before.samples} samples, and there are now {now.samples}")
+    elif now.fingerprint != before.fingerprint and now.description != before.description:
+        changes.append(f"it trained on {before.description}, and there are now {now.description}")
+    elif now.fingerprint != before.fingerprint and not changes:
+        changes.append("its scenes, or their cameras, classes or scalings, are others")
+    return changes
+
+
+def _listed(names: Sequence[str]) -> str:
+    first = ", ".join(sorted(names, key=natural_key)[:_NAMED])
+    return f"{counted(len(names), 'file')} ({first}{', ...' if len(names) > _NAMED else ''})"
+
+
+def _root(data: str | None) -> Path | None:
+    """The file or folder of `--data`. Built-in data has none, nor has a data set on the Hub."""
+    spec = (data or "").removeprefix("hf:")
+    places = (spec, spec.rpartition(":")[0])  # hf:FOLDER:CONFIG
+    return next((Path(place) for place in places if os.path.exists(place)), None)
+
+
+def _exempt(cfg: Options, root: Path | None) -> list[Path]:
+    """What may change although it lies under `--data`."""
+    places = [Path(place) for place in (cfg.val_data, cfg.init_from) if place]
+    return [place.relative_to(root) for place in places if root and root in place.parents]
+
+
+def _data_files(root: Path, run: Path) -> Iterator[tuple[str, Path]]:
+    if root.is_file():
+        yield root.name, root
+    seen = set()
+    for name, folders, files in os.walk(root, followlinks=True):
+        folder = Path(name)
+        if (real := folder.resolve()) in seen:  # links may form a loop
+            folders.clear()
+            continue
+        seen.add(real)
+        is_run = folder == run or "train.log" in files
+        for entries in (folders, files):
+            entries[:] = sorted(
+                entry
+                for entry in entries
+                if not (is_hidden(entry) or (is_run and is_written_by_runs(entry)))
+            )
+        prefix = folder.relative_to(root)
+        kept = (file for file in files if not _NOT_DATA.fullmatch(file))
+        yield from (((prefix / file).as_posix(), folder / file) for file in kept)
+
+
+def _look(path: Path, before: _File) -> _File:
+    """Reads as much of a file as was read before, unless it has not been written to since."""
+    try:
+        status = path.stat()
+        size, digest = status.st_size, xxhash.xxh3_64()
+        if (size, status.st_mtime_ns) == before[:2]:
+            return before
+        if not (before.blocks and size):
+            return _File(size, status.st_mtime_ns, before.blocks, "")
+        whole = -(-size // _BLOCK)
+        count = min(whole, before.blocks)
+        with path.open("rb", buffering=0) as file:
+            for block in range(count):
+                file.seek((2 * block + 1) * whole // (2 * count) * _BLOCK)
+                digest.update(file.read(_BLOCK))
+    except OSError:  # the reader has named it
+        return _File(-1, -1, before.blocks, "")
+    return _File(size, status.st_mtime_ns, before.blocks, digest.hexdigest())
+
+
+def _read(path: Path) -> Inventory:
+    try:
+        content = read_json(path)
+        content["files"] = {name: _File(*file) for name, file in content["files"].items()}
+        return Inventory(**content)
+    except (UserError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{path} is damaged, so a change in the data would go unnoticed. Delete it to go on."
+        ) from error

@@ -1,0 +1,61 @@
+"""The `perf/` figures: where a step's time goes, and the memory that the run has needed."""
+
+import sys
+import time
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+
+class Speed:
+    """Times the steps between two lines of the log."""
+
+    def __init__(self, accelerator: Accelerator, batch_size: int) -> None:
+        self._accelerator, self._batch_size = accelerator, batch_size
+        self._data = self._compute = 0.0
+        self._steps = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """The time since the last call went to neither data nor compute."""
+        self._since = time.perf_counter()
+
+    def loaded(self) -> None:
+        """A step's batch has come."""
+        self._data += self._lap()
+
+    def computed(self) -> None:
+        """The device has finished the step."""
+        self._compute += self._lap()
+        self._steps += 1
+
+    def take(self) -> dict[str, float]:
+        """Means over the processes and over the steps, which then start again. All call it."""
+        device = self._accelerator.device
+        own = [self._data / self._steps, self._compute / self._steps, peak_memory(device) / 2**20]
+        means = self._accelerator.reduce(torch.tensor(own, device=device), "mean")
+        data, compute, memory = means.tolist()
+        self._data, self._compute, self._steps = 0.0, 0.0, 0
+        return {
+            "perf/samples_per_s": self._batch_size / (data + compute),
+            "perf/data_s": data,
+            "perf/compute_s": compute,
+            "perf/peak_memory_mib": round(memory),
+        }
+
+    def _lap(self) -> float:
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: of a CUDA device's tensors, or else of this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
