@@ -99,14 +99,11 @@ class MulMON(SlotModel):
             queries = self._decode(self.view_encoder(viewpoints), latents)
             return self.mixture(queries, images, sigma).nll
 
-        # All the queries at once; or, to save memory, one at a time.
-        queries = (asked, self._draw(views[-1].posterior, asked.shape[1], noise), targets.pixels)
-        size = 1 if self.recomputes else asked.shape[1]
-        parts = zip(*(x.split(size, dim=1) for x in queries), strict=True)
+        latents = self._draw(views[-1].posterior, asked.shape[1], noise)
         return Terms(
             torch.stack([view.nll for view in views], dim=1),
             torch.stack([view.kl for view in views], dim=1),
-            torch.cat([self.part(nll, *part) for part in parts], dim=1),
+            self.by_view(nll, asked, latents, targets.pixels),
         )
 
     @torch.no_grad()

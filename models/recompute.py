@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
@@ -21,6 +21,13 @@ class Recomputing(nn.Module):
             result: T = checkpoint(function, *inputs, use_reentrant=False)
             return result
         return function(*inputs)
+
+    def by_view(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function` of (scenes, views, ...) tensors: in one call, or else a part for each view."""
+        if not self.recomputes:
+            return function(*inputs)
+        views = zip(*(x.split(1, dim=1) for x in inputs), strict=True)
+        return torch.cat([self.part(function, *view) for view in views], dim=1)
 
 
 def checkpoint_activations(model: nn.Module, enabled: bool = True) -> None:

@@ -139,10 +139,14 @@ class ViewModel(Pretrained, Recomputing):
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
     def _encode(self, encoder: nn.Module, views: Views) -> Tensor:
-        """(scenes, views, height, width, channels), from one call for all the views."""
-        images = views.pixels.flatten(0, 1).movedim(1, -1)
-        encoded: Tensor = self.part(encoder, images, self.viewpoints(views.cameras).flatten(0, 1))
-        return encoded.unflatten(0, views.cameras.shape[:2])
+        """(scenes, views, height, width, channels)."""
+
+        def encode(images: Tensor, cameras: Tensor) -> Tensor:
+            pixels = Views(images, cameras).pixels.flatten(0, 1).movedim(1, -1)
+            encoded: Tensor = encoder(pixels, self.viewpoints(cameras).flatten(0, 1))
+            return encoded.unflatten(0, cameras.shape[:2])
+
+        return self.by_view(encode, *views)
 
     def _draws(self, noise: NoiseSource, rows: int) -> tuple[Tensor, ...]:
         """A map of noise for each layer."""

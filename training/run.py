@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 from typing import NoReturn, Self
 
@@ -19,11 +18,11 @@ from torch import Tensor
 from common.batch import Samples
 from common.errors import STOPPED, UserError
 from common.messages import counted, log, progress
-from common.model_folder import Storable, checkpoint_folder, saved_steps
+from common.model_folder import Storable, checkpoint_folder
 from training.batches import Step, load_steps
 from training.best import Best
-from training.checkpoints import aside, load_checkpoint, prune, save_checkpoint
-from training.failures import explained
+from training.checkpoints import load_checkpoint, prune, save_checkpoint
+from training.failures import explained, give_up
 from training.figures import Figures, Tally
 from training.guard import Guard
 from training.logs import Logs, check_trackers
@@ -231,26 +230,7 @@ class Run:
             self._give_up(f"the {what} is not finite at step {state.step}, for {steps} in a row")
 
     def _give_up(self, why: str) -> NoReturn:
-        """Set the failing weights aside, so that a resume starts from those before them."""
-        state = self._progress
-        updated = state.step - state.skipped_in_a_row
-
-        def set_aside() -> tuple[Path, bool, list[int]]:
-            folder, failing = None, [s for s in saved_steps(self.folder) if s >= updated]
-            for step in failing:
-                folder = aside(self.folder, step, "diverged")
-                checkpoint_folder(self.folder, step).rename(folder)
-            folder = folder or aside(self.folder, updated, "diverged")
-            return folder, bool(failing), saved_steps(self.folder)
-
-        folder, saved, good = on_main(self._accelerator, set_aside)
-        if not saved:
-            save_checkpoint(self._accelerator, folder, self._model, state)
-        raise UserError(
-            f"{why}. The weights of the last update are in {shown(folder)}. Check the data, or "
-            f"lower --lr: with --out {shown(self.folder)}, the run "
-            + (f"goes on from the checkpoint of step {good[-1]}." if good else "starts again.")
-        )
+        give_up(self._accelerator, self.folder, self._model, self._progress, why)
 
     def _end_step(self) -> None:
         state, line = self._progress, self._line
