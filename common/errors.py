@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-STOPPED = 75
-"""The exit code of a command that a signal stopped, and that can be run again: EX_TEMPFAIL."""
-
 
 class UserError(Exception):
     """Bad input. The message names the file or flag, what was found, and what to do."""
@@ -63,7 +60,7 @@ def _leave(number: int, frame: FrameType | None) -> None:
     if os.environ.get("RANK", "0") == "0":
         name = signal.Signals(number).name
         print(f"stopped by {name}: run the same command again to go on", file=sys.stderr)
-    sys.exit(STOPPED)
+    sys.exit(128 + number)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

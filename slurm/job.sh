@@ -17,8 +17,6 @@ set -u
 
 export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-export WORLD_SIZE=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
-export LOCAL_WORLD_SIZE=$(((WORLD_SIZE + SLURM_JOB_NUM_NODES - 1) / SLURM_JOB_NUM_NODES))
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # until the script has counted its cores
 
 # scancel and preemption send this. The shell stays until the tasks have saved, and Slurm decides
@@ -27,13 +25,16 @@ cancelled=false
 trap 'cancelled=true' TERM
 
 # No launcher stands between Slurm and the tasks, so signals and exit codes pass unchanged.
+task='export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
+      export LOCAL_WORLD_SIZE=$(((SLURM_NTASKS + SLURM_NNODES - 1) / SLURM_NNODES))
+      exec "$@"'
 # --wait ends the others 30 s after one has died.
 srun --wait=30 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-    sh -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' task "${PYTHON:-python}" "$@"
+    sh -c "$task" task "${PYTHON:-python}" "$@"
 status=$?
 
-# 75: it saved and stopped. 138: the warning came while Python was still starting.
-if ! $cancelled && [[ $status = 75 || $status = 138 ]]; then
+# 75 says that the run has moved on and saved. One that had no time for that would never end.
+if ! $cancelled && [ $status = 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

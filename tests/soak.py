@@ -30,12 +30,15 @@ FLAGS = ("--save-every", 2, "--keep", 1, "--eval-every", 5, "--log-every", 3, "-
 
 # With how often each is drawn.
 BLOWS = {
-    "SIGKILL to every process": (5, lambda job: kill(job.processes())),
-    "SIGKILL to rank 0": (1, lambda job: kill([job.wait_for(lambda: job.rank(0))])),
-    "SIGKILL to rank 1": (1, lambda job: kill([job.wait_for(lambda: job.rank(1))])),
-    "SIGTERM to the launcher": (1, lambda job: kill([job.process], signal.SIGTERM)),
-    "SIGUSR1 to rank 1": (1, lambda job: kill([job.wait_for(lambda: job.rank(1))], signal.SIGUSR1)),
-    "Ctrl-C": (1, Job.press_ctrl_c),
+    "SIGKILL to every process": (5, lambda job, all_: kill(all_) or kill(job.processes())),
+    "SIGKILL to rank 0": (1, lambda job, _: kill([job.wait_for(lambda: job.rank(0))])),
+    "SIGKILL to rank 1": (1, lambda job, _: kill([job.wait_for(lambda: job.rank(1))])),
+    "SIGTERM to the launcher": (1, lambda job, _: kill([job.process], signal.SIGTERM)),
+    "SIGUSR1 to rank 1": (
+        1,
+        lambda job, _: kill([job.wait_for(lambda: job.rank(1))], signal.SIGUSR1),
+    ),
+    "Ctrl-C": (1, lambda job, _: job.press_ctrl_c()),
 }
 
 
@@ -44,14 +47,19 @@ def newest(run):
 
 
 def strike(job, run, blow, target, rng, startup, pace):
-    """One time in five while it starts; else within a few steps after checkpoint `target`."""
-    if starting := rng.random() < 0.2:
+    """While it starts, or after checkpoint `target`: within a few steps, or in the next save."""
+    (when,) = rng.choices(["while starting", "while training", "while saving"], [2, 5, 3])
+    if when == "while starting":
         time.sleep(rng.uniform(0.1, 1) * startup)
     else:
         job.wait_for(lambda: "run folder" in job.output and newest(run) >= target)
+    if when == "while training":
         time.sleep(rng.uniform(0, 3) * pace)
-    BLOWS[blow][1](job)
-    return starting
+    victims = job.processes()  # found beforehand, since a save is over in milliseconds
+    if when == "while saving":
+        job.wait_for(lambda: any(run.glob("checkpoints/.partial*")))
+    BLOWS[blow][1](job, victims)
+    return when
 
 
 def soak(script, kills, rng, folder, counts):
@@ -71,14 +79,14 @@ def soak(script, kills, rng, folder, counts):
     for target in sorted(rng.randrange(STEPS_A_KILL * kills) for _ in range(kills)):
         (blow,) = rng.choices([*BLOWS], [weight for weight, _ in BLOWS.values()])
         with Job(words, **cache) as job:
-            starting = strike(job, run, blow, target, rng, startup, pace)
+            when = strike(job, run, blow, target, rng, startup, pace)
             if job.process.wait(120):  # or the run had finished, and it was no kill
-                counts.update(["kills", blow, *["while starting"] * starting])
+                counts.update(["kills", blow, when])
             try:
                 wait_until(lambda job=job: not job.processes(), 20)
             except AssertionError:
                 counts["processes left"] += len(job.processes())
-            counts["in a save or in pruning"] += any(run.glob("checkpoints/.partial*"))
+            counts["half-written checkpoints"] += any(run.glob("checkpoints/.partial*"))
     with Job(words, **cache) as job:
         assert job.end() == 0
     counts["runs that differ"] += outcome(run) != outcome(folder / "unbroken")

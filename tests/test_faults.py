@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from models import VRNN
 from tests.jobs import Job, kill, wait_until
@@ -244,9 +243,8 @@ def test_two_processes_give_up_together_with_good_weights_on_disk(tmp_path):
     with start(*flags, fault=f"nan {' '.join(map(str, range(4, 99)))}", processes=2) as job:
         assert job.end() != 0
         assert job.output.count("error: the loss is not finite at step 13, for 10 steps") == 1
-    assert checkpoints(tmp_path) == ["diverged-step-00000003", "step-00000002"]
+    assert checkpoints(tmp_path) == ["step-00000002", "step-00000003"]
     assert all(x.isfinite().all() for x in VRNN.from_pretrained(tmp_path).state_dict().values())
-    assert load_file(tmp_path / "checkpoints/diverged-step-00000003/model.safetensors")
 
 
 @slow

@@ -108,23 +108,33 @@ def test_a_skipped_step_is_logged_and_left_out_of_the_means(tmp_path, monkeypatc
     assert series(mean, "train/loss") == pytest.approx([sum(series(each, "train/loss")) / 3])
     assert series(mean, "train/skipped") == [1]
     assert outcome(mean)[0] == outcome(each)[0]
+    train(resumed := tmp_path / "resumed", "--steps", 4, "--stop-at", 1)
+    train(resumed, "--steps", 4)
+    assert outcome(resumed) == outcome(each)
 
 
 def test_ten_in_a_row_stop_the_run_and_it_goes_on_from_before_them(tmp_path, monkeypatch):
     flags = ("--steps", 14, "--save-every", 2, "--keep", 1)
     spoil_steps(monkeypatch, range(4, 99))
-    train(tmp_path, *flags, "--stop-at", 8)  # the count outlasts a stop
-    with pytest.raises(UserError, match=r"step 13, for 10 steps in a row.* checkpoint of step 2"):
-        train(tmp_path, *flags)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == [
-        "diverged-step-00000008",
-        "step-00000002",
-    ]
+    for _ in range(2):  # and trying again uses up no checkpoint
+        with pytest.raises(UserError, match=r"step 13, for 10 steps in a row.* of step 2"):
+            train(tmp_path, *flags)
+    kept = ["diverged-step-00000003", "diverged-step-00000003+", "step-00000002"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == kept
     assert "error: the loss is not finite" in (tmp_path / "train.log").read_text()
     spoil_steps(monkeypatch, ())
     train(tmp_path, *flags, "--lr", 1e-4)
     assert [line["step"] for line in metrics(tmp_path)] == list(range(1, 15))
     assert series(tmp_path, "train/skipped") == []
+
+
+def test_the_count_outlasts_a_stop_which_then_prunes_nothing(tmp_path, monkeypatch):
+    flags = ("--steps", 14, "--save-every", 2, "--keep", 1)
+    spoil_steps(monkeypatch, range(4, 99))
+    train(tmp_path, *flags, "--stop-at", 8)
+    with pytest.raises(UserError, match=r"step 13, .* are in .*step-00000008.* move that folder"):
+        train(tmp_path, *flags)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-00000002", "step-00000008"]
 
 
 def test_a_run_that_gives_up_before_any_checkpoint_leaves_its_last_update(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from accelerate import Accelerator
 from filelock import FileLock
 
 from common.errors import UserError
@@ -94,6 +95,14 @@ def test_a_finished_run_with_a_damaged_end_keeps_its_final(unbroken, tmp_path):
     assert outcome(out) == outcome(unbroken)
 
 
+def test_a_checkpoint_without_checksums_is_refused_and_not_taken_for_damaged(stopped):
+    (stopped / "checkpoints/step-00000003/progress.json").write_text('{"step": 3}')
+    before = snapshot(stopped)
+    with pytest.raises(UserError, match="has no checksums"):
+        train(stopped)
+    assert snapshot(stopped) == before
+
+
 def test_a_refused_start_sets_nothing_aside(stopped):
     flip(stopped / "checkpoints/step-00000003/optimizer.bin")
     before = snapshot(stopped)
@@ -124,6 +133,7 @@ def on_clips(tmp_path):
         (lambda d: shutil.copy(d / "a.npy", d / "d.npy"), r"1 file \(d.npy\) added; .* now 3"),
         (lambda d: os.remove(d / "a.npy"), r"1 file \(a.npy\) removed; it trained on 2 samples"),
         (lambda d: os.rename(d / "a.npy", d / "bb.npy"), r"\(bb.npy\) added; .*\(a.npy\) removed"),
+        (lambda d: shutil.copy(d / "a.npy", d / "licence_plate.npy"), r"plate.npy\) added"),
         (lambda d: flip(d / "b.npy"), r"1 file \(b.npy\) altered\. Put it back"),
     ],
 )
@@ -136,6 +146,30 @@ def test_changed_data_is_named_and_trained_on_only_when_accepted(change, told, o
     on_clips("--accept-changed-data", "--stop-at", 2)
     on_clips()  # which is now the run's data
     assert [line["step"] for line in metrics(tmp_path / ".runs/mine")] == [1, 2, 3, 4]
+
+
+def test_data_that_has_moved_is_accepted_when_told(on_clips, tmp_path):
+    (moved := tmp_path / ".moved").mkdir()
+    for path in tmp_path.glob("*.npy"):
+        path.rename(moved / path.name)
+    with pytest.raises(UserError, match="--data was"):
+        on_clips("--data", moved)
+    on_clips("--data", moved, "--accept-changed-data")
+    assert (tmp_path / ".runs/mine/final").exists()
+
+
+def test_a_checkpoint_that_does_not_fit_the_new_data_leaves_the_old_on_record(
+    on_clips, tmp_path, monkeypatch
+):
+    def fail(*_, **__):
+        raise RuntimeError("Error(s) in loading state_dict:\n\tsize mismatch for head.weight")
+
+    flip(tmp_path / "b.npy")
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(Accelerator, "load_state", fail)
+    with pytest.raises(UserError, match=r"does not fit the model.*size mismatch for head"):
+        on_clips("--accept-changed-data")
+    assert snapshot(tmp_path) == before
 
 
 def test_accepting_is_not_taken_over_from_the_config(on_clips, tmp_path):
@@ -226,6 +260,14 @@ def test_max_minutes_ends_in_time_and_the_same_command_goes_on(minute_a_step, tm
     train(tmp_path, *flags)
     assert (tmp_path / "final").exists()
     assert [line["step"] for line in metrics(tmp_path)] == list(range(1, 10))
+
+
+def test_too_little_time_for_one_evaluation_is_an_error_and_loses_nothing(unbroken, stopped):
+    train(stopped, "--max-minutes", 0.01)
+    with pytest.raises(UserError, match="evaluation of step 4 was cut short again"):
+        train(stopped, "--max-minutes", 0.01)
+    train(stopped)
+    assert outcome(stopped) == outcome(unbroken)
 
 
 def test_a_resume_at_step_a_million_reads_only_the_steps_that_are_left(stopped, monkeypatch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -136,8 +137,8 @@ def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
         accelerator.load_state(str(folder), map_location="cpu")
     except Exception as error:  # each of its files fails in its own way
         raise UserError(
-            f"{folder} is whole, but does not fit the model and optimiser of this script, or of "
-            f"this data: {reason(error)}."
+            f"{folder} is whole, but does not fit the model, as happens if the script has changed, "
+            f"or the data's classes or bands: {textwrap.shorten(str(error), 200)}"
         ) from error
     finally:
         accelerator.scaler = scaler
@@ -173,6 +174,11 @@ def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> 
 def _read_progress(folder: Path) -> dict[str, Any]:
     try:
         content = json.loads((folder / _PROGRESS_FILE).read_bytes())
+        if "step" in content and not {"files", "checksum"} & content.keys():  # more than damage
+            raise UserError(
+                f"{folder} has no checksums, so this release cannot resume from it. To train on "
+                "from its weights, give it as --init-from, with another --out."
+            )
         if content.pop("checksum") == _own_checksum(content):
             return dict(content)
     except (ValueError, KeyError, TypeError, AttributeError):

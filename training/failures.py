@@ -41,21 +41,17 @@ def explained(error: BaseException, cfg: Options, folder: Path, scoring: bool) -
 def give_up(
     accelerator: Accelerator, run: Path, model: Storable, progress: Progress, why: str
 ) -> NoReturn:
-    """Set the failing weights aside, so that a resume starts from those before them."""
+    """Keep the weights that fail, but not as the checkpoint to go on from: they may be to blame."""
     updated = progress.step - progress.skipped_in_a_row
-
-    def set_aside() -> tuple[Path, bool, list[int]]:
-        folder, failing = None, [step for step in saved_steps(run) if step >= updated]
-        for step in failing:
-            folder = checkpoint_folder(run, step).rename(aside(run, step, "diverged"))
-        return folder or aside(run, updated, "diverged"), bool(failing), saved_steps(run)
-
-    folder, saved, good = on_main(accelerator, set_aside)
-    if not saved:
-        save_checkpoint(accelerator, folder, model, progress)
-    then = f"goes on from the checkpoint of step {good[-1]}" if good else "starts again"
+    saved, kept = on_main(accelerator, lambda: (saved_steps(run), aside(run, updated, "diverged")))
+    if saved and saved[-1] >= updated:
+        kept = checkpoint_folder(run, saved[-1])
+        then = "goes on from them or, if you move that folder away, from the checkpoint before"
+    else:
+        save_checkpoint(accelerator, kept, model, progress)
+        then = f"goes on from the checkpoint of step {saved[-1]}" if saved else "starts again"
     raise UserError(
-        f"{why}. The weights of the last update are in {shown(folder)}. Check the data, or "
+        f"{why}. The weights of the last update are in {shown(kept)}. Check the data, or "
         f"lower --lr: with --out {shown(run)}, the run {then}."
     )
 

@@ -29,10 +29,11 @@ class Tally:
         self.rows = rows
         """Each step's figures, as means over the processes, once they have been read back."""
 
-    def add(self, figures: Figures) -> None:
-        """Take one step's figures. Every process must give the same names."""
+    def add(self, figures: Figures, skipped: bool = False) -> None:
+        """Take a step's figures, by the same names in every process. Skipped ones join no mean."""
         tensors = {k: v.detach().float() for k, v in figures.items() if isinstance(v, Tensor)}
-        self._on_device.append(tensors)
+        if not skipped:
+            self._on_device.append(tensors)
         self._latest = {k: float(v) for k, v in figures.items() if k not in tensors}
 
     def read_back(self) -> None:

@@ -26,7 +26,9 @@ _BUDGET = 2**29
 _BLOCK = 2**16
 _NAMED = 3
 # Notes, and what other programs leave beside the data that they open.
-_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|cache-).*|.*\.(md|log|out|lock|py|aux\.xml|ovr)")
+_NOT_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e)(\.txt|\.rst)?|cache-.*\.arrow|.*\.(md|log|out|lock|py|aux\.xml|ovr)"
+)
 
 
 class _File(NamedTuple):

@@ -34,7 +34,7 @@ class RunOptions(LeavesTrainingAlone):
     max_minutes: Amount | None = None
     """Save and stop in time to end within so many minutes of the start."""
     accept_changed_data: bool = False
-    """Resume although the data has changed since the checkpoint."""
+    """Resume although the data has changed, or with --out, has moved."""
     eval_only: bool = False
     """Score the run, or the model that --init-from names, and write the result under eval/."""
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
 from common.batch import Samples
@@ -11,11 +13,12 @@ from common.errors import UserError, reason
 from common.files import cannot_write, unused
 from common.messages import log
 from common.model_folder import checkpoint_folder
-from training.checkpoints import Progress, aside, find_newest
+from training.checkpoints import Newest, Progress, aside, find_newest, load_checkpoint
 from training.config_file import write_config
-from training.inventory import take_inventory
+from training.inventory import Inventory, take_inventory
 from training.options import Options
 from training.run_folder import check_folder, shown
+from training.together import on_each, on_main
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending
 
@@ -46,34 +49,49 @@ def locked(folder: Path, cfg: Options) -> Iterator[None]:
         lock.release()
 
 
-def take_up(folder: Path, cfg: Options, train_set: Samples, total: int) -> Progress:
-    """Where the run stands, with the folder made ready to go on. A refusal changes nothing."""
-    check_folder(folder, cfg)
-    stored, damaged = find_newest(folder)
-    progress, final = stored or Progress(), folder / "final"
-    if total <= progress.step and not total == progress.step == progress.total:
+def take_up(
+    accelerator: Accelerator, folder: Path, cfg: Options, train_set: Samples, total: int
+) -> Progress:
+    """Restore the newest whole checkpoint, and ready the folder. A refusal changes nothing."""
+    inventory: Inventory  # it may be large, and so stays on the main process
+
+    def check() -> Newest:
+        nonlocal inventory
+        check_folder(folder, cfg)
+        newest = find_newest(folder)
+        _check_length(folder, newest.progress, total)
+        inventory = take_inventory(cfg, folder, train_set, resuming=bool(newest.progress))
+        return newest
+
+    def write() -> None:
+        write_config(folder, cfg)
+        inventory.write(folder)
+        for step, damage in damaged.items():
+            bad = checkpoint_folder(folder, step)
+            moved = bad.rename(aside(folder, step, "damaged"))
+            log.warning(f"{shown(bad)} is damaged: {damage}. It is set aside as {moved.name}")
+        if damaged and not stored:
+            log.warning("no checkpoint is whole, so the run starts again")
+        if (final := folder / "final").exists():  # the run is extended, or its end taken again
+            final.rename(unused(final.with_name(f"final-step-{progress.total:08d}")))
+
+    stored, damaged = on_main(accelerator, check)
+    progress = stored or Progress()
+    if stored:
+        on_each(lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step)))
+    if progress.step < total or progress.open_line is not None or damaged:
+        on_main(accelerator, write)
+    return replace(progress, total=total)
+
+
+def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
+    if stored and total <= stored.step and not total == stored.step == stored.total:
         raise UserError(
-            f"{folder} has reached step {progress.step}, and --steps or --epochs now asks "
+            f"{folder} has reached step {stored.step}, and --steps or --epochs now asks "
             f"for {total}. Ask for more, or choose another --out."
         )
-    if final.exists() and not stored:
+    if not stored and (folder / "final").exists():
         raise UserError(
             f"{folder} holds a finished run without checkpoints that are whole, so it cannot be "
             "continued. To train on from its weights, give it as --init-from, with another --out."
         )
-    inventory = take_inventory(cfg, folder, train_set, resuming=bool(stored))
-    if progress.step == total and progress.open_line is None and not damaged:
-        return progress
-
-    write_config(folder, cfg)
-    inventory.write(folder)
-    for step, damage in damaged.items():
-        checkpoint = checkpoint_folder(folder, step)
-        moved = checkpoint.rename(aside(folder, step, "damaged"))
-        log.warning(f"{shown(checkpoint)} is damaged: {damage}. It is set aside as {moved.name}")
-    if damaged and not stored:
-        log.warning("no checkpoint is whole, so the run starts again")
-    if final.exists():  # a finished run is being extended, or its end is taken again
-        final.rename(unused(final.with_name(f"final-step-{progress.total:08d}")))
-    progress.total = total
-    return progress

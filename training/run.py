@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from types import TracebackType
 from typing import NoReturn, Self
 
@@ -16,12 +15,12 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from common.batch import Samples
-from common.errors import STOPPED, UserError
+from common.errors import UserError
 from common.messages import counted, log, progress
 from common.model_folder import Storable, checkpoint_folder
 from training.batches import Step, load_steps
 from training.best import Best
-from training.checkpoints import load_checkpoint, prune, save_checkpoint
+from training.checkpoints import prune, save_checkpoint
 from training.failures import explained, give_up
 from training.figures import Figures, Tally
 from training.guard import Guard
@@ -32,9 +31,10 @@ from training.run_folder import run_folder, shown
 from training.scoring import Report
 from training.speed import Speed
 from training.stopping import OUT_OF_TIME, CutShort, Stops
-from training.together import agree, on_each, on_main
+from training.together import agree, on_main
 from training.transcript import note_error, transcript_in
 
+_STOPPED = 75  # EX_TEMPFAIL: it has moved on and saved, so slurm/job.sh requeues it
 _PATIENCE = 10  # skipped steps in a row that end a run
 _PATIENCE_IN_FP16 = 40  # its scale may have to halve many times before the first step fits
 _SLOW_DISK = 50e6  # bytes a second, until a checkpoint has been timed
@@ -111,7 +111,7 @@ class Run:
             accelerator.wait_for_everyone()
         accelerator.end_training()
         if self._stops.reason not in (None, OUT_OF_TIME) and not self.finished:
-            sys.exit(STOPPED)
+            sys.exit(_STOPPED)
         return True
 
     def steps(self) -> Iterator[Step]:
@@ -161,10 +161,11 @@ class Run:
             self._line = state.open_line
             return
 
+        self._tally.add(figures, self.skipped)
         if self.skipped:
             self._note_skip("loss" if "loss" in self._raised else "gradient")
         else:
-            self._note_update(figures)
+            self._note_update()
         if self.due(self._cfg.log_every):
             self._tally.read_back()
             means = self._tally.take() | ({"skipped": state.skipped} if state.skipped else {})
@@ -188,13 +189,8 @@ class Run:
         accelerator, cfg, keep = self._accelerator, self._cfg, self._cleanup.enter_context
         check_trackers(cfg.log_with)
         on_main(accelerator, lambda: keep(locked(self.folder, cfg)))
-        self._progress = state = on_main(
-            accelerator, partial(take_up, self.folder, cfg, self._train_set, self._total)
-        )
-        if state.step:
-            on_each(
-                lambda: load_checkpoint(accelerator, checkpoint_folder(self.folder, state.step))
-            )
+        state = take_up(accelerator, self.folder, cfg, self._train_set, self._total)
+        self._progress = state
         self._tally = Tally(accelerator, state.unlogged)
         self._guard = keep(closing(Guard(accelerator)))
         # Weights, and Adam's two moments.
@@ -211,8 +207,7 @@ class Run:
             start = f"resuming after step {state.step} of" if state.step else "steps 1 to"
             log.info(f"run folder {shown(self.folder)}: {start} {self._total}")
 
-    def _note_update(self, figures: Figures) -> None:
-        self._tally.add(figures)
+    def _note_update(self) -> None:
         self._progress.skipped_in_a_row = 0
         if "statistic" in self._raised:
             log.warning(f"step {self._progress.step}: a running statistic overflowed: all put back")
@@ -249,8 +244,11 @@ class Run:
             self._save()
 
     def _put_off_evaluation(self) -> None:
-        if self._progress.open_line is not None:
-            log.warning("this evaluation was cut short before: allow more time, or fewer samples")
+        if self._progress.open_line is not None and self._stops.reason in (OUT_OF_TIME, "SIGUSR1"):
+            raise UserError(  # or a job that requeues itself would do so for ever
+                f"the evaluation of step {self._progress.step} was cut short again, so the run has "
+                "not moved. Allow it more time, or lower --val-samples."
+            )
         self._progress.open_line = self._line
         self._save()
         self._conclude()

@@ -75,10 +75,11 @@ def check_folder(folder: Path, cfg: Options) -> None:
     stored = read_config(folder / CONFIG_FILE, cfg.task)
     if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
         return  # an attempt that never got as far as a model
+    free = (*_MAY_BE_REVISED, "data") if cfg.accept_changed_data else _MAY_BE_REVISED
     changed = [
         f"{flag(name)} was {stored[name]} and is now {value}"
         for name, value in plain_values(cfg, shaping_only=True).items()
-        if name not in _MAY_BE_REVISED and stored.get(name, value) != value
+        if name not in free and stored.get(name, value) != value
     ]
     if changed:
         raise UserError(
