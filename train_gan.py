@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
-from common.land import Layer, Sensor
+from common.land import Layer, Sensor, as_floats
 from common.messages import log
 from data.land_data import LandData, SceneOptions
 from evaluation.frechet import PretrainedFeatures
@@ -190,9 +190,10 @@ def train_step(
     d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
     weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "colour": cfg.colour_weight}
 
+    batches = [(as_floats(batch.data), batch.noise) for batch in step.micro_batches]
     figures, fakes = [], []
     discriminator.requires_grad_(False)  # its gradients would be computed, exchanged and dropped
-    for layers, noise, _ in step.micro_batches:
+    for layers, noise in batches:
         with accelerator.accumulate(generator), accelerator.no_sync(discriminator):
             real, fake = layers[cfg.output], generator(layers, noise)
             on_fake = discriminator(layers, fake)
@@ -211,7 +212,7 @@ def train_step(
         fakes.append(fake.detach())
 
     discriminator.requires_grad_(True)
-    for (layers, noise, _), fake, row in zip(step.micro_batches, fakes, figures, strict=True):
+    for (layers, noise), fake, row in zip(batches, fakes, figures, strict=True):
         with accelerator.accumulate(discriminator):
             with torch.no_grad():
                 fake = fake if cfg.reuse_fake else generator(layers, noise)

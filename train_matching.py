@@ -17,6 +17,7 @@ from common.epipolar import epipolar_distance, essential_from_pose, virtual_matc
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
 from common.messages import log
+from common.precision import full_precision
 from data.pair_choice import Choice
 from data.pair_data import PairData
 from data.pair_example import example_inputs
@@ -38,6 +39,7 @@ from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
 from training.scoring import evaluate
+from training.together import least
 
 
 @dataclass
@@ -205,8 +207,9 @@ def classification_loss(verdict: Verdict, distances: Tensor, threshold: float) -
 
 def essential_loss(out: Pruning, pairs: Pair, margin: float) -> Tensor:
     """How far exact matches, made from the true pose, lie from the fitted matrix."""
-    first, second = out.frames.inverse().unbind(1)
-    truth = second.mT @ essential_from_pose(pairs.rotation, pairs.translation) @ first
+    with full_precision(out.frames.device):
+        first, second = torch.linalg.inv_ex(out.frames).inverse.unbind(1)  # `inv` would read back
+        truth = second.mT @ essential_from_pose(pairs.rotation, pairs.translation) @ first
     return epipolar_distance(virtual_matches(truth), out.matrix).clamp(max=margin).mean()
 
 
@@ -218,8 +221,7 @@ def train_step(
     for group in optimizer.param_groups:
         group["lr"] = lr
     # Every pair is cut to the shortest of the global batch, wherever that one has landed.
-    shortest = min(len(pair.matches) for batch in step.micro_batches for pair in batch.data)
-    shortest = int(accelerator.gather(torch.tensor([shortest], device=accelerator.device)).min())
+    shortest = least(min(len(pair.matches) for batch in step.micro_batches for pair in batch.data))
     size = min(shortest, cfg.matches or shortest)
 
     figures: list[dict[str, Tensor]] = []

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
-from common.land import Raster
+from common.land import Raster, as_floats
 from common.messages import log
 from data.land_data import LandData, SceneOptions
 from evaluation.segment import ClassScorer
@@ -130,7 +130,7 @@ def train_step(
     figures: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            logits, labels = model(batch.data).logits, batch.data["labels"]
+            logits, labels = model(as_floats(batch.data)).logits, batch.data["labels"]
             loss = segmentation_loss(logits, labels, batch.data["valid"], cfg.loss)
             accelerator.backward(guarded(loss))
             optimizer.step()

@@ -233,6 +233,15 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
     return replace(cfg, flow=str(checkpoint or cfg.flow)), model
 
 
+def build_optimizer(vsrnet: VSRNet, cfg: Config) -> Optimizer:
+    """Adam, with the flow in a second group, which has a rate of its own and no decay."""
+    trained = {name: p for name, p in vsrnet.named_parameters() if p.requires_grad}
+    flow = [trained.pop(name) for name in list(trained) if name.startswith("flow.")]
+    optimizer = torch.optim.Adam(trained.values(), weight_decay=cfg.weight_decay, fused=True)
+    optimizer.add_param_group({"params": flow, "weight_decay": 0.0})
+    return optimizer
+
+
 def open_windows(cfg: Config, processes: int) -> WindowData:
     """The data, ordered so that each loader process decodes only its own runs."""
     crop = height_and_width(cfg.crop, "crop") if cfg.crop else None
@@ -285,11 +294,7 @@ def main(cfg: Config) -> None:
         score_stored_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
-    trained = {name: p for name, p in vsrnet.named_parameters() if p.requires_grad}
-    flow = [trained.pop(name) for name in list(trained) if name.startswith("flow.")]
-    optimizer = torch.optim.Adam(trained.values(), weight_decay=cfg.weight_decay, fused=True)
-    optimizer.add_param_group({"params": flow, "weight_decay": 0.0})
-    model, optimizer = accelerator.prepare(vsrnet, optimizer)
+    model, optimizer = accelerator.prepare(vsrnet, build_optimizer(vsrnet, cfg))
 
     with Run(accelerator, cfg, vsrnet, data.train, data.val, BEST) as run:  # resumes, if it can
         for step in run.steps():

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.precision import full_precision
+
 _PLANES = 64  # epipolar planes that are tried before the best is refined
 
 
@@ -25,7 +27,7 @@ def essential_from_pose(rotation: Tensor, translation: Tensor) -> Tensor:
 
 def epipolar_distance(matches: Tensor, matrix: Tensor) -> Tensor:
     """The squared symmetric distance of (..., n, 4) matches from the lines of (..., 3, 3)."""
-    with torch.autocast(matches.device.type, enabled=False):
+    with full_precision(matches.device):
         first, second = homogeneous(matches[..., :2]), homogeneous(matches[..., 2:])
         in_second, in_first = first @ matrix.mT, second @ matrix
     scales = (line[..., :2].square().sum(-1) + 1e-15 for line in (in_first, in_second))

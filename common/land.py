@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -54,6 +54,12 @@ class Scaling:
     def span(self) -> str:
         """The stored values that it covers, for a message."""
         return f"{min(self.low):.4g} to {max(self.high):.4g}"
+
+    @property
+    def is_bytes(self) -> bool:
+        """Whether all that it does is to divide 8-bit values by 255."""
+        whole_range = {*self.low} == {0} and {*self.high} == {255}
+        return whole_range and (self.dtype, self.kind) == ("uint8", "clipped")
 
     def encode(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
         """(channels, height, width) as float32, with 0 where the (height, width) mask is false."""
@@ -111,6 +117,12 @@ class Encoding:
         """From (batch, height, width) class numbers."""
         numbers = torch.arange(len(self.classes), device=labels.device)
         return (labels[..., None] == numbers).float().permute(0, 3, 1, 2)
+
+
+def as_floats(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A training batch as the networks take it. 8-bit rasters come to the device as bytes."""
+    rasters = (layer for layer in get_args(Raster) if layer in batch)
+    return {**batch, **{k: batch[k] / 255 for k in rasters if batch[k].dtype == torch.uint8}}
 
 
 def rgb(colour: str) -> tuple[int, ...]:

@@ -52,9 +52,10 @@ class Cursor:
     def _read(self, wanted: int) -> np.ndarray:
         if self._pictures is not None:
             return self._pictures[wanted]()
-        keys = self._keys[: bisect_right(self._keys, wanted, key=lambda key: key[0])]
-        if self._video is None or wanted < self._next or (keys and keys[-1][0] > self._next):
-            self._restart(keys)
+        count = bisect_right(self._keys, wanted, key=lambda key: key[0])
+        key_ahead = count and self._keys[count - 1][0] > self._next
+        if self._video is None or wanted < self._next or key_ahead:
+            self._restart(self._keys[:count])
         assert self._video is not None
         for number, frame in self._decoded:
             if number == wanted and not isinstance(frame, UserError):

@@ -18,8 +18,9 @@ from common.messages import counted
 from common.randomness import keyed_seed
 from data.land_classes import Legend
 from data.land_reading import read_scaled
+from data.raster_pool import RasterPool
 from data.raster_survey import Surveyed
-from data.rasters import Box
+from data.rasters import Box, gdal
 
 _AREA = 1000 * 1000  # pixels that give one crop an epoch, as a tile of GeoNRW does
 _TRIES = 20  # for a crop that is mostly data
@@ -47,19 +48,24 @@ class Crops:
     def read(self, place: Place, top: int, left: int) -> dict[str, Tensor]:
         """`labels` is (height, width) of uint8, and the other layers (channels, height, width)."""
         box, sample, masks = Box(top, left, *self.crop), {}, []
-        for layer, surveyed in place.files.items():
-            with surveyed.open() as file:
+        with gdal():
+            for layer, surveyed in place.files.items():
+                file = self._pool[surveyed]
                 if layer == "labels":
                     values = self._legend.read(file, box)[0]
                     valid = values != NO_CLASS
                 else:
                     values, valid = read_scaled(file, box, self.encoding.by_layer[layer])
-            sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
-            masks.append(valid)
+                sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
+                masks.append(valid)
         sample["valid"] = torch.from_numpy(np.all(masks, axis=0))
         return (
             sample if self.size == self.crop else {k: self._resized(x) for k, x in sample.items()}
         )
+
+    @cached_property
+    def _pool(self) -> RasterPool:
+        return RasterPool()
 
     @cached_property
     def _legend(self) -> Legend:
@@ -94,14 +100,18 @@ class RandomCrops(Crops):
         return f"{keyed_seed(*(place.name for place in self.places), *values, *ranges):x}"
 
     def sample(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        """Layers of 8 bits stay so unless they are resized: see `as_floats`."""
         place, tried = self._place(index), []
         for _ in range(_TRIES):
             top = place.box.top + rng.integers(place.box.height - self.crop[0] + 1)
             left = place.box.left + rng.integers(place.box.width - self.crop[1] + 1)
             tried.append(self.read(place, int(top), int(left)))
-            if tried[-1]["valid"].float().mean() >= 0.5:
+            if tried[-1]["valid"].numpy().mean() >= 0.5:
                 break
-        sample = max(tried, key=lambda crop: int(crop["valid"].sum()))
+        sample = max(tried, key=lambda crop: np.count_nonzero(crop["valid"].numpy()))
+        for layer, scaling in self.encoding.by_layer.items():
+            if layer in sample and scaling.is_bytes and self.size == self.crop:
+                sample[layer] = (255 * sample[layer]).round().byte()
         return (
             {k: x.flip(-1) for k, x in sample.items()}
             if self.flip and rng.random() < 0.5

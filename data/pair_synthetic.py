@@ -19,6 +19,8 @@ class SyntheticPairs:
     split: str
     count: int
     matches: int
+    right: tuple[float, float] = (0.15, 0.5)
+    """The range of the share of matches that stay right."""
 
     def __len__(self) -> int:
         return self.count
@@ -30,7 +32,7 @@ class SyntheticPairs:
             if len(matches) >= self.matches:
                 break
         matches = matches[: self.matches] + rng.normal(0, _NOISE, (self.matches, 4))
-        right = round(rng.uniform(0.15, 0.5) * self.matches)
+        right = round(rng.uniform(*self.right) * self.matches)
         matches[right:, 2:] = rng.uniform(-0.5, 0.5, (self.matches - right, 2))
         return labelled(*map(torch.from_numpy, (rng.permutation(matches), rotation, translation)))
 

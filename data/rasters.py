@@ -184,6 +184,14 @@ def open_raster(
         yield RasterFile(path, dataset, palette, alpha)
 
 
+def open_file(path: Path, palette: bool, alpha: bool) -> RasterFile:
+    """A raster that has been surveyed. Call this within `gdal()`, and close its `dataset`."""
+    import rasterio
+
+    with _reading(path):
+        return RasterFile(path, rasterio.open(path), palette, alpha)
+
+
 def _in_memory(rasterio: Any, stack: ExitStack, array: np.ndarray) -> Any:
     """Of three axes, the shorter of the outer two is that of the bands."""
     array = array[None] if array.ndim == 2 else array

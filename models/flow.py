@@ -75,6 +75,8 @@ class DISFlow(nn.Module):
     """OpenCV's dense inverse search (Kroeger et al., 2016) on 8-bit luma. It runs on the CPU."""
 
     def forward(self, windows: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(windows)
         import cv2
 
         # OpenCV refuses, or crashes on, pictures that are too small for its pyramid.

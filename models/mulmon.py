@@ -81,6 +81,7 @@ class MulMON(SlotModel):
         mlp = perceptron(features, 2 * state, state)
         self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=False)
 
+    @torch.compiler.disable(recursive=False)  # or each number of views would be compiled anew
     def forward(
         self,
         context: Views,
@@ -135,6 +136,7 @@ class MulMON(SlotModel):
         """Cameras as this model's weights expect them."""
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
+    @torch.compiler.disable(recursive=False)
     def _observe(
         self,
         images: Tensor,

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from common.epipolar import epipolar_distance, weighted_eight_point
 from common.errors import UserError
+from common.precision import full_precision
 from models.pretrained import Pretrained
 from models.sganet_blocks import (
     RING,
@@ -128,11 +129,11 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Local and global features, side by side in the channels, and the two logits."""
-        with torch.autocast(x.device.type, enabled=False):  # 16 bits would blur the coordinates
+        with full_precision(x.device):  # 16 bits would blur the coordinates
             x = self.stem(x).relu_()
         local = self.after(self.annular(self.attention(self.before(x))))
         whole = self.merge(torch.cat([local, self.context(local)], dim=-1))
-        with torch.autocast(x.device.type, enabled=False):  # and would tie the ranking
+        with full_precision(x.device):  # and would tie the ranking
             logits = [self.local_head(local.float()), self.global_head(whole.float())]
         return torch.cat([local, whole], dim=-1), torch.cat(logits, dim=-1)
 
@@ -207,7 +208,7 @@ class SGANet(Pretrained):
             None if x is None else x[None, admitted].float() for x in (matches, ratios, mutuals)
         )
         out = self(*rows, None if focals is None else focals[None].float())
-        with torch.autocast(matches.device.type, enabled=False):
+        with full_precision(matches.device):
             essential = out.frames[0, 1].T @ out.matrix[0] @ out.frames[0, 0]
         essential = essential / essential.norm()
         logits = essential.new_full((len(matches),), -math.inf)

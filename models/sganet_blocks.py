@@ -10,6 +10,7 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.precision import full_precision
 from models.batch_norm import SyncedBatchNorm
 
 RING = 3
@@ -56,7 +57,7 @@ class Residual(nn.Module):
 @torch.no_grad()
 def nearest_neighbours(x: Tensor, count: int) -> Tensor:
     """(points, count, batch) indices, nearest first, so that each point's first is itself."""
-    with torch.autocast(x.device.type, enabled=False):
+    with full_precision(x.device):
         x = x.float().transpose(0, 1)
         # Less the point's own squared norm, this is the negative squared distance.
         closeness = torch.baddbmm(-x.square().sum(-1)[:, None], x, x.mT, alpha=2)
@@ -147,7 +148,7 @@ class Fusion(nn.Module):
         if self.training:
             return self._mix(maps)
         # With fixed statistics and no activation, it is affine: its values at 5 points give it.
-        with torch.autocast(maps.device.type, enabled=False):
+        with full_precision(maps.device):
             values = self._mix(torch.eye(5, 4, device=maps.device))
         return maps @ (values[:4] - values[4]) + values[4]
 

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
+from common.land import as_floats
 from data.land_data import LandData, SceneOptions
 from data.land_layouts import find_in_folder
 from data.rasters import gdal
@@ -28,7 +29,7 @@ def opened(data, layers=BOTH, val_data=None, columns=(), **options):
 
 
 def first(crops, index=0, seed=0):
-    return crops.sample(index, np.random.default_rng(seed))
+    return as_floats(crops.sample(index, np.random.default_rng(seed)))
 
 
 def names(crops):

@@ -110,6 +110,8 @@ class MachineOptions(LeavesTrainingAlone):
     """CPU threads for each process. By default the cores divided by the local processes."""
     deterministic: bool = False
     """Repeatable GPU kernels, in place of cuDNN's fastest."""
+    tf32: bool = True
+    """On a GPU, round the inputs of float32 products to 10 bits, which its tensor cores take."""
 
 
 @dataclass

@@ -23,6 +23,7 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     torch.set_num_threads(cfg.threads or own_cores(accelerator))
     torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = cfg.tf32
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

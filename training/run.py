@@ -283,6 +283,8 @@ class Run:
             self._model.save_pretrained(final)
         if state.skipped:
             log.warning(f"skipped {counted(state.skipped, 'step')} in all")
+        self._speed.restart()
+        log.info(f"time, {self._speed}")
         log.info(f"finished: {self._best.summary(state.scores)}")
         for name in state.pictures:
             log.info(f"picture: {shown(self.folder / 'samples' / name)}")

@@ -7,27 +7,35 @@ import psutil
 import torch
 from accelerate import Accelerator
 
+_COMPUTE, _DATA, _REST = "in steps", "waiting for data", "logging, evaluating and saving"
+
 
 class Speed:
-    """Times the steps between two lines of the log."""
+    """Times the steps between two lines of the log. As a string, it tells of all so far."""
 
     def __init__(self, accelerator: Accelerator, batch_size: int) -> None:
         self._accelerator, self._batch_size = accelerator, batch_size
         self._data = self._compute = 0.0
         self._steps = 0
-        self.restart()
+        self._totals = dict.fromkeys([_COMPUTE, _DATA, _REST], 0.0)
+        self._since = time.perf_counter()
+
+    def __str__(self) -> str:
+        whole = sum(self._totals.values())
+        shares = (f"{seconds / whole:.1%} {what}" for what, seconds in self._totals.items())
+        return f"{whole:.0f} s: {'; '.join(shares)}"
 
     def restart(self) -> None:
         """The time since the last call went to neither data nor compute."""
-        self._since = time.perf_counter()
+        self._lap(_REST)
 
     def loaded(self) -> None:
         """A step's batch has come."""
-        self._data += self._lap()
+        self._data += self._lap(_DATA)
 
     def computed(self) -> None:
         """The device has finished the step."""
-        self._compute += self._lap()
+        self._compute += self._lap(_COMPUTE)
         self._steps += 1
 
     def take(self) -> dict[str, float]:
@@ -44,8 +52,9 @@ class Speed:
             "perf/peak_memory_mib": round(memory),
         }
 
-    def _lap(self) -> float:
+    def _lap(self, what: str) -> float:
         before, self._since = self._since, time.perf_counter()
+        self._totals[what] += self._since - before
         return self._since - before
 
 

@@ -1,12 +1,13 @@
 """What the processes of a run must settle among themselves, so that none is left waiting."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TypeVar, cast
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from torch import Tensor
+from torch import Tensor, distributed
 
 from common.errors import UserError
 
@@ -22,6 +23,21 @@ def agree(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[s
             votes[place] = flag
     counts = accelerator.reduce(votes, "sum").tolist()
     return {name for name, count in zip(flags, counts, strict=True) if count}
+
+
+def least(number: int) -> int:
+    """The smallest of the processes' numbers. The hosts settle it, so no device is read."""
+    if not distributed.is_initialized():
+        return number
+    value = torch.tensor(number)
+    distributed.all_reduce(value, distributed.ReduceOp.MIN, _hosts(distributed.group.WORLD))
+    return int(value)
+
+
+@cache
+def _hosts(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
+    on_hosts = distributed.get_backend(world) in ("gloo", "mpi")
+    return world if on_hosts else distributed.new_group(backend="gloo")
 
 
 def on_each(action: Callable[[], T]) -> T:

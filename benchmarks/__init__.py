@@ -1,0 +1,1 @@
+"""What `benchmark.py` times, and the measurements around a step. See docs/performance.md."""

@@ -1,0 +1,166 @@
+"""Each model at its benchmark configuration: a script's own `train_step`, and random batches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+import train_gan
+import train_matching
+import train_objects
+import train_superres
+import train_vae
+import train_views
+from common.land import Encoding, LandClass, Scaling
+from common.viewpoints import POSE, Views
+from data.pair_synthetic import SyntheticPairs
+from data.windows import Window
+from models.gqn import GQN, GQNConfig
+from models.jump import JUMP, JUMPConfig
+from models.mulmon import MulMON, MulMONConfig
+from models.recompute import checkpoint_activations
+from models.sganet import SGANet, SGANetConfig
+from models.spade import SPADE, SPADEConfig
+from models.spade_discriminator import Discriminator
+from models.vrnn import VRNN, VRNNConfig
+from models.vsrnet import VSRNet, VSRNetConfig
+from training.batches import Step
+from training.figures import Figures
+from training.options import pick
+
+Adam = partial(torch.optim.Adam, fused=True)
+
+
+class Prepared(NamedTuple):
+    """A model that is ready to be timed."""
+
+    train_step: Callable[[Step], Figures]
+    batch: Callable[[int], Any]
+    """Fresh inputs for so many samples, as the script's loader would give them."""
+
+
+class Workload(NamedTuple):
+    """A model, and what its original took."""
+
+    presets: dict[str, Any]
+    flags: str
+    """Of the script. They turn its paper preset into the benchmark configuration."""
+    prepare: Callable[[Accelerator, Any], Prepared]
+    original_yardsticks: float
+    original_mib: int
+
+
+def _pixels(*shape: int) -> Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def _sides(size: tuple[int, ...]) -> tuple[int, int]:
+    return size[0], size[-1]
+
+
+def _bound(
+    train_step: Callable[..., Figures], accelerator: Accelerator, cfg: Any, *parts: Any
+) -> Callable[[Step], Figures]:
+    checkpoint_activations(parts[0], getattr(cfg, "activation_checkpointing", False))
+    return partial(train_step, accelerator, *accelerator.prepare(*parts), cfg=cfg)
+
+
+def _vrnn(accelerator: Accelerator, cfg: train_vae.Config) -> Prepared:
+    model = VRNN(pick(VRNNConfig, cfg, size=_sides(cfg.size)))
+    optimizer = Adam(model.parameters(), weight_decay=cfg.weight_decay)
+    return Prepared(
+        _bound(train_vae.train_step, accelerator, cfg, model, optimizer),
+        lambda n: _pixels(n, cfg.context + cfg.horizon, model.config.channels, *_sides(cfg.size)),
+    )
+
+
+def _spade(accelerator: Accelerator, cfg: train_gan.Config) -> Prepared:
+    classes = tuple(LandClass(str(n), (str(n),), "#000000") for n in range(11))
+    encoding = Encoding(classes, (Scaling("sar", (0, 0), (1, 1)),))
+    generator = SPADE(pick(SPADEConfig, cfg, encoding=encoding))
+    networks: list[nn.Module] = [
+        generator,
+        Discriminator(generator.config, cfg.d_width, cfg.d_scales),
+    ]
+    adams = [Adam(network.parameters(), betas=(0.0, 0.9)) for network in networks]
+    model, judge, g_optimizer, d_optimizer = accelerator.prepare(*networks, *adams)
+    size = _sides(cfg.crop)
+    return Prepared(
+        partial(
+            train_gan.train_step, accelerator, model, judge, (g_optimizer, d_optimizer), cfg=cfg
+        ),
+        lambda n: {
+            "labels": _pixels(n, *size) % len(classes),
+            "sar": torch.rand(n, 2, *size),
+            "valid": torch.ones(n, *size, dtype=torch.bool),
+        },
+    )
+
+
+def _scenes(cfg: Any, scenes: int) -> dict[str, Views]:
+    counts = {"context": cfg.context[0], "targets": cfg.targets}
+    return {
+        role: Views(_pixels(scenes, n, 3, *_sides(cfg.size)), torch.randn(scenes, n, POSE))
+        for role, n in counts.items()
+    }
+
+
+def _scene_config(kind: type, cfg: Any) -> Any:
+    fixed = {"channels": 3, "context_channels": 3, "position_scale": 1.0, "clip": None}
+    return pick(kind, cfg, size=_sides(cfg.size), camera_entries=POSE, context_views=1, **fixed)
+
+
+def _views(accelerator: Accelerator, cfg: train_views.Config) -> Prepared:
+    kind, config = (GQN, GQNConfig) if cfg.arch == "gqn" else (JUMP, JUMPConfig)
+    model = kind(_scene_config(config, cfg))
+    step = _bound(train_views.train_step, accelerator, cfg, model, Adam(model.parameters()))
+    return Prepared(step, partial(_scenes, cfg))
+
+
+def _mulmon(accelerator: Accelerator, cfg: train_objects.Config) -> Prepared:
+    model = MulMON(_scene_config(MulMONConfig, cfg))
+    step = _bound(train_objects.train_step, accelerator, cfg, model, Adam(model.parameters()))
+    return Prepared(step, partial(_scenes, cfg))
+
+
+def _sganet(accelerator: Accelerator, cfg: train_matching.Config) -> Prepared:
+    model = SGANet(pick(SGANetConfig, cfg))
+    pairs = SyntheticPairs("benchmark", 2**31, cfg.matches or cfg.keypoints, right=(0.2, 0.2))
+    return Prepared(
+        _bound(train_matching.train_step, accelerator, cfg, model, Adam(model.parameters())),
+        lambda n: [pairs.pair(index) for index in torch.randint(len(pairs), (n,)).tolist()],
+    )
+
+
+def _vsrnet(accelerator: Accelerator, cfg: train_superres.Config) -> Prepared:
+    cfg = replace(cfg, flow_divisor=VSRNetConfig.flow_divisor)
+    model = VSRNet(pick(VSRNetConfig, cfg))
+    optimizer = train_superres.build_optimizer(model, cfg)
+    return Prepared(
+        _bound(train_superres.train_step, accelerator, cfg, model, optimizer),
+        lambda n: Window(_pixels(n, cfg.frames, 3, *_sides(cfg.crop)), 0, 0),
+    )
+
+
+# fmt: off
+WORKLOADS = {
+    "vrnn": Workload(train_vae.PRESETS, "--batch-size 1 --lr-batch 1 --horizon 3 --channels 3 "
+                     "--loss l1 --no-predict-change", _vrnn, 119, 4159),
+    "spade": Workload(train_gan.PRESETS, "--batch-size 2 --crop 128 --inputs labels --output sar",
+                      _spade, 80, 2142),
+    "gqn": Workload(train_views.PRESETS, "--batch-size 1 --shared-core --context 5 --targets 1",
+                    _views, 101, 1326),
+    "jump": Workload(train_views.PRESETS, "--batch-size 1 --arch jump --context 5 --targets 5",
+                     _views, 7.2, 513),
+    "mulmon": Workload(train_objects.PRESETS, "--batch-size 1 --context 3 --targets 7",
+                       _mulmon, 30, 917),
+    "sganet": Workload(train_matching.PRESETS, "--batch-size 4 --reference-batch 4 --matches 2000 "
+                       "--essential-after 0", _sganet, 60, 2190),
+    "vsrnet": Workload(train_superres.PRESETS, "--batch-size 2 --crop 256 --flow flownet",
+                       _vsrnet, 41, 1129),
+}
+# fmt: on
