@@ -25,6 +25,7 @@ from models.averaging import update_average
 from models.spade import SPADE, SPADEConfig
 from models.spade_discriminator import Discriminator, Judgement
 from models.spade_import import load_discriminator, load_spade, load_unet
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import parse
@@ -276,10 +277,7 @@ def main(cfg: Config) -> None:
 
     if cfg.average:  # the first model that is prepared is a checkpoint's model.safetensors
         accelerator.prepare_model(kept, evaluation_mode=True)
-    adams = [
-        torch.optim.Adam(network.parameters(), betas=(0.0, 0.9), fused=True)
-        for network in (trained, discriminator)
-    ]
+    adams = [fused_adam(x.parameters(), betas=(0.0, 0.9)) for x in (trained, discriminator)]
     generator, judge, g_optimizer, d_optimizer = accelerator.prepare(trained, discriminator, *adams)
 
     with Run(accelerator, cfg, kept, data.train(kept.config.encoding), val, BEST) as run:

@@ -28,6 +28,7 @@ from evaluation.matching import PoseScorer
 from models.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
 from models.sganet_import import load_sganet
 from models.sganet_pose import PoseRecovery
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import parse
@@ -301,7 +302,7 @@ def main(cfg: Config) -> None:
         sganet.config.fewest_matches,
         Augmentation(cfg.flip, cfg.roll, cfg.tilt, cfg.spoil),
     )
-    optimizer = torch.optim.Adam(sganet.parameters(), weight_decay=cfg.weight_decay, fused=True)
+    optimizer = fused_adam(sganet.parameters(), weight_decay=cfg.weight_decay)
     model, optimizer = accelerator.prepare(sganet, optimizer)
 
     with Run(accelerator, cfg, sganet, train, data.val, BEST) as run:  # resumes, if it can

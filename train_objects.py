@@ -28,6 +28,7 @@ from models.objects_import import load_slot_model
 from models.objects_init import tune_slot_weights
 from models.recompute import checkpoint_activations
 from models.slot_model import Refinement, Sigma
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
@@ -285,7 +286,7 @@ def main(cfg: Config) -> None:
 
     optimizer: Optimizer
     if cfg.optimizer == "adam":
-        optimizer = torch.optim.Adam(bare.parameters(), betas=(0.9, cfg.adam_beta2), fused=True)
+        optimizer = fused_adam(bare.parameters(), betas=(0.9, cfg.adam_beta2))
     else:
         optimizer = torch.optim.RMSprop(bare.parameters())
     checkpoint_activations(bare, cfg.activation_checkpointing)

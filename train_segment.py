@@ -21,6 +21,7 @@ from data.land_data import LandData, SceneOptions
 from evaluation.segment import ClassScorer
 from models.spade_import import load_unet
 from models.unet import UNet, UNetConfig
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import parse
@@ -170,7 +171,7 @@ def main(cfg: Config) -> None:
         score_stored_model(accelerator, cfg, scorer, val, BEST)
         return
 
-    optimizer = torch.optim.Adam(unet.parameters(), weight_decay=cfg.weight_decay, fused=True)
+    optimizer = fused_adam(unet.parameters(), weight_decay=cfg.weight_decay)
     model, optimizer = accelerator.prepare(unet, optimizer)
 
     with Run(accelerator, cfg, unet, data.train(unet.config.encoding), val, BEST) as run:

@@ -28,6 +28,7 @@ from evaluation.superres import SharpnessScorer
 from models.resampling import SCALE, Shrink, inside, luma, shrink, warp
 from models.vsrnet import Flow, Head, VSRNet, VSRNetConfig
 from models.vsrnet_import import check_flow_unit, import_flownet, load_vsrnet
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import parse
@@ -237,7 +238,7 @@ def build_optimizer(vsrnet: VSRNet, cfg: Config) -> Optimizer:
     """Adam, with the flow in a second group, which has a rate of its own and no decay."""
     trained = {name: p for name, p in vsrnet.named_parameters() if p.requires_grad}
     flow = [trained.pop(name) for name in list(trained) if name.startswith("flow.")]
-    optimizer = torch.optim.Adam(trained.values(), weight_decay=cfg.weight_decay, fused=True)
+    optimizer = fused_adam(trained.values(), weight_decay=cfg.weight_decay)
     optimizer.add_param_group({"params": flow, "weight_decay": 0.0})
     return optimizer
 

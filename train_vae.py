@@ -26,6 +26,7 @@ from evaluation.vae import FutureScorer
 from models.recompute import checkpoint_activations
 from models.vrnn import VRNN, PixelLoss, VRNNConfig
 from models.vrnn_import import load_vrnn
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import parse
@@ -263,9 +264,7 @@ def main(cfg: Config) -> None:
         score_stored_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
-    optimizer = torch.optim.Adam(
-        vrnn.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True
-    )
+    optimizer = fused_adam(vrnn.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
     checkpoint_activations(vrnn, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(vrnn, optimizer)
 

@@ -27,6 +27,7 @@ from models.recompute import checkpoint_activations
 from models.view_model import gaussian_nll
 from models.views_import import load_view_model
 from models.views_init import tune_weights
+from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best
 from training.command_line import for_arch, parse
@@ -284,7 +285,7 @@ def main(cfg: Config) -> None:
 
     context = cfg.context or context_range(data.survey.views, cfg.arch)
     train = training_views(data, form, context, cfg.targets)
-    optimizer = torch.optim.Adam(bare.parameters(), betas=(0.9, cfg.adam_beta2), fused=True)
+    optimizer = fused_adam(bare.parameters(), betas=(0.9, cfg.adam_beta2))
     checkpoint_activations(bare, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(bare, optimizer)
 

@@ -4,6 +4,7 @@ import shlex
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 
 import torch
@@ -48,7 +49,8 @@ def time_model(name: str, flags: str, steps: int, precision: str, backend: str) 
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(), mixed_precision=precision, dynamo_backend=backend
     )
-    set_up(accelerator, cfg)
+    with redirect_stdout(None):  # its line would stand among the table's
+        set_up(accelerator, cfg)
     prepared, device = workload.prepare(accelerator, cfg), accelerator.device
     guard = Guard(accelerator)  # every real step pays for its look at the gradients
 

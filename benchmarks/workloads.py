@@ -28,11 +28,10 @@ from models.spade import SPADE, SPADEConfig
 from models.spade_discriminator import Discriminator
 from models.vrnn import VRNN, VRNNConfig
 from models.vsrnet import VSRNet, VSRNetConfig
+from training.adam import fused_adam
 from training.batches import Step
 from training.figures import Figures
 from training.options import pick
-
-Adam = partial(torch.optim.Adam, fused=True)
 
 
 class Prepared(NamedTuple):
@@ -71,7 +70,7 @@ def _bound(
 
 def _vrnn(accelerator: Accelerator, cfg: train_vae.Config) -> Prepared:
     model = VRNN(pick(VRNNConfig, cfg, size=_sides(cfg.size)))
-    optimizer = Adam(model.parameters(), weight_decay=cfg.weight_decay)
+    optimizer = fused_adam(model.parameters(), weight_decay=cfg.weight_decay)
     return Prepared(
         _bound(train_vae.train_step, accelerator, cfg, model, optimizer),
         lambda n: _pixels(n, cfg.context + cfg.horizon, model.config.channels, *_sides(cfg.size)),
@@ -86,7 +85,7 @@ def _spade(accelerator: Accelerator, cfg: train_gan.Config) -> Prepared:
         generator,
         Discriminator(generator.config, cfg.d_width, cfg.d_scales),
     ]
-    adams = [Adam(network.parameters(), betas=(0.0, 0.9)) for network in networks]
+    adams = [fused_adam(network.parameters(), betas=(0.0, 0.9)) for network in networks]
     model, judge, g_optimizer, d_optimizer = accelerator.prepare(*networks, *adams)
     size = _sides(cfg.crop)
     return Prepared(
@@ -117,13 +116,13 @@ def _scene_config(kind: type, cfg: Any) -> Any:
 def _views(accelerator: Accelerator, cfg: train_views.Config) -> Prepared:
     kind, config = (GQN, GQNConfig) if cfg.arch == "gqn" else (JUMP, JUMPConfig)
     model = kind(_scene_config(config, cfg))
-    step = _bound(train_views.train_step, accelerator, cfg, model, Adam(model.parameters()))
+    step = _bound(train_views.train_step, accelerator, cfg, model, fused_adam(model.parameters()))
     return Prepared(step, partial(_scenes, cfg))
 
 
 def _mulmon(accelerator: Accelerator, cfg: train_objects.Config) -> Prepared:
     model = MulMON(_scene_config(MulMONConfig, cfg))
-    step = _bound(train_objects.train_step, accelerator, cfg, model, Adam(model.parameters()))
+    step = _bound(train_objects.train_step, accelerator, cfg, model, fused_adam(model.parameters()))
     return Prepared(step, partial(_scenes, cfg))
 
 
@@ -131,7 +130,7 @@ def _sganet(accelerator: Accelerator, cfg: train_matching.Config) -> Prepared:
     model = SGANet(pick(SGANetConfig, cfg))
     pairs = SyntheticPairs("benchmark", 2**31, cfg.matches or cfg.keypoints, right=(0.2, 0.2))
     return Prepared(
-        _bound(train_matching.train_step, accelerator, cfg, model, Adam(model.parameters())),
+        _bound(train_matching.train_step, accelerator, cfg, model, fused_adam(model.parameters())),
         lambda n: [pairs.pair(index) for index in torch.randint(len(pairs), (n,)).tolist()],
     )
 

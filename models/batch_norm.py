@@ -18,10 +18,13 @@ class SyncedBatchNorm(_BatchNorm):
         if x.ndim < 2:
             raise ValueError(f"expected (batch, channels, ...), but got {tuple(x.shape)}")
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes' samples count."""
+        return self.training and distributed.is_initialized() and distributed.get_world_size() > 1
+
     def forward(self, x: Tensor) -> Tensor:
-        if not (
-            self.training and distributed.is_initialized() and distributed.get_world_size() > 1
-        ):
+        if not self.is_shared:
             return super().forward(x)
         return self._forward_together(x.float()).to(x.dtype)
 

@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from models.convolution import Conv2d
+
 MULTIPLE = 64
 """What the sides of the input must be multiples of."""
 
@@ -12,7 +14,7 @@ _WIDTH_FACTORS = (2, 2, 4, 8, 8, 16)  # of the stages at 1/2, 1/4, ..., 1/64 of 
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1)
+    return Conv2d(inputs, outputs, 3, stride, padding=1)
 
 
 def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
@@ -67,8 +69,9 @@ class FlowNetSD(nn.Module):
         for name, parameter in self.named_parameters():
             if name.endswith(("bias", "predict.weight")):
                 nn.init.zeros_(parameter)
-            else:
-                nn.init.kaiming_normal_(parameter, a=0.1)
+            else:  # stored as the maps are, so that no call copies it
+                drawn = nn.init.kaiming_normal_(torch.empty(parameter.shape), a=0.1)
+                parameter.data = drawn.contiguous(memory_format=torch.channels_last)
 
     def forward(self, pairs: Tensor) -> list[Tensor]:
         """From (batch, 6, height, width), the raw flows at 1/4, 1/8, ..., 1/64 of the size."""

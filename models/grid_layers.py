@@ -10,12 +10,13 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from models.convolution import Conv2d
 from models.gaussian import Gaussian
 
 Sides = int | tuple[int, int]
 
 
-class Conv(nn.Conv2d):
+class Conv(Conv2d):
     """With a stride, a convolution of whole patches; without, one that pads unless told not to.
 
     A convolution is a sum over its input channels, so one on joined maps may be kept as several.
@@ -35,11 +36,8 @@ class Conv(nn.Conv2d):
     ) -> None:
         size = kernel if stride == 1 else stride
         padding = kernel // 2 if stride == 1 and padded else 0
-        super().__init__(inputs, outputs, size, stride, padding, bias=bias)
-        if joined:
-            bound = (joined * math.prod(self.kernel_size)) ** -0.5
-            for parameter in self.parameters():
-                nn.init.uniform_(parameter, -bound, bound)
+        taps = size**2 if isinstance(size, int) else math.prod(size)
+        super().__init__(inputs, outputs, size, stride, padding, bias=bias, fan_in=joined * taps)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel_size != self.stride:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.randomness import NoiseSource
 from common.viewpoints import Encoding, Views
+from models.convolution import recurring
 from models.gaussian import Gaussian
 from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back
 from models.recompute import Recomputing
@@ -63,12 +64,13 @@ class LatentCore(nn.Module):
         hidden, cell = lstm(fixed, None)
         proposals: list[Gaussian] = []
         drawn: list[Tensor] = []
-        for layer, draw in enumerate(draws):
-            if layer:
-                state = torch.cat([hidden, drawn[-1]], dim=-1)
-                hidden, cell = lstm(fixed + self.from_state(state), cell)
-            proposals.append(gaussian(self.head, hidden))
-            drawn.append(latents[layer] if latents else proposals[-1].draw(draw))
+        with recurring(len(draws) - 1, self.from_state):
+            for layer, draw in enumerate(draws):
+                if layer:
+                    state = torch.cat([hidden, drawn[-1]], dim=-1)
+                    hidden, cell = lstm(fixed + self.from_state(state), cell)
+                proposals.append(gaussian(self.head, hidden))
+                drawn.append(latents[layer] if latents else proposals[-1].draw(draw))
         return proposals, drawn
 
 
@@ -113,9 +115,10 @@ class Renderer(Recomputing):
 
         hidden, cell = lstm(given(latents[0]) + blank, None)
         total = hidden
-        for layer, latent in enumerate(latents[1:], 1):
-            hidden, cell = self.part(step, layer, latent, total, hidden, cell)
-            total = total + hidden
+        with recurring(len(latents) - 1, self.from_hidden, self.from_canvas):
+            for layer, latent in enumerate(latents[1:], 1):
+                hidden, cell = self.part(step, layer, latent, total, hidden, cell)
+                total = total + hidden
         return self.paint(total) + (len(latents) - 1) * self.paint.bias
 
 

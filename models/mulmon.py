@@ -75,8 +75,9 @@ class MulMON(SlotModel):
         self.view_encoder = perceptron(entries, config.view_width, entries)
         self.projector = perceptron(latent + entries, config.projector_width, latent)
         kernels = [*[config.kernel] * config.decoder_layers, 1]
-        self.decoder = BroadcastDecoder(latent, config.decoder_width, kernels, False, nn.ReLU())
-        convolutions = halvings(config.refiner_widths, config.refiner_padding, nn.ReLU())
+        relu = nn.ReLU(inplace=True)
+        self.decoder = BroadcastDecoder(latent, config.decoder_width, kernels, False, relu)
+        convolutions = halvings(config.refiner_widths, config.refiner_padding, relu)
         features = config.refiner_widths[-1] * config.refined_size[0] * config.refined_size[1]
         mlp = perceptron(features, 2 * state, state)
         self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=False)

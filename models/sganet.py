@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from common.epipolar import epipolar_distance, weighted_eight_point
 from common.errors import UserError
 from common.precision import full_precision
+from models.context_norm import BatchNorm
 from models.pretrained import Pretrained
 from models.sganet_blocks import (
     RING,
     Annular,
-    BatchNorm,
     ClusterTransformer,
     Fusion,
     GraphAttention,

@@ -11,30 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.precision import full_precision
-from models.batch_norm import SyncedBatchNorm
+from models.context_norm import BatchNorm, ContextNorm
 
 RING = 3
 """Neighbours of consecutive rank that the annular convolution takes together."""
-
-
-class BatchNorm(SyncedBatchNorm):
-    """Over every axis but the last."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.flatten(0, -2)).view_as(x)
-
-
-class ContextNorm(BatchNorm):
-    """Standardises each channel over the points of one pair (Yi et al., 2018). Then batch norm."""
-
-    def __init__(self, channels: int, context_eps: float = 1e-5) -> None:
-        super().__init__(channels)
-        self.context_eps = context_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        columns = x.flatten(-2).flatten(0, -2)  # one for each channel of each pair
-        context = F.batch_norm(columns, None, None, training=True, eps=self.context_eps)
-        return super().forward(context.view_as(x))
 
 
 def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
@@ -51,7 +31,7 @@ class Residual(nn.Module):
         self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x).relu_()) + self.skip(x)).relu_()
+        return self.second(self.first(x).relu_()).add_(self.skip(x)).relu_()
 
 
 @torch.no_grad()
@@ -68,7 +48,7 @@ def take(x: Tensor, indices: Tensor) -> Tensor:
     """The points of (points, batch, channels) that (..., batch) indices name."""
     batch = x.shape[1]
     rows = indices * batch + torch.arange(batch, device=x.device)
-    return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, indices.shape)
+    return F.embedding(rows, x.flatten(0, 1))
 
 
 class GraphAttention(nn.Module):
@@ -91,13 +71,13 @@ class GraphAttention(nn.Module):
         indices = nearest_neighbours(x, self.neighbours)
         # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
         p, q = self.edge.weight.chunk(2, dim=1)
-        edges = F.linear(x, p + q)[:, None] + take(F.linear(x, -q), indices)
+        edges = take(F.linear(x, -q), indices).add_(F.linear(x, p + q)[:, None])
         edges = self.edge_norm(edges).relu_()
 
-        summary = rearrange(self.summary(edges).relu_().mean(dim=0), "k b c -> b c k")
+        summary = rearrange(self.summary(edges).relu_().sum(dim=0) / len(x), "k b c -> b c k")
         gate = rearrange(self.gate(summary), "b c k -> k b c").contiguous()
-        skip = torch.cat([x, x], dim=-1)[:, None] + take(F.pad(-x, (x.shape[-1], 0)), indices)
-        return (self.widen(edges * gate) + skip).relu_()
+        edges = self.widen(edges * gate).add_(torch.cat([x, x], dim=-1)[:, None])
+        return edges.add_(take(F.pad(-x, (x.shape[-1], 0)), indices)).relu_()
 
 
 class Annular(nn.Module):

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from common.precision import is_eager_cpu
 from models.grid_layers import Conv
 
 EVIDENCE = 17
 """Channels that the refiner is shown."""
+
+_CACHED = 5 * 2**18  # values
 
 
 def coordinates(size: Sequence[int], device: torch.device) -> Tensor:
@@ -43,11 +47,19 @@ class BroadcastDecoder(nn.Module):
     def forward(self, latents: Tensor, size: tuple[int, int]) -> Tensor:
         """From (..., latent) to (..., 4, height, width): three colours and a mask's logit."""
         larger = (size[0] + self.margin, size[1] + self.margin)
-        x = self.from_latent.tiled(latents.flatten(0, -2), larger)
-        x = x + self.from_coordinates(coordinates(larger, latents.device)[None])
-        for layer in self.layers:
-            x = layer(self.activation(x))
-        return x.movedim(-1, 1).contiguous().float().unflatten(0, latents.shape[:-1])
+        shared = self.from_coordinates(coordinates(larger, latents.device)[None])
+        rows = latents.flatten(0, -2)
+        # No row depends on another, and a CPU is fastest on maps that stay in its cache.
+        pieces = rows.split(max(1, _CACHED // shared.numel())) if is_eager_cpu(rows) else [rows]
+        decoded = torch.cat([self._decode(piece, shared, larger) for piece in pieces])
+        return decoded.contiguous().float().unflatten(0, latents.shape[:-1])
+
+    def _decode(self, latents: Tensor, shared: Tensor, size: tuple[int, int]) -> Tensor:
+        x = self.activation(self.from_latent.tiled(latents, size) + shared).movedim(-1, 1)
+        *hidden, last = cast(Sequence[Conv], self.layers)
+        for layer in hidden:
+            x = self.activation(layer.convolve(x, layer.weight, layer.bias))
+        return last(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class Refiner(nn.Module):

@@ -1,15 +1,18 @@
 """The blocks of the land-cover GAN."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional as F
 
+from common.precision import is_eager_cpu
 from models.batch_norm import SyncedBatchNorm
+from models.convolution import Conv2d
 
 
-class SpectralConv(nn.Conv2d):
+class SpectralConv(Conv2d):
     """A convolution whose weight is divided by its largest singular value (Miyato et al., 2018).
 
     Each call in training improves the estimate by one power iteration: v first, as in the original.
@@ -27,14 +30,39 @@ class SpectralConv(nn.Conv2d):
         self.register_buffer("v", F.normalize(torch.randn(inputs * size * size), dim=0))
 
     def forward(self, x: Tensor) -> Tensor:
-        matrix = self.weight.flatten(1)
+        # The matrix has its columns in the order of the weight's memory; `v` keeps torch's order.
+        matrix, stored = self.weight.movedim(1, -1).flatten(1), self.v.view(self.in_channels, -1).T
         with torch.autocast(x.device.type, enabled=False):
             if self.training:
-                with torch.no_grad():
-                    self.v.copy_(F.normalize(self.u @ matrix, dim=0))
-                    self.u.copy_(F.normalize(matrix @ self.v, dim=0))
-            sigma = self.u.clone() @ (matrix @ self.v.clone())  # the next call overwrites both
-        return self._conv_forward(x, self.weight / sigma, self.bias)
+                stored.copy_(F.normalize(self.u @ matrix.detach(), dim=0).view_as(stored))
+            v = stored.flatten().clone()  # the next call overwrites both vectors
+            product = matrix @ v
+            if self.training:
+                self.u.copy_(F.normalize(product.detach(), dim=0))
+            weight, u = self.weight, self.u.clone()
+            sigma = u @ product
+        if is_eager_cpu(x):
+            weight, sigma = _AddsInPlace.apply(weight, sigma.detach(), u, v)
+        if x.numel() < weight.numel():  # it is linear in both, so the smaller one is divided
+            return self.convolve(x / sigma, weight, self.bias)
+        return self.convolve(x, weight / sigma, self.bias)
+
+
+class _AddsInPlace(Function):
+    """Sigma's gradient to the weights is u times v. It joins theirs without ever being formed."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, sigma: Tensor, *vectors: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*vectors)
+        return weight.view_as(weight), sigma.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, to_weight: Tensor, to_sigma: Tensor) -> tuple[Tensor, None, None, None]:
+        u, v = ctx.saved_tensors
+        to_weight = to_weight.contiguous(memory_format=torch.channels_last)
+        to_weight.movedim(1, -1).view(len(u), len(v)).addr_(to_sigma * u, v)
+        return to_weight, None, None, None
 
 
 def mirrored(x: Tensor, pixels: int = 1) -> Tensor:
@@ -81,18 +109,20 @@ class Norm(nn.Module):
         zeros, self.border = (1, 0) if style.original_padding else (0, 2)
         if style.maps:
             self.modulation = nn.Sequential(
-                nn.Conv2d(style.maps, style.hidden, 3, padding=zeros),
+                Conv2d(style.maps, style.hidden, 3, padding=zeros),
                 nn.ReLU(inplace=True),
-                nn.Conv2d(style.hidden, 2 * channels, 3, padding=zeros),  # gamma and beta at once
+                Conv2d(style.hidden, 2 * channels, 3, padding=zeros),  # gamma, then beta
             )
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
         if self.modulation is None or labels is None:
             return self.batch(x)
-        gamma, beta = self.modulation(labels.at(x.shape[2], x.shape[3], self.border)).chunk(
-            2, dim=1
-        )
-        return torch.addcmul(beta, self.batch(x), 1 + gamma)
+        first, activation, last = self.modulation
+        assert isinstance(last, Conv2d) and last.bias is not None
+        hidden = activation(first(labels.at(x.shape[2], x.shape[3], self.border)))
+        (gamma, beta), (gamma_bias, beta_bias) = last.weight.chunk(2), last.bias.chunk(2)
+        scale = last.convolve(hidden, gamma, 1 + gamma_bias)  # 1 + gamma, without a pass to add it
+        return torch.addcmul(last.convolve(hidden, beta, beta_bias), self.batch(x), scale)
 
 
 class Down(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from models.convolution import Conv2d
 from models.spade import SPADEConfig
 from models.spade_blocks import SpectralConv
 
@@ -22,12 +23,12 @@ class Judgement(NamedTuple):
 class _PatchJudge(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(inputs, width, 4, stride=2, padding=2)
+        self.first = Conv2d(inputs, width, 4, stride=2, padding=2)
         self.middle = nn.ModuleList(
             SpectralConv(width * 2**i, 2 * width * 2**i, 4, stride, padding=2)
             for i, stride in enumerate((2, 2, 1))
         )
-        self.last = nn.Conv2d(8 * width, 1, 4, padding=2)
+        self.last = Conv2d(8 * width, 1, 4, padding=2)
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         features = [F.leaky_relu(self.first(x), 0.2)]

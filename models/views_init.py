@@ -81,13 +81,14 @@ def _tune_jump(model: JUMP) -> None:
 
 def _normal(group: list[Conv], gain: float = 1.0, fan_in: int = 0) -> None:
     for layer in group:
-        layer.weight.normal_(std=gain * _scale(layer, fan_in or sum(x.in_channels for x in group)))
+        std = gain * _scale(layer, fan_in or sum(x.in_channels for x in group))
+        layer.weight.copy_(torch.empty(layer.weight.shape).normal_(std=std))
 
 
 def _uniform(group: list[Conv]) -> None:
     for layer in group:
         bound = _scale(layer, sum(x.in_channels for x in group))
-        layer.weight.uniform_(-bound, bound)
+        layer.weight.copy_(torch.empty(layer.weight.shape).uniform_(-bound, bound))
 
 
 def _scale(layer: Conv, channels: int) -> float:

@@ -13,6 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from models.convolution import Conv2d, recurring
 from models.gaussian import Gaussian, log_softplus
 from models.recompute import Recomputing
 
@@ -34,14 +35,11 @@ def group_norm(groups: int, channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(math.gcd(groups, channels), channels)
 
 
-class Pointwise(nn.Conv2d):
+class Pointwise(Conv2d):
     """A 1x1 convolution, initialised as a layer with `fan_in` inputs would be."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True, fan_in: int = 0) -> None:
-        super().__init__(inputs, outputs, 1, bias=bias)
-        bound = (fan_in or inputs) ** -0.5
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        super().__init__(inputs, outputs, 1, bias=bias, fan_in=fan_in or inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         # A matrix product over the channels, which spares the convolution's copy of the weights.
@@ -52,7 +50,7 @@ def conv3(inputs: int, outputs: int, *, top: bool = False, bias: bool = True) ->
     """A padded 3x3 convolution. `top` says that it will only see 1x1 maps."""
     if top:  # there, every tap but the centre meets padding alone
         return Pointwise(inputs, outputs, bias, fan_in=9 * inputs)
-    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
+    return Conv2d(inputs, outputs, 3, padding=1, bias=bias)
 
 
 class ResBlock(Recomputing):
@@ -95,10 +93,11 @@ class ConvLSTM(Recomputing):
         # The input's share of the gates does not depend on the state, so one call serves all
         # steps. But it is four times as wide as the input, and so not what a part should keep.
         inputs = sequence if self.recomputes else self.from_input(sequence)
-        outputs = []
-        for x in inputs.split(len(state.hidden)):
-            state = self.part(self._step, x, *state)
-            outputs.append(state.hidden)
+        steps, outputs = inputs.split(len(state.hidden)), []
+        with recurring(len(steps), self.from_hidden[0]):
+            for x in steps:
+                state = self.part(self._step, x, *state)
+                outputs.append(state.hidden)
         return torch.cat(outputs), state
 
     def _step(self, x: Tensor, hidden: Tensor, cell: Tensor) -> LSTMState:
@@ -170,6 +169,7 @@ class DecoderBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.lstm = ConvLSTM(width + latent, width, top)
+        layer.weight = nn.Parameter(layer.weight.contiguous(memory_format=torch.channels_last))
         self.onward = nn.Sequential(layer, group_norm(4, layer.out_channels), activation())
 
     def forward(self, x: Tensor, z: Tensor | None, state: LSTMState) -> tuple[Tensor, LSTMState]:

@@ -1,6 +1,7 @@
 """VSRNet with motion compensation (Makansi, Ilg and Brox, GCPR 2017): video at 4 times the size."""
 
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -94,10 +95,10 @@ class VSRNet(Pretrained):
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
                 flow_loss = self.flow.loss(enlarge(flow_pairs))
 
-        # A call a frame, as in the original: each has batch statistics of its own.
-        features = [self.extract_norm(self.extract(_channels_last(x))) for x in aligned.unbind(1)]
-        x = F.leaky_relu(torch.cat(features, dim=1), 0.1, inplace=True)
-        x = F.leaky_relu(self.fuse_norm(self.fuse(x)), 0.1, inplace=True)
+        # A convolution of the frames' joined features is the sum of one for each frame.
+        shares = self.fuse.weight.chunk(self.config.frames, dim=1)
+        x = reduce(Tensor.add_, map(self._fuse_frame, aligned.unbind(1), shares))
+        x = F.leaky_relu(self.fuse_norm(x), 0.1, inplace=True)
         x = self.to_luma(x).float()
         if self.config.head == "sigmoid":
             return Enlarged(x.sigmoid(), flow_loss)
@@ -142,6 +143,11 @@ class VSRNet(Pretrained):
         rgb = enlarge(_centre(windows), mode)
         # Adding one value to R, G and B changes Y alone: this equals a trip through YCbCr.
         return (rgb + (brightness - luma(rgb))).clamp(0, 1)
+
+    def _fuse_frame(self, plane: Tensor, weight: Tensor) -> Tensor:
+        """As in the original, each frame has batch statistics of its own."""
+        features = self.extract_norm(self.extract(_channels_last(plane)))
+        return F.conv2d(F.leaky_relu(features, 0.1, inplace=True), weight, padding=2)
 
     def _check(self, windows: Tensor) -> None:
         frames = self.config.frames

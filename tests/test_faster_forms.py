@@ -1,0 +1,182 @@
+"""Each form that is written for speed, against the plain one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from common.viewpoints import POSE, Views
+from models import JUMP, JUMPConfig, convolution, slot_layers
+from models.context_norm import ContextNorm
+from models.convolution import Conv2d, recurring
+from models.recompute import checkpoint_activations
+from models.slot_layers import BroadcastDecoder
+from models.spade_blocks import LabelMaps, Norm, SpectralConv, Style
+from models.vsrnet import VSRNet, VSRNetConfig
+from training.adam import fused_adam
+
+
+@pytest.fixture(autouse=True)
+def every_layer_is_heavy(monkeypatch):
+    monkeypatch.setattr(convolution, "_HEAVY", 0)
+    torch.manual_seed(0)
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def assert_same(fast, plain, sources, plain_sources=None):
+    """In value and in every gradient."""
+    torch.testing.assert_close(fast, plain)
+    direction = torch.randn_like(plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(fast, sources, direction),
+        torch.autograd.grad(plain, plain_sources or sources, direction),
+    )
+
+
+def counted(action):
+    with FlopCounterMode(display=False) as counter:
+        result = action()
+    return result, {str(k): v for k, v in counter.get_flop_counts()["Global"].items()}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "padding", "size"),
+    [
+        (3, 1, (5, 4)),
+        (3, 0, (5, 4)),
+        (5, 2, (4, 4)),
+        (5, 2, (1, 1)),
+        (7, 3, (2, 1)),
+        (4, 2, (3, 5)),
+        (1, 0, (3, 3)),
+        ((3, 5), (0, 2), (4, 3)),
+    ],
+)
+@pytest.mark.parametrize("inputs", [1, 3])
+def test_products_equal_a_convolution(kernel, padding, size, inputs):
+    conv, x = Conv2d(inputs, 12, kernel, padding=padding).double(), random(2, inputs, *size)
+    fast, operations = counted(lambda: conv(x))
+    assert list(operations) == ["aten.addmm"]
+    plain = F.conv2d(x, conv.weight, conv.bias, padding=padding)
+    assert_same(fast, plain, [x, conv.weight, conv.bias])
+
+
+def test_the_products_are_counted_in_all_three_passes():
+    conv, x = Conv2d(3, 12, 3).double(), random(2, 3, 5, 4)
+    _, operations = counted(lambda: conv(x).sum().backward())
+    assert sum(operations.values()) == 3 * 2 * (2 * 3 * 2) * conv.weight.numel()
+
+
+def test_a_convolution_starts_as_torchs_and_keeps_its_layout_when_loaded():
+    ours = Conv2d(3, 4, 3)
+    torch.manual_seed(0)
+    theirs = nn.Conv2d(3, 4, 3)
+    assert torch.equal(ours.weight, theirs.weight)
+    ours.to_empty(device="cpu").load_state_dict(theirs.state_dict())
+    assert ours.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("calls", [2, 4])
+def test_one_gradient_for_a_loop_equals_the_sum_of_each_steps(calls):
+    conv, x = Conv2d(6, 6, 3, padding=1).double(), random(2, 6, 3, 4)
+    fast = plain = x
+    with recurring(4, conv):
+        for _ in range(calls):
+            fast = conv(fast).tanh()
+            plain = F.conv2d(plain, conv.weight, conv.bias, padding=1).tanh()
+    torch.autograd.grad(fast.sum(), x, retain_graph=True)  # an earlier pass leaves nothing behind
+    assert_same(fast, plain, [x, conv.weight, conv.bias])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_model_has_the_same_gradients_by_products(recompute, monkeypatch):
+    model = JUMP(JUMPConfig(size=(16, 16), width=8, inference_width=8, layers=3))
+    checkpoint_activations(model, recompute)
+    views = Views(torch.randint(256, (1, 2, 3, 16, 16), dtype=torch.uint8), torch.randn(1, 2, POSE))
+    gradients = []
+    for heavy in (0, 2**40):
+        monkeypatch.setattr(convolution, "_HEAVY", heavy)
+        torch.manual_seed(1)
+        out = model(views, views, torch.randn)
+        loss = out.squared_error(views) + out.kl()
+        gradients.append(torch.autograd.grad(loss, [*model.parameters()]))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("side", [3, 12], ids=["the input is divided", "the weight is divided"])
+def test_spectral_norm_equals_dividing_the_weight(side):
+    conv, x = SpectralConv(3, 8, 3).double(), random(1, 3, side, side)
+    u, fast, plain = conv.u.clone(), 0, 0
+    for _ in range(2):  # as the discriminator is called twice for one backward pass
+        matrix = conv.weight.flatten(1)
+        v = F.normalize(u @ matrix, dim=0).detach()
+        u = F.normalize(matrix @ v, dim=0).detach()
+        plain = plain + F.conv2d(x, conv.weight / (u @ matrix @ v), conv.bias).square()
+        fast = fast + conv(x).square()
+    torch.testing.assert_close((conv.u, conv.v), (u, v))
+    assert_same(fast, plain, [x, conv.weight, conv.bias])
+
+
+def test_modulation_by_halves_equals_one_convolution():
+    norm, x = Norm(4, Style(3, 5, original_padding=True)).double(), random(2, 4, 6, 6)
+    maps = torch.rand(2, 3, 6, 6, dtype=torch.float64)
+    gamma, beta = norm.modulation(maps).chunk(2, dim=1)
+    plain = norm.batch(x) * (1 + gamma) + beta
+    assert_same(norm(x, LabelMaps(maps)), plain, [x, *norm.parameters()])
+
+
+@pytest.mark.parametrize("shape", [(7, 3, 4), (7, 2, 3, 4), (7, 1, 4)])
+def test_both_norms_at_once_equal_one_after_the_other(shape):
+    norm, second = ContextNorm(4, context_eps=0.3).double(), nn.BatchNorm1d(4).double()
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    second.load_state_dict(norm.state_dict())
+    x, points = random(*shape), tuple(range(len(shape) - 2))
+    first = (x - x.mean(points)) / (x.var(points, correction=0) + 0.3).sqrt()
+    plain = second(first.flatten(0, -2)).view_as(x)
+    assert_same(norm(x), plain, [x, *norm.parameters()], [x, *second.parameters()])
+    torch.testing.assert_close(norm.state_dict(), second.state_dict())
+
+
+def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
+    model = VSRNet(VSRNetConfig(widths=(4, 3), head="sigmoid"))
+    plain, windows = copy.deepcopy(model), torch.rand(2, 3, 3, 5, 6)
+    frames = plain.align(windows).unbind(1)
+    x = torch.cat([plain.extract_norm(plain.extract(frame)) for frame in frames], dim=1)
+    x = F.leaky_relu(plain.fuse_norm(plain.fuse(F.leaky_relu(x, 0.1))), 0.1)
+    results = model(windows).luma, plain.to_luma(x).sigmoid()
+    torch.testing.assert_close(*results)
+    gradients = (
+        torch.autograd.grad(y.mean(), [*network.parameters()])
+        for y, network in zip(results, (model, plain), strict=True)
+    )
+    torch.testing.assert_close(*gradients)
+
+
+def test_slots_decoded_in_pieces_equal_one_call(monkeypatch):
+    decoder = BroadcastDecoder(3, 4, [3, 3, 1], False, nn.ReLU(inplace=True))
+    latents = torch.randn(2, 5, 3, requires_grad=True)
+    whole = decoder(latents, (4, 4))
+    monkeypatch.setattr(slot_layers, "_CACHED", 3 * 8 * 8 * 4)
+    assert_same(decoder(latents, (4, 4)), whole, [latents, *decoder.parameters()])
+
+
+def test_our_adam_equals_torchs_bit_for_bit_and_copies_no_weight():
+    ours = Conv2d(4, 8, 3)
+    theirs, x = copy.deepcopy(ours), torch.randn(1, 4, 4, 4)
+    adams = fused_adam(ours.parameters()), torch.optim.Adam(theirs.parameters(), fused=True)
+    for _ in range(3):
+        for conv, adam in zip((ours, theirs), adams, strict=True):
+            conv(x).square().sum().backward()  # gradients accumulate, so their layout counts too
+            adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(*(adam.state_dict()["state"] for adam in adams), rtol=0, atol=0)
+    with torch.profiler.profile() as profile:
+        adams[0].step()
+    assert "aten::clone" not in {event.name for event in profile.events()}
