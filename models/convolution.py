@@ -42,7 +42,7 @@ class Conv2d(nn.Conv2d):
         self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self._by_products(x, self.weight) and (calls := self._calls)):
+        if not (self._by_products(x, self.weight) and x.requires_grad and (calls := self._calls)):
             return self.convolve(x, self.weight, self.bias)
         result = self.convolve(x, self.weight.detach(), self.bias)
         if not calls.inputs:

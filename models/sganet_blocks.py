@@ -31,7 +31,7 @@ class Residual(nn.Module):
         self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.first(x).relu_()).add_(self.skip(x)).relu_()
+        return (self.second(self.first(x).relu_()) + self.skip(x)).relu_()
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ class GraphAttention(nn.Module):
 
         summary = rearrange(self.summary(edges).relu_().sum(dim=0) / len(x), "k b c -> b c k")
         gate = rearrange(self.gate(summary), "b c k -> k b c").contiguous()
-        edges = self.widen(edges * gate).add_(torch.cat([x, x], dim=-1)[:, None])
+        edges = self.widen(edges * gate).to(x.dtype).add_(torch.cat([x, x], dim=-1)[:, None])
         return edges.add_(take(F.pad(-x, (x.shape[-1], 0)), indices)).relu_()
 
 

@@ -43,8 +43,8 @@ class SpectralConv(Conv2d):
             sigma = u @ product
         if is_eager_cpu(x):
             weight, sigma = _AddsInPlace.apply(weight, sigma.detach(), u, v)
-        if x.numel() < weight.numel():  # it is linear in both, so the smaller one is divided
-            return self.convolve(x / sigma, weight, self.bias)
+            if x.numel() < weight.numel():  # it is linear in both, so the smaller is divided
+                return self.convolve(x / sigma, weight, self.bias)
         return self.convolve(x, weight / sigma, self.bias)
 
 

@@ -15,6 +15,7 @@ from models.convolution import Conv2d, recurring
 from models.recompute import checkpoint_activations
 from models.slot_layers import BroadcastDecoder
 from models.spade_blocks import LabelMaps, Norm, SpectralConv, Style
+from models.vrnn_blocks import ConvLSTM, LSTMState
 from models.vsrnet import VSRNet, VSRNetConfig
 from training.adam import fused_adam
 
@@ -180,3 +181,25 @@ def test_our_adam_equals_torchs_bit_for_bit_and_copies_no_weight():
     with torch.profiler.profile() as profile:
         adams[0].step()
     assert "aten::clone" not in {event.name for event in profile.events()}
+
+
+def test_adams_state_loads_from_another_layout():
+    ours, theirs, x = Conv2d(4, 8, 3), nn.Conv2d(4, 8, 3), torch.randn(1, 4, 4, 4)
+    adams = fused_adam(ours.parameters()), fused_adam(theirs.parameters())
+    theirs(x).square().sum().backward()
+    adams[1].step()
+    ours.load_state_dict(theirs.state_dict())
+    adams[0].load_state_dict(copy.deepcopy(adams[1].state_dict()))
+    for conv, adam in zip((ours, theirs), adams, strict=True):
+        adam.zero_grad()
+        conv(x).square().sum().backward()
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_loop_from_a_constant_state_can_be_recomputed():
+    lstm, x = ConvLSTM(4, 16).double(), random(3, 4, 2, 2)
+    zeros = torch.zeros(1, 16, 2, 2, dtype=torch.float64)
+    kept = lstm(x, LSTMState(zeros, zeros))[0]
+    checkpoint_activations(lstm)
+    assert_same(lstm(x, LSTMState(zeros, zeros))[0], kept, [x, *lstm.parameters()])

@@ -27,9 +27,18 @@ def fused_adam(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
         turned[:] = _channels_last(optimizer)
         turn(1, -1)
 
+    optimizer.register_load_state_dict_post_hook(_lay_out_state)
     optimizer.register_step_pre_hook(before)
     optimizer.register_step_post_hook(lambda *_: turn(-1, 1))
     return optimizer
+
+
+def _lay_out_state(optimizer: Optimizer) -> None:
+    """The fused kernel pairs elements by their place in memory, whatever layout was stored."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if value.ndim == 4 and value.stride() != weight.stride():
+                state[name] = torch.empty_like(weight).copy_(value)
 
 
 def _channels_last(optimizer: Optimizer) -> Iterator[Tensor]:
