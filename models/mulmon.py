@@ -14,6 +14,7 @@ from models.gaussian import Gaussian, kl_at
 from models.slot_layers import BroadcastDecoder, Refiner, halvings, perceptron
 from models.slot_mixture import Slots
 from models.slot_model import Refinement, Sigma, SlotConfig, SlotModel
+from models.uncompiled import uncompiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ class MulMON(SlotModel):
         mlp = perceptron(features, 2 * state, state)
         self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=False)
 
-    @torch.compiler.disable(recursive=False)  # or each number of views would be compiled anew
+    @uncompiled(recursive=False)  # or each number of views would be compiled anew
     def forward(
         self,
         context: Views,
@@ -137,7 +138,7 @@ class MulMON(SlotModel):
         """Cameras as this model's weights expect them."""
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
-    @torch.compiler.disable(recursive=False)
+    @uncompiled(recursive=False)
     def _observe(
         self,
         images: Tensor,

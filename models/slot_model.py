@@ -15,6 +15,7 @@ from models.pretrained import Pretrained
 from models.recompute import Recomputing
 from models.slot_layers import Refiner
 from models.slot_mixture import Mixture, Slots
+from models.uncompiled import uncompiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,7 @@ class SlotModel(Pretrained, Recomputing):
             kl.append(out.kl)
         return out._replace(nll=torch.stack(nll, dim=1), kl=torch.stack(kl, dim=1))
 
-    @torch.compiler.disable(recursive=False)  # it has many cases, and what it calls has few
+    @uncompiled(recursive=False)  # it has many cases, and what it calls has few
     def _iterate(
         self,
         images: Tensor,
@@ -165,7 +166,7 @@ class SlotModel(Pretrained, Recomputing):
         return centred / (gradient.std(dim=-1, keepdim=True) + 1e-5)
 
 
-@torch.compiler.disable  # a compiled backward pass runs once, and gives every gradient
+@uncompiled  # a compiled backward pass runs once, and gives every gradient
 def _with_pullback(
     decode: Callable[[Tensor], Slots], z: Tensor
 ) -> tuple[Slots, Callable[[Slots], Tensor]]:
@@ -178,7 +179,7 @@ def _with_pullback(
         source = z if training and z.requires_grad else z.detach().clone().requires_grad_()
         slots = decode(source)
 
-    @torch.compiler.disable
+    @uncompiled
     def pull_back(gradient: Slots) -> Tensor:
         return torch.autograd.grad(slots, source, gradient, retain_graph=training)[0]
 

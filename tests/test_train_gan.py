@@ -10,7 +10,7 @@ from common.errors import UserError
 from models import SPADE
 from tests.parity_cases import Case
 from tests.rasters import classes, folders, write
-from tests.running import call, metrics
+from tests.running import call, metrics, snapshot
 from tests.test_spade_parity import original_run
 
 
@@ -127,8 +127,12 @@ def test_a_resume_refuses_other_classes(tmp_path):
     flags = ("--data", folders(tmp_path / "data"), "--out", tmp_path / "run")
     call("train_segment", *flags, "--stop-at", 1)
     folders(tmp_path / "data", values=(8, 8, 20))
-    with pytest.raises(UserError, match="files of --data have changed"):
+    with pytest.raises(UserError, match="the data has changed"):
         call("train_segment", *flags)
+    before = snapshot(tmp_path / "run" / "checkpoints")
+    with pytest.raises(UserError, match="does not fit the model"):
+        call("train_segment", *flags, "--accept-changed-data")
+    assert snapshot(tmp_path / "run" / "checkpoints") == before
 
 
 def test_a_unet_trains_on_radar_with_the_originals_loss(tmp_path):
