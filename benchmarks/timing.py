@@ -1,5 +1,6 @@
 """Times one model's training step, in this process."""
 
+import io
 import shlex
 import statistics
 import time
@@ -49,7 +50,7 @@ def time_model(name: str, flags: str, steps: int, precision: str, backend: str) 
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(), mixed_precision=precision, dynamo_backend=backend
     )
-    with redirect_stdout(None):  # its line would stand among the table's
+    with redirect_stdout(io.StringIO()):  # its line would stand among the table's
         set_up(accelerator, cfg)
     prepared, device = workload.prepare(accelerator, cfg), accelerator.device
     guard = Guard(accelerator)  # every real step pays for its look at the gradients

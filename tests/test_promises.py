@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load, load_file
 
 from tests.jobs import Job, free_port
-from tests.running import ROOT, command, launch, metrics, series, snapshot, weights
+from tests.running import ROOT, call, command, launch, metrics, series, snapshot, weights
 
 
 class Script(NamedTuple):
@@ -206,8 +206,12 @@ def test_one_model_scores_alike_on_any_process_count(script, one, count, tmp_pat
 
 
 @pytest.mark.slow
-def test_bf16_stays_near_float32(script, one, tmp_path):
-    output = launch(script.name, *RUN, "--out", tmp_path, launcher=["--mixed_precision", "bf16"])
+def test_bf16_stays_near_float32(script, one, tmp_path, tmp_path_factory):
+    flags = RUN
+    if script.name == "train_matching":  # with 64 matches, pruning a few others moves a loss by 7%
+        flags, one = (*RUN, "--matches", 1024), tmp_path_factory.mktemp("float32")
+        call(script.name, *flags, "--out", one)
+    output = launch(script.name, *flags, "--out", tmp_path, launcher=["--mixed_precision", "bf16"])
     assert "precision bf16" in output
     assert losses(tmp_path) == pytest.approx(losses(one), rel=0.05)
     assert all(torch.isfinite(tensor).all() for tensor in load(weights(tmp_path)).values())
