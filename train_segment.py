@@ -78,6 +78,7 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 SMALL = Config(
     steps=1400,
+    workers=1,
     crop=(64,),
     batch_size=16,
     lr=2e-3,
@@ -89,7 +90,15 @@ SMALL = Config(
 )
 PRESETS = {
     "tiny": replace(
-        SMALL, steps=8, crop=(32,), val_crop=0, width=4, levels=2, val_samples=5, log_every=1
+        SMALL,
+        steps=8,
+        workers=0,
+        crop=(32,),
+        val_crop=0,
+        width=4,
+        levels=2,
+        val_samples=5,
+        log_every=1,
     ),
     "small": SMALL,
     "paper": Config(

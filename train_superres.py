@@ -115,6 +115,7 @@ class Config(Options, WindowOptions, ModelOptions, UpdateOptions):
 
 SMALL = Config(
     steps=2400,
+    workers=1,
     batch_size=8,
     lr=3e-3,
     val_samples=24,
@@ -124,7 +125,14 @@ SMALL = Config(
 )
 PRESETS = {
     "tiny": replace(
-        SMALL, steps=8, widths=(4, 4), crop=(32,), flow_width=2, val_samples=5, log_every=1
+        SMALL,
+        steps=8,
+        workers=0,
+        widths=(4, 4),
+        crop=(32,),
+        flow_width=2,
+        val_samples=5,
+        log_every=1,
     ),
     "small": SMALL,
     "paper": Config(

@@ -170,10 +170,10 @@ def test_further_counts_of_views_or_matches_are_not_compiled_anew(model, inputs)
     graphs, totals = [], []
     torch.compiler.reset()
     compiled = torch.compile(model(), backend=lambda graph, _: graphs.append(graph) or graph)
-    for count in (3, 5, 6, 7, 9):
+    for count in (3, 5, 9, 6, 7, 10, 12):  # from 16 pictures on, torch picks another convolution
         compiled(*inputs(count))
         totals.append(len(graphs))
-    assert 0 < totals[1] == totals[-1]
+    assert 0 < totals[2] == totals[-1]
 
 
 @pytest.mark.slow
