@@ -108,7 +108,6 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
 
 SMALL = Config(
     steps=1400,
-    workers=1,
     batch_size=16,
     lr=4e-4,
     val_samples=256,
@@ -120,7 +119,6 @@ PRESETS = {
     "tiny": replace(
         SMALL,
         steps=8,
-        workers=0,
         batch_size=4,
         val_crop=0,
         width=4,

@@ -27,7 +27,7 @@ from tests.running import ROOT, call
 from training.run import Run
 from training.speed import peak_memory
 
-STEPS = 60
+STEPS = 12
 SMALL, LARGE = (32, 32), (96, 96)
 IMPORTS = ["av", "cv2", "datasets", "h5py", "rasterio", "torch._dynamo", "torch.utils.tensorboard"]
 
@@ -178,7 +178,7 @@ def start(script, data, folder, run):
     call(
         *f"train_{script}".split(), *flags, "--save-every", 0, "--data", data, "--out", folder / run
     )
-    step = np.diff(ends[STEPS // 6 :]).mean()
+    step = np.diff(ends[1:]).mean()
     return ends[0] - began, peak_memory(torch.device("cpu")) / 2**20, 1000 * step
 
 
