@@ -4,6 +4,7 @@ import io
 import shlex
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
@@ -70,6 +71,7 @@ def time_model(name: str, flags: str, steps: int, precision: str, backend: str) 
         sticks += yardsticks(device)  # between the steps, since a machine's speed drifts
         times.append(seconds(fresh_step(number), device))
     memory = peak_memory(device)
+    warnings.filterwarnings("ignore", ".*global hooks on modules")  # they are the counter's
     with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
         fresh_step(steps + 2)()
 
