@@ -1,5 +1,6 @@
 """Runs a script with a fault built in: `FAULT="NAME ARGUMENT..." python faulty.py SCRIPT ...`."""
 
+import atexit
 import itertools
 import os
 import runpy
@@ -7,11 +8,12 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from common import files
-from training import checkpoints, logs, run, scoring, stopping
+from training import checkpoints, logs, process, run, scoring, stopping
 
 FAULTS = {}
 now = {"step": 0}
@@ -112,6 +114,28 @@ def last_rank(how, number):
             raise ZeroDivisionError("the last rank's own error")
 
     follow_steps(fail)
+
+
+@fault
+def busy_at_exit():
+    """A thread of gloo still has a tensor to free, and nothing but the run's own wait lets it."""
+    groups, handlers = [], []
+
+    def exchange():
+        sys.setswitchinterval(60)
+        groups[0].allreduce([torch.ones(2**20)])
+        until = time.monotonic() + 0.5
+        while time.monotonic() < until:
+            pass
+
+    def ours_alone(*_):
+        groups.append(torch.distributed.group.WORLD)
+        atexit._clear()
+        for handler in [*handlers, [exchange]]:
+            atexit.register(*handler)
+
+    process.atexit = SimpleNamespace(register=lambda *handler: handlers.append(handler))
+    before(run.Run, "__exit__", ours_alone)
 
 
 @fault

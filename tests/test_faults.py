@@ -266,3 +266,9 @@ def test_max_minutes_saves_and_ends_well(tmp_path):
     last = metrics(tmp_path)[-1]["step"]
     assert f"stopped by --max-minutes, and saved at step {last} of" in output
     assert checkpoints(tmp_path) == [f"step-{last:08d}"]
+
+
+@slow
+def test_a_finished_run_exits_cleanly_while_an_exchange_is_being_freed(tmp_path):
+    output = finish(*RUN, "--out", tmp_path, processes=2, fault="busy_at_exit")
+    assert "finished:" in output

@@ -1,6 +1,9 @@
 """Readies a process for a run: checks of the launch, threads, seed and messages."""
 
+import atexit
 import os
+import time
+import warnings
 
 import torch
 from accelerate import Accelerator
@@ -12,6 +15,9 @@ from training.options import Options
 from training.stopping import Stops
 from training.transcript import start_transcript
 
+_TO_SETTLE = 0.5  # seconds
+_ONE_BY_ONE = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
+
 
 def set_up(accelerator: Accelerator, cfg: Options) -> None:
     """Call this first, before the data is opened or the model built."""
@@ -19,6 +25,11 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     Stops.start_clock(cfg)
     check_launch(accelerator)
     _check_batch(accelerator.num_processes, cfg)
+    if accelerator.num_processes > 1:
+        # gloo's threads outlive their group, and need Python to free the last tensors that they
+        # exchanged. One that asks for it once it is shutting down aborts a finished run.
+        atexit.register(time.sleep, _TO_SETTLE)
+        warnings.filterwarnings("ignore", _ONE_BY_ONE)  # such a kernel lies alike in either layout
 
     torch.set_num_threads(cfg.threads or own_cores(accelerator))
     torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
