@@ -32,12 +32,12 @@ class SyncedBatchNorm(_BatchNorm):
         axes = [0, *range(2, x.ndim)]
         by_channel = (-1, *[1] * (x.ndim - 2))
         here = x.new_full((1,), x.numel() // x.shape[1])
-        totals = _SumOverProcesses.apply(torch.cat([x.sum(axes), here]))
+        totals = sum_over_processes(torch.cat([x.sum(axes), here]))
         count = totals[-1].detach()
         mean = totals[:-1] / count
         # Centred before squaring, which takes a second exchange but loses no digits.
         centred = x - mean.view(by_channel)
-        variance = _SumOverProcesses.apply(centred.square().sum(axes)) / count
+        variance = sum_over_processes(centred.square().sum(axes)) / count
 
         if self.track_running_stats:
             self._remember(mean.detach(), variance.detach() * count / (count - 1))
@@ -56,9 +56,13 @@ class SyncedBatchNorm(_BatchNorm):
         self.running_var.lerp_(variance, share)
 
 
-class _SumOverProcesses(torch.autograd.Function):
+def sum_over_processes(x: Tensor) -> Tensor:
     """Every process's loss depends on the sum, so its gradient is summed too."""
+    total: Tensor = _SumOverProcesses.apply(x)
+    return total
 
+
+class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -67,4 +71,4 @@ class _SumOverProcesses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _SumOverProcesses.apply(gradient)
+        return sum_over_processes(gradient)

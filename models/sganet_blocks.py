@@ -1,9 +1,14 @@
 """The blocks of SGA-Net.
 
-Features are (points, batch, channels), and those of edges (points, neighbours, batch, channels).
-With the batch beside the channels, both norms are one call on a view, with no copy. A linear map
-in front of a norm has no bias, which the norm would remove.
+Features are (points, batch, channels): with the batch beside the channels, both norms are one call
+on a view, with no copy. Edges are a list of such, one for each rank of neighbour, since a CPU's
+allocator maps a tensor of them all afresh each time. A linear map in front of a norm has no bias,
+which the norm would remove.
 """
+
+from functools import reduce
+from itertools import cycle
+from typing import cast
 
 import torch
 from einops import einsum, rearrange
@@ -20,6 +25,12 @@ RING = 3
 def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
     """A linear map of each point, normalised."""
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
+
+
+def _through(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
+    """A `unit` of all ranks' edges."""
+    linear, norm = layers
+    return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
 
 
 class Residual(nn.Module):
@@ -67,17 +78,22 @@ class GraphAttention(nn.Module):
         )
         self.widen = unit(width, 2 * width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        indices = nearest_neighbours(x, self.neighbours)
+    def forward(self, x: Tensor) -> list[Tensor]:
+        ranks = nearest_neighbours(x, self.neighbours).unbind(1)
         # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
         p, q = self.edge.weight.chunk(2, dim=1)
-        edges = take(F.linear(x, -q), indices).add_(F.linear(x, p + q)[:, None])
-        edges = self.edge_norm(edges).relu_()
+        own, theirs = F.linear(x, p + q), F.linear(x, -q)
+        edges = [take(theirs, rank).add_(own) for rank in ranks]
+        edges = [edge.relu_() for edge in self.edge_norm.together(edges)]
 
-        summary = rearrange(self.summary(edges).relu_().sum(dim=0) / len(x), "k b c -> b c k")
-        gate = rearrange(self.gate(summary), "b c k -> k b c").contiguous()
-        edges = self.widen(edges * gate).to(x.dtype).add_(torch.cat([x, x], dim=-1)[:, None])
-        return edges.add_(take(F.pad(-x, (x.shape[-1], 0)), indices)).relu_()
+        summary = [edge.relu_().sum(dim=0) / len(x) for edge in _through(self.summary, edges)]
+        gates = self.gate(torch.stack(summary, dim=-1)).movedim(-1, 0).contiguous()
+        edges = _through(self.widen, [edge * gate for edge, gate in zip(edges, gates, strict=True)])
+        twice, minus = torch.cat([x, x], dim=-1), F.pad(-x, (x.shape[-1], 0))
+        return [
+            edge.to(x.dtype).add_(twice).add_(take(minus, rank)).relu_()
+            for edge, rank in zip(edges, ranks, strict=True)
+        ]
 
 
 class Annular(nn.Module):
@@ -88,9 +104,13 @@ class Annular(nn.Module):
         self.within = unit(RING * 2 * width, width, BatchNorm)
         self.across = unit(neighbours // RING * width, width, BatchNorm)
 
-    def forward(self, edges: Tensor) -> Tensor:
-        rings = self.within(rearrange(edges, "n (r k) b c -> n b r (k c)", k=RING)).relu_()
-        return self.across(rings.flatten(2)).relu_()
+    def forward(self, edges: list[Tensor]) -> Tensor:
+        # A linear map of a ring's edges side by side is a sum of one map of each.
+        linear, norm = self.within
+        weights = cycle(cast(Tensor, linear.weight).chunk(RING, dim=1))
+        terms = list(map(F.linear, edges, weights))
+        rings = [reduce(Tensor.add, terms[i : i + RING]) for i in range(0, len(terms), RING)]
+        return self.across(norm(torch.stack(rings, dim=2)).relu_().flatten(2)).relu_()
 
 
 class ClusterTransformer(nn.Module):

@@ -1,7 +1,10 @@
+import time
+
 import torch
 from torch import distributed, multiprocessing, nn
 
 from models.batch_norm import SyncedBatchNorm
+from models.context_norm import ContextNorm
 
 SHARES = [slice(0, 2), slice(2, 5)]  # of different sizes
 
@@ -19,22 +22,30 @@ def train(norm, share):
     return {"y": y.detach(), "x": x.grad}, shared, dict(norm.named_buffers())
 
 
+class OverPoints(ContextNorm):
+    """Takes pictures, whose pixels are the points."""
+
+    def forward(self, x):
+        return super().forward(x.permute(2, 3, 0, 1)).permute(2, 3, 0, 1)
+
+
 def one_of_two(rank, folder):
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(train(SyncedBatchNorm(3), SHARES[rank]), folder / f"{rank}.pt")
+    results = [train(kind(3), SHARES[rank]) for kind in (SyncedBatchNorm, OverPoints)]
+    torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
+    time.sleep(0.5)  # as training/process.py does at exit
 
 
 def test_two_processes_normalise_as_one_does(tmp_path):
     multiprocessing.spawn(one_of_two, (tmp_path,), nprocs=2)
-    by_sample, gradients, buffers = train(nn.BatchNorm2d(3), slice(None))
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-
-    close = {"atol": 1e-4, "rtol": 1e-5}
-    joined = {name: torch.cat([first[0][name], second[0][name]]) for name in by_sample}
-    torch.testing.assert_close(joined, by_sample, **close)
-    torch.testing.assert_close(
-        {k: first[1][k] + second[1][k] for k in gradients}, gradients, **close
-    )
-    torch.testing.assert_close(first[2], buffers, **close)
-    torch.testing.assert_close(second[2], first[2], atol=0, rtol=0)
+    ranks = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    for alone, first, second in zip((nn.BatchNorm2d(3), OverPoints(3)), *ranks, strict=True):
+        by_sample, gradients, buffers = train(alone, slice(None))
+        close = {"atol": 1e-4, "rtol": 1e-5}
+        joined = {name: torch.cat([first[0][name], second[0][name]]) for name in by_sample}
+        torch.testing.assert_close(joined, by_sample, **close)
+        summed = {name: first[1][name] + second[1][name] for name in gradients}
+        torch.testing.assert_close(summed, gradients, **close)
+        torch.testing.assert_close(first[2], buffers, **close)
+        torch.testing.assert_close(second[2], first[2], atol=0, rtol=0)

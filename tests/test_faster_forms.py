@@ -145,6 +145,15 @@ def test_both_norms_at_once_equal_one_after_the_other(shape):
     torch.testing.assert_close(norm.state_dict(), second.state_dict())
 
 
+def test_pieces_are_normalised_as_if_they_were_stacked():
+    norm, x = ContextNorm(4).double(), random(3, 7, 2, 4)
+    other, shifted = copy.deepcopy(norm), x + torch.arange(3)[:, None, None, None]
+    together = torch.stack(norm.together(list(shifted)))
+    stacked = other(x + torch.arange(3)[:, None, None, None])
+    assert_same(together, stacked, [x, *norm.parameters()], [x, *other.parameters()])
+    torch.testing.assert_close(norm.state_dict(), other.state_dict())
+
+
 def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
     model = VSRNet(VSRNetConfig(widths=(4, 3), head="sigmoid"))
     plain, windows = copy.deepcopy(model), torch.rand(2, 3, 3, 5, 6)

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from einops import rearrange
 from torch.nn import functional as F
 
 from common.epipolar import (
@@ -19,7 +20,7 @@ from data.pair_synthetic import SyntheticPairs
 from data.pairs import stack_pairs
 from evaluation.pose_scores import precision_recall_f
 from models.sganet import Estimate, SGANet, SGANetConfig
-from models.sganet_blocks import Fusion, GraphAttention, nearest_neighbours, take
+from models.sganet_blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take
 from models.sganet_import import import_sganet
 from models.sganet_pose import PoseRecovery
 from tests.parity_cases import Case
@@ -155,7 +156,12 @@ def test_graph_attention_equals_its_plain_form():
     edges = torch.cat([centre, centre - take(x, indices)], dim=-1)
     a = F.relu(block.edge_norm(block.edge(edges)))
     gate = block.gate(F.relu(block.summary(a)).mean(0).permute(1, 2, 0)).permute(2, 0, 1)
-    torch.testing.assert_close(block(x), F.relu(block.widen(a * gate) + edges))
+    ranks = block(x)
+    torch.testing.assert_close(torch.stack(ranks, dim=1), F.relu(block.widen(a * gate) + edges))
+
+    annular = Annular(8, 6).double()
+    rings = annular.within(rearrange(ranks, "(r k) n b c -> n b r (k c)", k=3)).relu()
+    torch.testing.assert_close(annular(ranks), annular.across(rings.flatten(2)).relu())
 
 
 def test_the_collapsed_fusion_equals_its_layers():
