@@ -111,7 +111,7 @@ class RandomCrops(Crops):
         sample = max(tried, key=lambda crop: np.count_nonzero(crop["valid"].numpy()))
         for layer, scaling in self.encoding.by_layer.items():
             if layer in sample and scaling.is_bytes and self.size == self.crop:
-                sample[layer] = (255 * sample[layer]).round().byte()
+                sample[layer] = torch.from_numpy(np.rint(255 * sample[layer].numpy()).astype("u1"))
         return (
             {k: x.flip(-1) for k, x in sample.items()}
             if self.flip and rng.random() < 0.5

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from common.errors import UserError, reason
 from data.cameras import View
@@ -31,7 +32,7 @@ class PairFile:
 
     def pair(self, index: int) -> Pair:
         try:
-            record = {key: group[str(index)][()] for key, group in self._groups().items()}
+            record = {key: _numbers(group, index) for key, group in self._groups().items()}
         except (KeyError, OSError, RuntimeError, TypeError) as error:
             raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
         return from_record(record, self.name(index))
@@ -52,6 +53,16 @@ class PairFile:
                 raise UserError(f"cannot read {self.path} as HDF5: {reason(error)}.") from error
             self._open = os.getpid(), {k: g for k, g in groups.items() if k in REQUIRED or len(g)}
         return self._open[1]
+
+
+def _numbers(group: Any, index: int) -> np.ndarray:
+    """As `group[str(index)][()]` in float32, which spends longer on wrappers than on reading."""
+    stored = h5py.h5d.open(group.id, b"%d" % index)
+    if stored.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):  # such as booleans
+        return np.asarray(group[str(index)])
+    values = np.empty(stored.shape, np.float32)
+    stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values, h5py.h5t.NATIVE_FLOAT)
+    return values
 
 
 def holds_other_things(path: Path) -> bool:

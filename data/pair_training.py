@@ -80,13 +80,14 @@ class TrainingPairs(Pairs):
             pair = super().sample(tried)
             changed = pair if rng is None else self.augmentation.apply(pair, rng)
             for candidate in (changed, pair):
-                candidate = candidate.select(self.admitted(*candidate.inputs[:3]))
-                if len(candidate.matches) >= self.fewest:
-                    return candidate
+                rows = self.admitted(*candidate.inputs[:3])
+                if len(rows) >= self.fewest:
+                    whole = len(rows) == len(candidate.matches)
+                    return candidate if whole else candidate.select(rows)
             if tried not in self._skipped:
                 self._skipped.add(tried)
                 log.warning(
-                    f"skipping {self.name(tried)}: {len(candidate.matches)} usable matches, and "
+                    f"skipping {self.name(tried)}: {len(rows)} usable matches, and "
                     f"the model needs {self.fewest} ({len(self._skipped)} skipped so far)"
                 )
         raise UserError(

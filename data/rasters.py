@@ -70,6 +70,10 @@ class RasterFile:
         if palette and not self.table and dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS") == "1":
             self.table = {0: (0, 0, 0), 1: (255, 255, 255)}
         self.bands = 3 if self.table else len(self._bands)
+        flags = [{flag.name for flag in band} for band in dataset.mask_flag_enums]
+        self._masked = any(band != {"all_valid"} for band in flags) and (
+            self.alpha or "alpha" not in flags[0]
+        )
 
     @property
     def header(self) -> Header:
@@ -103,12 +107,14 @@ class RasterFile:
         bands = list(bands or self._bands)
         with _reading(self.path):
             values = self.dataset.read(bands, window=window)
-            masks = self.dataset.read_masks(bands, window=window) > 0
-        if not self.alpha and "alpha" in (flag.name for flag in self.dataset.mask_flag_enums[0]):
-            masks[:] = True
-        # One band at its no-data value is only a dark pixel, unless that value is far out.
-        valid = masks.any(axis=0) if self.dataset.nodata in (0, 255) else masks.all(axis=0)
-        return values, valid & (np.isfinite(values) & (values > _UNTAGGED_GAP)).all(axis=0)
+            valid = np.ones(values.shape[1:], bool)
+            if self._masked:
+                masks = self.dataset.read_masks(bands, window=window) > 0
+                # One band at its no-data value is only a dark pixel, unless that value is far out.
+                valid = masks.any(axis=0) if self.dataset.nodata in (0, 255) else masks.all(axis=0)
+        if values.dtype.kind != "u":
+            valid &= (np.isfinite(values) & (values > _UNTAGGED_GAP)).all(axis=0)
+        return values, valid
 
     def _is_mask(self, band: int) -> bool:
         """GDAL tags any fourth 8-bit band as alpha, though it is often infrared."""

@@ -20,6 +20,8 @@ from common.randomness import Key, Noise, keyed_rng
 from training.options import Options
 from training.order import sample_at
 
+_AHEAD = 12  # steps that workers read in advance, so that a slow one, such as a seek, is hidden
+
 
 @dataclass(frozen=True)
 class Step:
@@ -102,7 +104,9 @@ def load_steps(
         _Shares(samples, cfg.seed, cfg.batch_size, places[accelerator.process_index].tolist()),
         batch_size=None,
         sampler=numbers,
+        collate_fn=_as_it_is,
         num_workers=cfg.workers,
+        prefetch_factor=max(2, _AHEAD // cfg.workers) if cfg.workers else None,
         worker_init_fn=_tie_to_parent,
         pin_memory=accelerator.device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the global one
@@ -117,6 +121,10 @@ def load_steps(
     finally:
         if cfg.workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
             shares._shutdown_workers()
+
+
+def _as_it_is(share: Any) -> Any:
+    return share  # the default would look at every key for an array to convert
 
 
 def _tie_to_parent(worker: int) -> None:

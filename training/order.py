@@ -1,9 +1,12 @@
 """The order of the samples, as a function that costs the same at any step and any size."""
 
+from functools import lru_cache
+
 from common.batch import Runs
 from common.randomness import keyed_seed
 
 _ROUNDS = 6
+_hashed = lru_cache(2**15)(keyed_seed)  # an epoch of 16 million samples asks for fewer than that
 
 
 def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
@@ -19,7 +22,7 @@ def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
     if run < size // runs.length:  # a shorter run is left over, and comes last
         offset = _shuffled(run, size // runs.length, (seed, epoch)) * runs.length + within
     # Turning the whole order gives the runs other ends in each epoch.
-    return (offset + keyed_seed("turn", seed, epoch)) % size
+    return (offset + _hashed("turn", seed, epoch)) % size
 
 
 def _shuffled(index: int, size: int, key: tuple[int, ...]) -> int:
@@ -32,7 +35,7 @@ def _shuffled(index: int, size: int, key: tuple[int, ...]) -> int:
     while True:
         left, right = index >> half, index & mask
         for turn in range(_ROUNDS):
-            left, right = right, left ^ (keyed_seed("order", *key, turn, right) & mask)
+            left, right = right, left ^ (_hashed("order", *key, turn, right) & mask)
         index = left << half | right
         if index < size:
             return index
