@@ -4,13 +4,15 @@ A wheel must not claim names such as `models` or `data`, so our imports get a pr
 """
 
 import re
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGES = ("common", "data", "evaluation", "inference", "models", "training")
+PACKAGES = ("common", "console", "data", "evaluation", "inference", "models", "training")
+CARRIED = ("accelerate_configs", "slurm", "requirements.txt", "LICENSE")
 _OUR_IMPORT = re.compile(rf"^(\s*from )((?:{'|'.join(PACKAGES)})(?:\.\w+)* import )", re.MULTILINE)
 
 
@@ -30,6 +32,12 @@ class PrefixImports(BuildHookInterface):
             copy.parent.mkdir(parents=True, exist_ok=True)
             source = _OUR_IMPORT.sub(r"\1visionloops.\2", file.read_text(encoding="utf-8"))
             copy.write_text(source, encoding="utf-8")
+        for name in CARRIED:  # for `visionloops new`
+            (shutil.copytree if (root / name).is_dir() else shutil.copy)(
+                root / name, package / name
+            )
+        (package / "__main__.py").write_text("from visionloops.console.main import run\n\nrun()\n")
+        (package / "py.typed").touch()
         (package / "__init__.py").write_text(f'__version__ = "{self.metadata.version}"\n')
         build_data["force_include"][str(package)] = "visionloops"
 

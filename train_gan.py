@@ -36,6 +36,7 @@ from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
+from training.schedules import closing_fall
 from training.scoring import evaluate
 
 
@@ -106,48 +107,16 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
     task = "gan"
 
 
-SMALL = Config(
-    steps=1400,
-    batch_size=16,
-    lr=4e-4,
-    val_samples=256,
-    eval_batch_size=16,
-    eval_every=280,
-    save_every=280,
-)
-PRESETS = {
-    "tiny": replace(
-        SMALL,
-        steps=8,
-        batch_size=4,
-        val_crop=0,
-        width=4,
-        label_width=4,
-        d_width=4,
-        val_samples=5,
-        log_every=1,
-    ),
-    "small": SMALL,
-    "paper": Config(
-        epochs=200,
-        batch_size=32,
-        lr=1e-4,
-        crop=(256,),
-        inputs=("dem", "labels"),
-        width=64,
-        levels=4,
-        label_width=128,
-        body_blocks=9,
-        noise=0,
-        d_width=64,
-        lr_decay=0,
-        colour_weight=0,
-        average=0,
-        reuse_fake=False,
-        val_samples=0,
-        val_stride=0,
-    ),
-}
+# fmt: off
+SMALL = Config(steps=1400, batch_size=16, lr=4e-4, val_samples=256, eval_batch_size=16,
+               eval_every=280, save_every=280)
+TINY = replace(SMALL, steps=8, batch_size=4, val_crop=0, width=4, label_width=4, d_width=4,
+               val_samples=5, log_every=1)
+PAPER = Config(epochs=200, batch_size=32, lr=1e-4, crop=(256,), inputs=("dem", "labels"), width=64,
+               levels=4, label_width=128, body_blocks=9, noise=0, d_width=64, lr_decay=0,
+               colour_weight=0, average=0, reuse_fake=False, val_samples=0, val_stride=0)
+# fmt: on
+PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/l1", also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"))
 # Far above the usual norm. A batch of one class leaves batch norm no variance, and gives 1e8.
 GRADIENT_LIMIT = 1000.0
@@ -184,8 +153,7 @@ def train_step(
 
     Under fp16 both share one scaler, so the first update ends before the second's backward pass.
     """
-    remaining = 1 - (step.number - 1) / step.total
-    fall = min(1.0, remaining / cfg.lr_decay) if cfg.lr_decay else 1.0
+    fall = closing_fall(step, cfg.lr_decay)
     g_optimizer, d_optimizer = optimizers
     g_optimizer.param_groups[0]["lr"] = cfg.lr * fall
     d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
@@ -241,8 +209,7 @@ def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
     generator = SPADE(pick(SPADEConfig, cfg, encoding=encoding))
     if start:
         generator.load_state_dict(start.state_dict())
-    parameters = sum(parameter.numel() for parameter in generator.parameters())
-    log.info(f"{generator.config.variant} generator with {parameters:,} parameters")
+    log.info(f"{generator.config.variant} generator with {generator.parameter_count:,} parameters")
     return cfg, data, generator
 
 

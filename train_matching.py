@@ -39,6 +39,7 @@ from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
+from training.schedules import closing_fall
 from training.scoring import evaluate
 from training.together import least
 
@@ -143,50 +144,23 @@ class Config(Options, PairOptions, ModelOptions, UpdateOptions, PoseOptions, Exp
     task = "matching"
 
 
-SMALL = Config(
-    steps=2000,
-    batch_size=8,
-    lr=2e-3,
-    val_samples=64,
-    log_every=200,
-    eval_every=1000,
-    save_every=500,
-)
-PRESETS = {
-    "tiny": replace(
-        SMALL,
-        steps=8,
-        width=8,
-        depth=1,
-        clusters=4,
-        matches=64,
-        essential_after=1,
-        val_samples=5,
-        log_every=1,
-    ),
-    "small": SMALL,
-    "paper": Config(
-        epochs=29,
-        batch_size=32,
-        lr=1e-3,
-        pairs_per_scene=10_000,
-        matches=None,
-        **asdict(SGANetConfig()),
-        reference_batch=32,
-        essential_after=20_000,
-        lr_decay=0,
-        candidates="residual",
-        val_samples=0,
-    ),
-}
+# fmt: off
+SMALL = Config(steps=2000, batch_size=8, lr=2e-3, val_samples=64, log_every=200, eval_every=1000,
+               save_every=500)
+TINY = replace(SMALL, steps=8, width=8, depth=1, clusters=4, matches=64, essential_after=1,
+               val_samples=5, log_every=1)
+PAPER = Config(epochs=29, batch_size=32, lr=1e-3, pairs_per_scene=10_000, matches=None,
+               **asdict(SGANetConfig()), reference_batch=32, essential_after=20_000, lr_decay=0,
+               candidates="residual", val_samples=0)
+# fmt: on
+PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/auc20_ransac", higher_is_better=True)
 
 
 def learning_rate(step: Step, cfg: Config) -> float:
     """In proportion to the global batch, and constant until the closing fall."""
     rate = cfg.lr * cfg.batch_size / cfg.reference_batch
-    remaining = 1 - (step.number - 1) / step.total
-    return rate * min(1.0, remaining / cfg.lr_decay) if cfg.lr_decay else rate
+    return rate * closing_fall(step, cfg.lr_decay)
 
 
 def essential_weight(step: Step, cfg: Config) -> float:
@@ -259,7 +233,7 @@ def build_model(cfg: Config) -> tuple[Config, SGANet]:
         raise UserError(f"--matches is {cfg.matches}, but this model needs {fewest}.")
     if cfg.spoil > 1 or not cfg.inlier_threshold:
         raise UserError("--spoil goes up to 1, and --inlier-threshold must be above 0.")
-    log.info(f"SGA-Net with {sum(p.numel() for p in model.parameters()):,} parameters")
+    log.info(f"SGA-Net with {model.parameter_count:,} parameters")
     return cfg, model
 
 

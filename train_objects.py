@@ -262,9 +262,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         model.load_state_dict(start.state_dict())
     elif cfg.tuned_init:
         tune_slot_weights(model)
-    log.info(
-        f"{type(model).__name__} with {sum(map(torch.numel, model.parameters())):,} parameters"
-    )
+    log.info(f"{type(model).__name__} with {model.parameter_count:,} parameters")
     return cfg, data, model
 
 

@@ -32,6 +32,7 @@ from training.options import LeavesTrainingAlone, Options, adopt, pick
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
+from training.schedules import closing_fall
 from training.scoring import evaluate
 
 
@@ -76,46 +77,16 @@ class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
     task = "segment"
 
 
-SMALL = Config(
-    steps=1400,
-    workers=1,
-    crop=(64,),
-    batch_size=16,
-    lr=2e-3,
-    val_samples=256,
-    eval_batch_size=16,
-    log_every=200,
-    eval_every=350,
-    save_every=350,
-)
-PRESETS = {
-    "tiny": replace(
-        SMALL,
-        steps=8,
-        workers=0,
-        crop=(32,),
-        val_crop=0,
-        width=4,
-        levels=2,
-        val_samples=5,
-        log_every=1,
-    ),
-    "small": SMALL,
-    "paper": Config(
-        epochs=100,
-        batch_size=32,
-        lr=2e-4,
-        crop=(256,),
-        width=64,
-        levels=4,
-        batch_norm=False,
-        loss="sigmoid",
-        weight_decay=5e-4,
-        lr_decay=0,
-        val_samples=0,
-        val_stride=0,
-    ),
-}
+# fmt: off
+SMALL = Config(steps=1400, workers=1, crop=(64,), batch_size=16, lr=2e-3, val_samples=256,
+               eval_batch_size=16, log_every=200, eval_every=350, save_every=350)
+TINY = replace(SMALL, steps=8, workers=0, crop=(32,), val_crop=0, width=4, levels=2, val_samples=5,
+               log_every=1)
+PAPER = Config(epochs=100, batch_size=32, lr=2e-4, crop=(256,), width=64, levels=4,
+               batch_norm=False, loss="sigmoid", weight_decay=5e-4, lr_decay=0, val_samples=0,
+               val_stride=0)
+# fmt: on
+PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/miou", higher_is_better=True, also_shown=("val/iou/*",))
 
 
@@ -132,8 +103,7 @@ def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Figures:
     """One update on the step's batch. Returns what is logged."""
-    remaining = 1 - (step.number - 1) / step.total
-    lr = cfg.lr * (min(1.0, remaining / cfg.lr_decay) if cfg.lr_decay else 1.0)
+    lr = cfg.lr * closing_fall(step, cfg.lr_decay)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
@@ -149,7 +119,7 @@ def train_step(
     return {**mean_of(figures), "lr": lr}
 
 
-def build_model(cfg: Config) -> tuple[Config, LandData, UNet]:
+def build(cfg: Config) -> tuple[Config, LandData, UNet]:
     """Settle the options that depend on --init-from, survey the data, and make the model."""
     start = load_unet(path) if (path := starting_model(cfg)) else None
     if start:
@@ -163,7 +133,7 @@ def build_model(cfg: Config) -> tuple[Config, LandData, UNet]:
     model = UNet(pick(UNetConfig, cfg, encoding=encoding))
     if start:
         model.load_state_dict(start.state_dict())
-    log.info(f"U-Net with {sum(p.numel() for p in model.parameters()):,} parameters")
+    log.info(f"U-Net with {model.parameter_count:,} parameters")
     return cfg, data, model
 
 
@@ -174,7 +144,7 @@ def main(cfg: Config) -> None:
         gradient_accumulation_steps=cfg.grad_accum,
     )
     set_up(accelerator, cfg)
-    cfg, data, unet = build_model(cfg)
+    cfg, data, unet = build(cfg)
     scorer, val = ClassScorer(unet), data.val(unet.config.encoding, cfg.val_stride)
     if cfg.eval_only:
         score_stored_model(accelerator, cfg, scorer, val, BEST)

@@ -113,43 +113,16 @@ class Config(Options, WindowOptions, ModelOptions, UpdateOptions):
     task = "superres"
 
 
-SMALL = Config(
-    steps=2400,
-    workers=1,
-    batch_size=8,
-    lr=3e-3,
-    val_samples=24,
-    log_every=200,
-    eval_every=1200,
-    save_every=400,
-)
-PRESETS = {
-    "tiny": replace(
-        SMALL,
-        steps=8,
-        workers=0,
-        widths=(4, 4),
-        crop=(32,),
-        flow_width=2,
-        val_samples=5,
-        log_every=1,
-    ),
-    "small": SMALL,
-    "paper": Config(
-        steps=125_000,
-        batch_size=16,
-        lr=1e-3,
-        crop=(512, 960),
-        crop_at="centre",
-        flip=False,
-        reverse=False,
-        widths=(64, 32),
-        flow_width=64,
-        cycle_epochs=4,
-        weight_decay=4e-4,
-        border=0,
-    ),
-}
+# fmt: off
+SMALL = Config(steps=2400, workers=1, batch_size=8, lr=3e-3, val_samples=24, log_every=200,
+               eval_every=1200, save_every=400)
+TINY = replace(SMALL, steps=8, workers=0, widths=(4, 4), crop=(32,), flow_width=2, val_samples=5,
+               log_every=1)
+PAPER = Config(steps=125_000, batch_size=16, lr=1e-3, crop=(512, 960), crop_at="centre", flip=False,
+               reverse=False, widths=(64, 32), flow_width=64, cycle_epochs=4, weight_decay=4e-4,
+               border=0)
+# fmt: on
+PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/psnr", higher_is_better=True)
 
 
@@ -237,8 +210,7 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
         check_flow_unit(model.flow, insist)
     if cfg.flow == "self-supervised" and 0 in (cfg.flow_steps, cfg.flow_lr) and not start:
         raise UserError("--flow-steps 0 or --flow-lr 0 would freeze an untrained flow.")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    log.info(f"VSRNet with {parameters:,} parameters, {cfg.head} head, flow: {cfg.flow}")
+    log.info(f"VSRNet with {model.parameter_count:,} parameters, {cfg.head} head, flow: {cfg.flow}")
     return replace(cfg, flow=str(checkpoint or cfg.flow)), model
 
 

@@ -37,6 +37,7 @@ from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt,
 from training.process import set_up
 from training.run import Run
 from training.run_folder import print_next_command, starting_model
+from training.schedules import closing_fall
 from training.scoring import evaluate
 
 
@@ -131,29 +132,15 @@ class Config(
     task = "vae"
 
 
-SMALL = Config(
-    steps=600, batch_size=4, lr=2e-3, val_samples=128, log_every=50, eval_every=300, save_every=100
-)
-PRESETS = {
-    "tiny": replace(
-        SMALL, steps=8, size=(32,), width=4, horizon=2, samples=2, val_samples=5, log_every=1
-    ),
-    "small": SMALL,
-    "paper": Config(
-        epochs=500,
-        batch_size=16,
-        lr=1e-4,
-        horizon=10,
-        width=64,
-        predict_change=False,
-        beta_warmup=0,
-        lr_batch=16,
-        lr_warmup=5,
-        warmup_unit="epochs",
-        lr_decay=0,
-        samples=2,
-    ),
-}
+# fmt: off
+SMALL = Config(steps=600, batch_size=4, lr=2e-3, val_samples=128, log_every=50, eval_every=300,
+               save_every=100)
+TINY = replace(SMALL, steps=8, size=(32,), width=4, horizon=2, samples=2, val_samples=5,
+               log_every=1)
+PAPER = Config(epochs=500, batch_size=16, lr=1e-4, horizon=10, width=64, predict_change=False,
+               beta_warmup=0, lr_batch=16, lr_warmup=5, warmup_unit="epochs", lr_decay=0, samples=2)
+# fmt: on
+PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/nats_per_frame")
 
 
@@ -167,8 +154,7 @@ def learning_rate(step: Step, cfg: Config) -> float:
     """Ramps from `lr` to a rate in proportion to the global batch, and may fall at the end."""
     scaled = cfg.lr * cfg.batch_size / (cfg.lr_batch or cfg.batch_size)
     rate = cfg.lr + (scaled - cfg.lr) * ramp(step, cfg.lr_warmup, cfg)
-    remaining = 1 - (step.number - 1) / step.total
-    return rate * min(1.0, remaining / cfg.lr_decay) if cfg.lr_decay else rate
+    return rate * closing_fall(step, cfg.lr_decay)
 
 
 def kl_weight(step: Step, cfg: Config) -> float:
@@ -228,8 +214,7 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     model = VRNN(pick(VRNNConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    log.info(f"VRNN with {parameters:,} parameters, {cfg.loss} loss")
+    log.info(f"VRNN with {model.parameter_count:,} parameters, {cfg.loss} loss")
     return cfg, data, model
 
 

@@ -251,9 +251,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
     elif cfg.tuned_init:
         grey, context_grey = (float(image.mean()) for image in data.mean_images)
         tune_weights(model, grey, context_grey, torch.from_numpy(data.survey.cameras))
-    log.info(
-        f"{type(model).__name__} with {sum(map(torch.numel, model.parameters())):,} parameters"
-    )
+    log.info(f"{type(model).__name__} with {model.parameter_count:,} parameters")
     return cfg, data, model
 
 

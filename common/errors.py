@@ -1,6 +1,7 @@
 """The error that a user can act on, and how a command reports it."""
 
 import difflib
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ class UserError(Exception):
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     """End the command with one message, and no traceback, on bad input, Ctrl-C or a signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not have a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with handling(set(stop_signals()) - {signal.SIGINT}, _leave):
             yield

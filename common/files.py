@@ -11,8 +11,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from common.errors import UserError, reason
+from common.limits import NESTING
 
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_NUMBERS = re.compile(r"(\d+)")
+_PAPERS = re.compile(r"^(readme|licen[cs]e|citation)|\.(md|pdf|html|zip|tar|tgz|tar\.gz)$", re.I)
 _NO_ROOM = 2**16  # bytes
 
 
@@ -95,22 +98,33 @@ def is_hidden(name: str) -> bool:
 
 def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
     """A sort key under which `2.png` comes before `10.png`, in every part of a path."""
-
-    def words(part: str) -> list[str | int]:
-        pieces = re.split(r"(\d+)", part.casefold())
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
-
-    return [(words(part), part) for part in Path(path).parts]
+    return [_name_key(part) for part in Path(path).parts]
 
 
 def list_folder(folder: Path) -> list[Path]:
     """A folder's entries in natural order, without hidden and system files."""
+    NESTING.check(len(folder.parts), folder, at_least=True)
     try:
         names = os.listdir(folder)
     except OSError as error:
         raise UserError(f"cannot list {folder}: {reason(error)}.") from error
     visible = (name for name in names if not is_hidden(name))
-    return [folder / name for name in sorted(visible, key=natural_key)]
+    return [folder / name for name in sorted(visible, key=_name_key)]
+
+
+def unwrapped(folder: Path) -> Path:
+    """Past any folders that hold only another, and papers, as an unpacked archive leaves them."""
+    while folder.is_dir():
+        entries = [e for e in list_folder(folder) if not _PAPERS.search(e.name) or e.is_dir()]
+        if len(entries) != 1 or not entries[0].is_dir():
+            break
+        folder = entries[0]
+    return folder
+
+
+def _name_key(name: str) -> tuple[list[str | int], str]:
+    pieces = _NUMBERS.split(name.casefold())
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
 def _flush(path: Path) -> None:

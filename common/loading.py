@@ -1,19 +1,19 @@
 """Reading stored files without running anything that they hold."""
 
-import codecs
 import gzip
-import json
 import pickle
-import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from common.errors import UserError, reason
+from common.errors import UserError
+from common.impostors import refuse_impostor, unreadable
+from common.limits import expansion
 
 # Training code often stores its best score as one. NumPy 1 kept the constructor in another module.
 _make_scalar = np.float64(0).__reduce__()[0]
@@ -23,7 +23,6 @@ _NUMPY_NUMBERS: list[Any] = [
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
 ]
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([,;\t]|$)")  # a bad row, not a comment
 _LAYERS = [
     *("container.Sequential", "container.ModuleList", "activation.ReLU"),
     *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
@@ -38,46 +37,60 @@ _PLAIN_PICKLE = {
 }
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {reason(error)}.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object, but holds a {type(content).__name__}.")
-    return content
+def read_unpacked(path: Path) -> bytes:
+    """A file's bytes; if it is gzipped, whatever its name, those that it holds."""
+    if not _is_gzipped(path):
+        return path.read_bytes()
+    limit, content = expansion(path), BytesIO()
+    with gzip.open(path) as file:
+        while piece := file.read(2**20):
+            limit.check(content.tell() + len(piece), path, at_least=True)
+            content.write(piece)
+    return content.getvalue()
 
 
-def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line's number and its stripped text, whatever the line ends. Skips `#` comments."""
+def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
+    """The array of a `.npy` file, or those of a `.npz`, whatever the suffix says."""
     try:
         with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # Bytes that are not UTF-8 pass through, so that they still name the same files.
-        with path.open(
-            encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape"
-        ) as text:
-            for number, line in enumerate(map(str.strip, text), 1):
-                if not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
-                    yield number, line
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+            packed = _check_zip(file, path)
+            stored = np.load(file if packed else path, None if packed else "r", allow_pickle=False)
+            if isinstance(stored, np.ndarray):
+                return stored if mapped else np.array(stored)
+            if not all(name.endswith(".npy") for name in stored.zip.namelist()):
+                raise ValueError("it holds other files")
+            return dict(stored)
+    except UserError:
+        raise
+    except Exception as error:  # zip, zlib and NumPy each have their own
+        raise unreadable(path, error, "a NumPy file") from error
+
+
+def check_stored_size(dataset: Any, path: Path) -> None:
+    """Refuse an HDF5 data set that is far larger than its file, unless it lies in others."""
+    if not (dataset.is_virtual or dataset.external) and Path(dataset.file.filename) == path:
+        expansion(path).check(dataset.nbytes, path)
 
 
 def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
     """The tensors and plain values in a `torch.save` file, which may be gzipped, on the CPU."""
     try:
-        file = BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
-        with torch.serialization.safe_globals([*_NUMPY_NUMBERS, *also_allowed]):
+        with (
+            BytesIO(read_unpacked(path)) if _is_gzipped(path) else path.open("rb") as file,
+            torch.serialization.safe_globals([*_NUMPY_NUMBERS, *also_allowed]),
+        ):
+            _check_zip(file, path)
             return torch.load(file, map_location="cpu", weights_only=True)
+    except UserError:
+        raise
     except pickle.UnpicklingError as error:
+        refuse_impostor(path)
         raise UserError(
             f"{path} is not a PyTorch file of tensors and plain values. "
             "Other pickles are not opened, since they can run code."
         ) from error
     except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise UserError(f"cannot read {path} as a PyTorch file: {reason(error)}.") from error
+        raise unreadable(path, error, "a PyTorch file") from error
 
 
 def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
@@ -113,7 +126,7 @@ def read_plain_pickle(path: Path) -> Any:
         with path.open("rb") as file:
             return _PlainUnpickler(file, encoding="latin1").load()
     except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+        raise unreadable(path, error) from error
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -124,10 +137,15 @@ class _PlainUnpickler(pickle.Unpickler):
         return allowed
 
 
-def check_format(path: Path, found: object, newest: int) -> None:
-    """Refuse a file whose format version this release does not know."""
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise UserError(
-            f"{path} has format version {found}, and this release of visionloops reads "
-            f"up to version {newest}. Upgrade to open it."
-        )
+def _is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def _check_zip(file: BinaryIO, path: Path) -> bool:
+    """Whether this is a zip archive. One that would expand too far is refused."""
+    if packed := file.read(4) == b"PK\x03\x04":
+        with zipfile.ZipFile(file) as archive:
+            expansion(path).check(sum(entry.file_size for entry in archive.infolist()), path)
+    file.seek(0)
+    return packed

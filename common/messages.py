@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 log = logging.getLogger("visionloops")
 
+PREDICT = "visionloops predict" if __name__.startswith("visionloops.") else "python predict.py"
+"""How the user runs `predict.py`: installed, or in a clone or a copy."""
+
 
 class Formatter(logging.Formatter):
     """The bare message, marked only if it is a warning or an error."""

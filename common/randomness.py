@@ -15,7 +15,8 @@ NoiseSource = Callable[[tuple[int, ...]], Tensor]
 
 def keyed_seed(*key: int | str) -> int:
     """63 bits that depend on every part of the key, and are the same on every machine."""
-    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    text = "/".join(map(str, key)).encode(errors="surrogateescape")  # a name may not be UTF-8
+    digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 

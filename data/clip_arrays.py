@@ -1,7 +1,5 @@
 """Clips stored as arrays in `.npy`, `.npz` and HDF5 files."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,13 +9,17 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.files import natural_key
+from common.impostors import unreadable
+from common.limits import FRAME
+from common.loading import check_stored_size, read_arrays
 from common.messages import log
 from data.cache import file_stamp
 from data.footage import Reader, Source
+from data.levels import to_bytes_factor
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
-_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # HDF5's
 
 Array = Any  # a NumPy array or an HDF5 data set: both read only what is sliced
 
@@ -32,7 +34,7 @@ def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, S
             for source in _sources(path, key, array, time_axis)
         ]
     except _READ_ERRORS as error:
-        raise UserError(f"cannot read {path} as an array file: {reason(error)}.") from error
+        raise unreadable(path, error, "an array file") from error
     if not clips:
         raise UserError(
             f"{path} has no array of frames. Expected numbers of shape (clips, time, height, "
@@ -45,13 +47,16 @@ def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
     if path.suffix.lower() in (".h5", ".hdf5"):
         import h5py
 
-        file = h5py.File(path, "r")
+        file = h5py.File(path, "r", locking=False)
         keys: list[str] = []
         file.visit(keys.append)
         items = ((key, file[key]) for key in sorted(keys, key=natural_key))
-        yield from ((key, item) for key, item in items if isinstance(item, h5py.Dataset))
+        for key, item in items:
+            if isinstance(item, h5py.Dataset):
+                check_stored_size(item, path)
+                yield key, item
         return
-    stored = np.load(path, mmap_mode="r", allow_pickle=False)
+    stored = read_arrays(path, mapped=True)
     yield from [("", stored)] if isinstance(stored, np.ndarray) else stored.items()
 
 
@@ -66,6 +71,7 @@ def _holds_frames(array: Array) -> bool:
 def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[Source]:
     name = f"{path}:{key}" if key else str(path)
     axes = _axes(name, array, time_axis)
+    FRAME.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
     scale = _scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
     stamp = f"{file_stamp(path)} {key} {axes}"
@@ -116,12 +122,10 @@ def _scale(name: str, array: Array) -> float:
         return 1.0
     slices = (array[i] for i in range(0, len(array), -(-len(array) // 8)))
     bounds = np.array([(part.min(), part.max()) for part in slices], np.float64)
-    low, high = bounds.min(), bounds.max()
-    if array.dtype == np.uint16 and high > 255:
-        return 1 / 257
-    if not -0.1 <= low <= high <= 256:
-        raise UserError(f"{name} holds values from {low:g} to {high:g}. Expected 0..1 or 0..255.")
-    return 255.0 if high < 1.5 else 1.0
+    try:
+        return to_bytes_factor(array.dtype, bounds.min(), bounds.max())
+    except ValueError as error:
+        raise UserError(f"{name} holds {error}.") from error
 
 
 def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[Reader]:

@@ -15,9 +15,9 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import discard, whole_or_absent
-from common.loading import read_json
 from common.messages import counted, log, progress
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, one_at_a_time
 from data.footage import Footage
 from data.images import fit

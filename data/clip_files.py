@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from common.errors import UserError
 from common.files import list_folder
+from common.impostors import impostor_under
 from common.messages import counted, log
 from data.cache import file_stamp
 from data.clip_arrays import ARRAY_SUFFIXES, array_sources
@@ -76,6 +77,7 @@ def single_source(path: Path) -> Source:
         raise UserError(
             f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
             "numbered frames, or an array of one clip; several can follow one another."
+            + ("" if sources else impostor_under(path))
         )
     return sources[0]
 
@@ -103,7 +105,7 @@ def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False)
         raise UserError(
             f"{paths[0]} holds no clips: it {'only has other files, ' if found else 'is empty'}"
             f"{found}. Expected videos, folders of numbered frames, .npy, .npz or HDF5 arrays, "
-            "or MNIST's idx files."
+            f"or MNIST's idx files.{impostor_under(paths[0])}"
         )
     first = Path(sources[0].name)
     if cityscapes or _CITYSCAPES_FRAME.fullmatch(first.stem):

@@ -2,13 +2,16 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from common.errors import UserError, reason
-from common.loading import text_lines
+from common.impostors import refuse_impostor
+from common.limits import RECORD
+from common.text_files import text_lines
 from data.cameras import Camera, View
 
 # By number: the name, and the parameters in OpenCV's terms. A fisheye has k1 to k4.
@@ -27,6 +30,7 @@ _MODELS = {
 }
 _PARAMETERS = {name: parameters.split() for name, parameters in _MODELS.values()}
 _PLACES = ("sparse/0", "sparse", "dense/sparse", "colmap/sparse/0", "colmap/sparse", ".")
+_LONGEST_NAME = 4096
 _POINT = np.dtype([("xy", "<f8", 2), ("point", "<i8")])
 
 
@@ -85,7 +89,7 @@ def read_reconstruction(folder: Path) -> list[View]:
             raise UserError(
                 f"{images_file}: {name} has camera {camera}, which {cameras_file} lacks."
             )
-        if not (np.isfinite(pose).all() and any(pose[:4])):
+        if not (np.less(np.abs(pose), 1e100).all() and max(map(abs, pose[:4])) > 1e-100):
             raise UserError(f"{images_file}: the pose of {name} is not valid: {list(pose)}.")
         name = name.replace("\\", "/")
         if name in views:
@@ -141,7 +145,7 @@ def _text_images(path: Path) -> Iterator[_Image]:
     image = None
     for number, line in text_lines(path):
         try:
-            if image and (points := _point_numbers(line)) is not None:
+            if image and line and (points := _point_numbers(line)) is not None:
                 yield image._replace(points=points)
                 image = None
             elif line:
@@ -158,7 +162,8 @@ def _text_images(path: Path) -> Iterator[_Image]:
 
 def _point_numbers(line: str) -> np.ndarray | None:
     try:
-        return np.array(line.split(), float).reshape(-1, 3)[:, 2].astype(int)
+        numbers = np.array(line.split(), float).reshape(-1, 3)[:, 2]
+        return np.where(np.abs(numbers) < 2**62, numbers, -1).astype(int)
     except ValueError:
         return None
 
@@ -168,6 +173,7 @@ def _bad_line(path: Path, number: int, expected: str, error: ValueError) -> User
 
 
 def _from_binary(path: Path, read_record: Any) -> list[Any]:
+    refuse_impostor(path)
     try:
         with path.open("rb") as file:
             return [read_record(file) for _ in range(*_unpack(file, "<Q"))]
@@ -185,8 +191,11 @@ def _binary_camera(file: BinaryIO) -> tuple[int, Camera]:
 
 def _binary_image(file: BinaryIO) -> _Image:
     _, *pose, camera = _unpack(file, "<I7dI")
-    name = b"".join(iter(lambda: _unpack(file, "c")[0], b"\0")).decode(errors="surrogateescape")
-    (points,) = _unpack(file, f"{_unpack(file, '<Q')[0] * _POINT.itemsize}s")
+    letters = islice(iter(lambda: _unpack(file, "c")[0], b"\0"), _LONGEST_NAME)
+    name = b"".join(letters).decode(errors="surrogateescape")
+    if (size := _unpack(file, "<Q")[0] * _POINT.itemsize) > RECORD.most:
+        raise OverflowError
+    (points,) = _unpack(file, f"{size}s")
     return _Image(name, camera, pose, np.frombuffer(points, _POINT)["point"])
 
 

@@ -1,6 +1,5 @@
 """MNIST's idx image files, plain or gzipped."""
 
-import gzip
 import re
 import struct
 import zlib
@@ -8,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError, reason
+from common.errors import UserError
+from common.impostors import refuse_impostor, unreadable
+from common.loading import read_unpacked
 
 _HEADER = struct.Struct(">4I")
 _IMAGES_MAGIC = 2051
@@ -22,13 +23,12 @@ def is_idx_images(path: Path) -> bool:
 def read_idx_images(path: Path) -> np.ndarray:
     """uint8 images of shape (count, height, width)."""
     try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):  # browsers unpack these files and keep the suffix
-            content = gzip.decompress(content)
+        content = read_unpacked(path)  # browsers unpack these files and keep the suffix
         magic, count, height, width = _HEADER.unpack_from(content)
     except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise UserError(f"cannot read {path} as MNIST images: {reason(error)}.") from error
+        raise unreadable(path, error, "MNIST images") from error
     if magic != _IMAGES_MAGIC:
+        refuse_impostor(path)
         raise UserError(f"{path} is not an idx image file: it starts with {magic}, not 2051.")
     pixels = np.frombuffer(content, np.uint8, offset=_HEADER.size)
     if not pixels.size or pixels.size != count * height * width:

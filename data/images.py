@@ -1,5 +1,8 @@
 """Single pictures, as uint8 arrays of shape (height, width, channels)."""
 
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.errors import UserError, reason
+from common.impostors import impostor
+from common.limits import FRAME
+from common.messages import log
 from common.pictures import to_image, to_pixels
+from data.levels import as_bytes
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
@@ -22,20 +29,40 @@ def read_image(
 
     Transparency is dropped; or with `over`, the picture is laid over that grey level.
     """
+    with opened_image(file, name) as stored:
+        image = ImageOps.exif_transpose(stored) if upright else stored
+        if image.mode.startswith("I;16"):  # Pillow would clip this grey to 255, and the next too
+            return (np.asarray(image) / 257).round().astype(np.uint8)[..., None]
+        if image.mode in ("I", "F"):
+            levels = np.asarray(image)
+            wide = image.mode == "I" and levels.min() >= 0 and levels.max() < 2**16
+            return as_bytes(levels.astype(np.uint16) if wide else levels)[..., None]
+        grey = image.mode in ("1", "L", "LA")
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            if over is not None:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, (over,) * 3), image)
+        return _pixels(image, 1 if grey else 3)
+
+
+@contextmanager
+def opened_image(file: Path | BinaryIO, name: str | None = None) -> Iterator[Image.Image]:
+    """A picture that is yet to be decoded. What goes wrong with it becomes a `UserError`."""
+    called = name or str(file)
     try:
-        with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored) if upright else stored
-            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
-                return (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)[..., None]
-            grey = image.mode in ("1", "L", "LA")
-            if over is not None and image.has_transparency_data:
-                backdrop = Image.new("RGBA", image.size, (over, over, over, 255))
-                image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-            return _pixels(image, 1 if grey else 3)
+        with Image.open(file) as image:
+            FRAME.check(image.width * image.height, called)
+            if image.format in ("GIF", "WEBP", "PNG") and getattr(image, "is_animated", False):
+                log.warning(f"{called} is animated: its first frame is taken")
+            yield image
+    except Image.DecompressionBombError:
+        FRAME.check(FRAME.most + 1, called, at_least=True)
     except Image.UnidentifiedImageError as error:
-        raise UserError(f"{name or file} is not a picture in a known format.") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read {name or file}: {reason(error)}.") from error
+        raise UserError(
+            impostor(file) or f"{called} is not a picture in a known format."
+        ) from error
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
+        raise UserError(f"cannot read {called}: {reason(error)}.") from error
 
 
 def centre_crop(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:

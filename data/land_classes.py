@@ -1,6 +1,7 @@
 """Finds the classes of label maps, and turns a file's values into class numbers."""
 
 import colorsys
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,10 @@ import numpy as np
 
 from common.errors import UserError
 from common.land import NO_CLASS, UNLABELLED, LandClass, rgb
-from common.messages import log
+from common.messages import counted, log
 from data.raster_survey import Surveyed
 from data.rasters import COLOUR, Box, RasterFile, colour_codes
+from data.soft_edges import BLURRED, NEAR, is_blurred
 
 
 class Legend:
@@ -70,16 +72,25 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
     codes = sorted({code for file in files for code in _counts(file, by_colour)})
     if len(codes) == 1 and not by_colour:  # one kind of thing, on a background tagged as no-data
         codes = sorted({*codes, *(file.nodata for file in files if file.nodata is not None)})
+    worst, pixels = max(files, key=lambda file: len(file.counts)), Counter[int]()
+    for file in files:
+        pixels.update(file.counts)
+    solid = {code for file in files for code in file.solid}
+    if len(names) < len(codes) / 2 and is_blurred(pixels, solid):
+        raise UserError(
+            f"the label maps, such as {worst.path}, have {len(codes)} values, {BLURRED}"
+        )
     if not 0 < len(codes) < NO_CLASS:
-        worst = max(files, key=lambda file: len(file.counts))
         raise UserError(
             f"the label maps have {len(codes)} values, the most in {worst.path}. "
             f"Expected 1 to {NO_CLASS - 1}. JPEG and smooth resizing blur classes."
         )
     named = _named(names, codes, by_colour)
     groups: dict[str, list[int]] = {}
-    for code in codes:
-        groups.setdefault(named.get(code, _spelt(code, by_colour).lstrip("#")), []).append(code)
+    meant = _meant(files, pixels)
+    for code in sorted(codes, key=lambda code: (meant.get(code, code), code in meant, code)):
+        first = meant.get(code, code)
+        groups.setdefault(named.get(first, _spelt(first, by_colour).lstrip("#")), []).append(code)
 
     tables = {code: colour for file in files for code, colour in file.colours.items()}
     if len(set(tables.values())) < len(codes):  # painting needs a colour of its own for each
@@ -124,6 +135,29 @@ def _described(land: LandClass) -> str:
     values = ", ".join(land.values)
     notes = [values] * (land.name != values.lstrip("#")) + [land.colour] * (values[0] != "#")
     return f"{land.name} ({'; '.join(notes)})" if notes else values
+
+
+def _meant(files: Sequence[Surveyed], pixels: Counter[int]) -> dict[int, int]:
+    """For a colour that JPEG has shifted slightly in some files, the one that most of them have."""
+    if not (mended := [file for file in files if file.mended]):
+        return {}
+    log.warning(
+        f"{counted(len(mended), 'label map')}, such as {mended[0].path}, had anti-aliased or "
+        "JPEG-blurred edges: each pixel there takes the class beside it that is nearest in colour"
+    )
+    exact = {code for file in files if not file.mended for code in file.counts}
+    kept, meant = sorted(exact), {}
+    for code in (code for code, _ in pixels.most_common() if code not in exact):
+        near = (other for other in kept if math.dist(_levels(code), _levels(other)) <= NEAR)
+        if (other := next(near, None)) is None:
+            kept.append(code)
+        else:
+            meant[code] = other
+    return meant
+
+
+def _levels(code: int) -> tuple[int, ...]:
+    return rgb(_spelt(code, by_colour=True)) if code >= COLOUR else (code,) * 3
 
 
 def _counts(file: Surveyed, by_colour: bool) -> dict[int, int]:

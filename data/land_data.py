@@ -8,6 +8,7 @@ from typing import cast
 
 from common.errors import UserError
 from common.flags import Count, Whole, height_and_width
+from common.impostors import impostor_under
 from common.land import UNLABELLED, Encoding, Raster
 from common.messages import counted, log
 from data.land_classes import class_table, find_classes, with_shares
@@ -182,5 +183,5 @@ class LandData:
                 f"it has {', '.join(found) or 'none'}. "
                 "A layer is known by its folder (images/, masks/, dem/, sar/) or by the end of its "
                 "name (a_mask.png), or is named with --columns labels=FOLDER. "
-                "--inputs and --output choose among them."
+                "--inputs and --output choose among them." + impostor_under(Path(collection.origin))
             )

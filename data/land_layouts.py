@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
-from common.files import list_folder, natural_key
+from common.files import list_folder, natural_key, unwrapped
+from common.impostors import refuse_impostor
 from common.land import Encoding
 from common.land_sets import DFC2020, GEONRW
 from data.rasters import RASTER_SUFFIXES
@@ -55,7 +56,11 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> Collection:
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     if root.is_file():
+        refuse_impostor(root)
         raise UserError(f"{root} is a file. Name the folder that holds the images and label maps.")
+    collection, inner = Collection(str(root), []), unwrapped(root)
+    # A wrapping folder's name says nothing of splits or layers, unless it is all that does.
+    root = inner.parent if inner != root and _is_one_layer(inner) else inner
     files = [path.relative_to(root) for path in _walk(root)]
     scenes: dict[object, Scene] = {}
 
@@ -63,7 +68,6 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> Collection:
         scene = scenes.setdefault(key, Scene(name, split))
         scene.files.setdefault(layer, []).append(root / file)
 
-    collection = Collection(str(root), [])
     if patches := [(file, match) for file in files if (match := _DFC.fullmatch(file.name))]:
         collection = collection._replace(known=DFC2020)
         for file, (part, kind, place, number) in ((f, m.groups()) for f, m in patches):
@@ -116,6 +120,11 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
                 yield entry
             elif entry.is_dir():
                 yield from _walk(entry, (*above, real))
+
+
+def _is_one_layer(folder: Path) -> bool:
+    entries = list_folder(folder)
+    return not any(e.is_dir() or LAYER_OF.keys() & _words(e.stem) for e in entries)
 
 
 def _words(name: str) -> list[str]:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import torch
 
 from common.errors import UserError, reason
-from common.loading import text_lines
+from common.limits import MATCH_FILE
+from common.loading import read_arrays
+from common.text_files import text_lines
 from data.photographs import Matches
 
 MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
@@ -22,12 +23,12 @@ _ENDS = [("keypoints0", "keypoints1"), ("mkpts0", "mkpts1")]
 def read_matches(path: Path) -> Matches:
     """A table with a row a match, or an archive of named arrays."""
     if path.suffix.lower() in (".npy", ".npz"):
+        stored = read_arrays(path, mapped=True)
         try:
-            with path.open("rb") as file:
-                stored = np.load(file, allow_pickle=False)
-                table = stored if isinstance(stored, np.ndarray) else _from_archive(stored)
-            table = table.astype(float)
-        except (OSError, ValueError, IndexError, TypeError, EOFError, BadZipFile) as error:
+            table = stored if isinstance(stored, np.ndarray) else _from_archive(stored)
+            MATCH_FILE.check(max(table.shape, default=0), path)
+            table = np.array(table, float)
+        except (ValueError, IndexError, TypeError) as error:
             raise UserError(f"cannot read matches from {path}: {reason(error)}.") from error
     else:
         table = _from_text(path)
@@ -80,6 +81,7 @@ def _from_text(path: Path) -> np.ndarray:
             line = line.replace(",", ".")
         if any(words := re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))):
             rows[number] = words
+            MATCH_FILE.check(len(rows), path, at_least=True)
     first = next(iter(rows.values()), [])
     titles = [re.sub(r"[\W_]", "", word.lower()) for word in first]
     if names := next((n.split() for n in _TITLES if set(n.split()) <= set(titles)), None):

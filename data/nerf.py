@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.loading import read_json
-from data.splits import split_word
+from common.files import list_folder
+from common.text_files import read_json
+from data.splits import split_word, usual_name
 
+_FILE = re.compile(r"transforms(?:_([a-z]+))?\.json", re.IGNORECASE)
 _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG")  # Blender's sets leave it off
 
 
@@ -25,14 +27,25 @@ class Frame(NamedTuple):
 
 def transforms_files(folder: Path) -> list[Path]:
     """A scene's `transforms.json`, else its `transforms_train.json` and the like."""
-    names = ["transforms.json"], [f"transforms_{s}.json" for s in ("train", "val", "test")]
-    found = ([folder / name for name in group if (folder / name).is_file()] for group in names)
-    return next(filter(None, found), [])
+    if (folder / "transforms.json").is_file():
+        return [folder / "transforms.json"]
+    entries = list_folder(folder) if folder.is_dir() else []
+    named = [(_FILE.fullmatch(file.name), file) for file in entries]
+    splits = {file: usual_name((name[1] or "").lower()) for name, file in named if name}
+    if whole := [file for file, split in splits.items() if not split]:
+        return whole[:1]
+    return [
+        file for wanted in ("train", "val", "test") for file in splits if splits[file] == wanted
+    ]
 
 
 def scene_folder(path: Path) -> Path:
     """The scene that `path` is one of the files of; else `path`."""
-    return path.parent if path in transforms_files(path.parent) else path
+    return (
+        path.parent
+        if _FILE.fullmatch(path.name) and path in transforms_files(path.parent)
+        else path
+    )
 
 
 def poses_of(frames: list[Frame]) -> np.ndarray:
@@ -68,7 +81,7 @@ def read_frames(file: Path, need_pictures: bool = True) -> list[Frame]:
                 f"{file}: the transform_matrix of frame {number} should be 4x4 or 3x4, with "
                 "finite numbers, and a rotation in its first three columns."
             )
-        split = splits.get(path) or split_word(file.stem)
+        split = splits.get(path) or usual_name(split_word(file.stem))
         result.append(Frame(path, matrix, split, _path(file, frame.get("context_path"))))
     return result
 
@@ -83,7 +96,7 @@ def _path(file: Path, stored: Any) -> Path | None:
 def _matrix(stored: Any) -> np.ndarray | None:
     try:
         matrix = np.array(stored, float).reshape(-1, 4)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     if len(matrix) not in (3, 4) or not np.isfinite(matrix).all():
         return None

@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reason
-from common.loading import read_plain_pickle, text_lines
+from common.impostors import refuse_impostor
+from common.loading import read_plain_pickle
+from common.text_files import text_lines
 from data.cameras import Camera, View
 from data.pair_choice import Choice, Pairing
+from data.splits import split_word, usual_name
 
 _LISTS = ("images.txt", "calibration.txt", "visibility.txt")
 
@@ -34,7 +37,11 @@ def raw_pairing(folder: Path, choice: Choice) -> Pairing:
             f"{folder}: {', '.join(_LISTS)} should be as long, but list {counts} files."
         )
     views = [_view(folder, *files) for files in zip(images, calibrations, strict=True)]
-    if folder.name == "test" and not choice.ignore_list and (file := published_list(folder)):
+    if (
+        usual_name(split_word(folder.name)) == "test"
+        and not choice.ignore_list
+        and (file := published_list(folder))
+    ):
         return Pairing(views, _published(file, len(views)))
 
     visibility = np.stack([_visibility(folder / name, len(views)) for name in visibilities])
@@ -53,6 +60,7 @@ def _view(folder: Path, image: str, calibration: str) -> View:
         with h5py.File(folder / calibration, "r", locking=False) as file:
             k, rotation, translation, size = (np.reshape(file[x][()], s) for x, s in shapes.items())
     except (OSError, KeyError, ValueError) as error:
+        refuse_impostor(folder / calibration)
         raise UserError(
             f"cannot read K, R, T and imsize from {folder / calibration}: {reason(error)}."
         ) from error

@@ -13,9 +13,9 @@ import torch
 
 from common.errors import UserError
 from common.files import discard, whole_or_absent
-from common.loading import read_json
 from common.messages import counted, log, progress
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.cameras import Camera, View
 from data.pair_choice import Pairing

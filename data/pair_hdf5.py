@@ -1,5 +1,6 @@
 """OANet's HDF5 files: a group for each field, with a data set for each pair."""
 
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,8 @@ import h5py
 import numpy as np
 
 from common.errors import UserError, reason
+from common.impostors import unreadable
+from common.limits import MATCHES
 from data.cameras import View
 from data.pair_records import NAMES, REQUIRED, from_record, to_record
 from data.pairs import Pair
@@ -32,8 +35,8 @@ class PairFile:
 
     def pair(self, index: int) -> Pair:
         try:
-            record = {key: _numbers(group, index) for key, group in self._groups().items()}
-        except (KeyError, OSError, RuntimeError, TypeError) as error:
+            record = {k: _numbers(x, index, self.path) for k, x in self._groups().items()}
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
         return from_record(record, self.name(index))
 
@@ -50,14 +53,15 @@ class PairFile:
                 file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
                 groups = {key: file[key] for key in NAMES if isinstance(file.get(key), h5py.Group)}
             except (OSError, RuntimeError) as error:
-                raise UserError(f"cannot read {self.path} as HDF5: {reason(error)}.") from error
+                raise unreadable(self.path, error, "HDF5") from error
             self._open = os.getpid(), {k: g for k, g in groups.items() if k in REQUIRED or len(g)}
         return self._open[1]
 
 
-def _numbers(group: Any, index: int) -> np.ndarray:
+def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
     """As `group[str(index)][()]` in float32, which spends longer on wrappers than on reading."""
     stored = h5py.h5d.open(group.id, b"%d" % index)
+    MATCHES.check(math.prod(stored.shape) // 4, path)
     if stored.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):  # such as booleans
         return np.asarray(group[str(index)])
     values = np.empty(stored.shape, np.float32)

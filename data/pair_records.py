@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from common.errors import UserError
+from common.limits import MATCHES
 from data.pairs import Pair, labelled
 
 REQUIRED = ("xs", "Rs", "ts")
@@ -34,6 +35,7 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
             raise UserError(f"{name}: Rs is not a rotation: {rotation.tolist()}.")
         if not 0 < np.linalg.norm(translation) < np.inf:
             raise UserError(f"{name}: ts is {translation.tolist()}, which has no direction.")
+    MATCHES.check(len(matches), name)
     sizes = np.abs(matches)
     usable = sizes < 1e4  # unlike NaN, or the largest float
     if 2 * np.count_nonzero(sizes[usable] > 5) > np.count_nonzero(usable):
@@ -49,7 +51,7 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
         columns[key] = np.where(np.isfinite(values), values, _FOR_NO_NUMBER[key])
     rows = slice(None) if usable.all() else usable.all(axis=1)
     found = {key: torch.from_numpy(values[rows]) for key, values in columns.items()}
-    rest = {key: found.get(key) for key in ("ratios", "mutuals")}
+    rest: dict[str, Any] = {key: found.get(key) for key in ("ratios", "mutuals")}
     if given.issuperset(_INTRINSICS):
         intrinsics = np.concatenate([field(k, 2 if k[0] == "f" else 1) for k in _INTRINSICS])
         rest["intrinsics"] = torch.from_numpy(intrinsics.reshape(2, 4))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from common.files import list_folder
+from common.impostors import impostor_under
 from common.messages import log
 from data.colmap import find_reconstruction, scene_folder
 from data.oanet_scenes import is_raw_scene, published_list, raw_pairing
 from data.pair_choice import Choice, Pairing, colmap_pairing
 from data.pairs import Part
 from data.photographs import Sift
-from data.splits import split_word
+from data.splits import split_word, usual_name
 
 _HDF5 = (".hdf5", ".h5")
 
@@ -46,6 +47,7 @@ def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
             f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
             "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
             "reconstruct them with COLMAP first, or give two of them to predict.py."
+            + impostor_under(root)
         )
     first: dict[str, Scene] = {}
     for scene in scenes:
@@ -55,17 +57,22 @@ def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
 
 
 def files_beside(path: Path) -> list[Scene]:
-    """For `x-train.hdf5`: `x-val.hdf5` and `x-test.hdf5`, where they exist."""
-    before, train, after = path.name.rpartition("train")
-    others = [path.with_name(f"{before}{split}{after}") for split in ("val", "test") if train]
-    return [_file_scene(other, path.parent) for other in others if other.is_file()]
+    """For `x-train.hdf5`: `x-val.hdf5`, `x-test.hdf5` and the like, where they exist."""
+
+    def rest(file: Path) -> str:
+        return file.name.lower().replace(split_word(file.stem), "")
+
+    if usual_name(split_word(path.stem)) != "train":
+        return []
+    others = (e for e in list_folder(path.parent) if split_word(e.stem) and e != path)
+    return [_file_scene(e, path.parent) for e in others if rest(e) == rest(path) and e.is_file()]
 
 
 def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Scene]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
     if is_raw_scene(folder):
-        split = split_word(folder.name)
+        split = usual_name(split_word(folder.name))
         if split != "test" and published_list(folder):
             return  # a test scene is never trained or validated on
         name = _name(folder.parent if split else folder, root)
@@ -95,7 +102,7 @@ def _name(folder: Path, root: Path) -> str:
 
 def _split_of(path: Path) -> str:
     """By a folder above the scene's own: `train` is also the name of a well-known scene."""
-    return next((p.lower() for p in path.parts[:-1] if split_word(p) == p.lower()), "")
+    return next((p.lower() for p in path.parts[-2::-1] if split_word(p) == p.lower()), "")
 
 
 def _file_scene(path: Path, root: Path) -> Scene:

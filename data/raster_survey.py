@@ -6,7 +6,7 @@ window without decoding all that comes before it.
 
 import json
 from collections import Counter
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +14,15 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import whole_or_absent, write_text
-from common.loading import read_json
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
-from data.rasters import Header, RasterFile, boxes, colour_codes, gdal, open_raster
+from data.rasters import Box, Header, RasterFile, boxes, colour_codes, gdal, open_raster
+from data.soft_edges import JPEG_MASK, inside, sharpened
 
-_VERSION = 2  # part of the key: raise it when the same file would give another entry
+_VERSION = 3  # part of the key: raise it when the same file would give another entry
 _MOST_CODES = 1000
+_MOST_MENDED = 2**24  # pixels
 
 
 @dataclass
@@ -39,6 +41,10 @@ class Surveyed:
     """Of a label map with a colour table: the code of each code's colour."""
     nodata: int | None
     """Of a label map of numbers: the one that marks no-data, if any."""
+    solid: list[int]
+    """Of a label map: the codes that fill a patch somewhere."""
+    mended: bool
+    """Whether it is a label map whose soft edges the copy has sharpened."""
 
     def open(self) -> AbstractContextManager[RasterFile]:
         """For reading windows."""
@@ -70,17 +76,21 @@ def _open(path: Path, entry: Path) -> Surveyed | None:
         return None
     counts, colours = dict(stored["counts"]), dict(stored["colours"])
     header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
-    return Surveyed(path, readable, header, palette, alpha, counts, colours, stored["nodata"])
+    rest = (stored[key] for key in ("nodata", "solid", "mended"))
+    return Surveyed(path, readable, header, palette, alpha, counts, colours, *rest)
 
 
 def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
     counts: Counter[int] = Counter()
-    with open_raster(path, alpha=None if alpha else False) as file:
-        header, nodata = file.header, file.dataset.nodata
-        if labels and file.dataset.driver == "JPEG":
-            raise UserError(f"{path} is a JPEG, which blurs classes. Export it as PNG or GeoTIFF.")
+    solid: set[int] = set()
+    with ExitStack() as stack:
+        file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
+        copy = entry.with_suffix(".tif")
         if copied := file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy":
-            _copy(file, entry.with_suffix(".tif"))
+            _copy(file, copy)
+        header, nodata = file.header, file.dataset.nodata
+        if mended := labels and _mend(file, copy):
+            copied, file = True, stack.enter_context(open_raster(copy, palette=False))
         windows = boxes(header.height, header.width, 1024)
         if not (labels or copied):
             file.read(windows[-1])  # a download that was cut short fails here, not in training
@@ -88,6 +98,7 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
             codes, valid = file.read_codes(box, by_colour=False)
             found, pixels = np.unique(codes[valid], return_counts=True)
             counts.update(dict(zip(found.tolist(), pixels.tolist(), strict=True)))
+            solid.update(np.unique(inside(codes)).tolist())
             if len(counts) > _MOST_CODES:
                 raise UserError(
                     f"{path} has over {_MOST_CODES} values, which is no label map. "
@@ -100,12 +111,35 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
             "alpha": file.alpha,
             "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
             "copied": copied,
+            "mended": mended,
+            "solid": sorted(solid),
             "counts": sorted(counts.items()),
             "colours": [
                 (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
             ],
         }
     write_text(entry, json.dumps(stored))
+
+
+def _mend(file: RasterFile, copy: Path) -> bool:
+    """Write a label map with soft edges anew, if it has those and they can be mended."""
+    height, width, bands, dtype, *_ = file.header
+    lossy, mended = file.path.suffix.lower() in (".jpg", ".jpeg"), None
+    lossy |= file.dataset.driver == "JPEG"
+    if dtype == "uint8" and bands in (1, 3) and not file.table and height * width <= _MOST_MENDED:
+        values, valid = file.read(Box(0, 0, height, width))
+        mended = sharpened(np.moveaxis(values, 0, -1), lossy) if valid.all() else None
+    if mended is None:
+        if lossy:
+            raise UserError(f"{file.path} {JPEG_MASK}")
+        return False
+    with (
+        gdal() as rasterio,
+        whole_or_absent(copy) as staged,
+        rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
+    ):
+        new.write(np.moveaxis(mended, -1, 0))
+    return True
 
 
 def _copy(file: RasterFile, copy: Path) -> None:

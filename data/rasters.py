@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, reason
+from common.impostors import refuse_impostor
+from data.raster_forms import array_raster, as_shown, check_size
 
 RASTER_SUFFIXES = {
     ".tif",
@@ -18,6 +20,7 @@ RASTER_SUFFIXES = {
     ".jpg",
     ".jpeg",
     ".bmp",
+    ".gif",
     ".webp",
     ".vrt",
     ".npy",
@@ -180,9 +183,12 @@ def open_raster(
     with gdal() as rasterio, ExitStack() as stack:
         with _reading(path):
             if path.suffix.lower() == ".npy":
-                dataset = _in_memory(rasterio, stack, np.load(path, allow_pickle=False))
+                dataset = array_raster(rasterio, stack, path)
             else:
+                refuse_impostor(path)  # GDAL would look inside an archive
                 dataset = stack.enter_context(rasterio.open(path))
+                check_size(dataset, path)
+                dataset = as_shown(rasterio, stack, dataset, path)
             if not dataset.count or "complex" in dataset.dtypes[0]:
                 raise ValueError("it has no bands of real numbers")
         if palette is None:
@@ -196,24 +202,6 @@ def open_file(path: Path, palette: bool, alpha: bool) -> RasterFile:
 
     with _reading(path):
         return RasterFile(path, rasterio.open(path), palette, alpha)
-
-
-def _in_memory(rasterio: Any, stack: ExitStack, array: np.ndarray) -> Any:
-    """Of three axes, the shorter of the outer two is that of the bands."""
-    array = array[None] if array.ndim == 2 else array
-    if array.ndim != 3:
-        raise ValueError(f"its shape is {array.shape}, and not that of one picture")
-    array = np.moveaxis(array, -1, 0) if array.shape[2] < array.shape[0] else array
-    array = array.astype(
-        {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
-    )
-    count, height, width = array.shape
-    memory = stack.enter_context(rasterio.MemoryFile())
-    with memory.open(
-        "GTiff", width, height, count, dtype=array.dtype, photometric="MINISBLACK"
-    ) as new:
-        new.write(array)
-    return stack.enter_context(memory.open())
 
 
 @contextmanager

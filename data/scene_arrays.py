@@ -7,6 +7,7 @@ import numpy as np
 
 from common.errors import UserError, reason
 from data.images import centre_crop, fit
+from data.levels import as_bytes, channels_last
 from data.scenes import Lazy, Pictures, Scene
 from data.worlds import world_of
 
@@ -18,7 +19,7 @@ def scene_of(
     read: Callable[[Any], np.ndarray] | None = None,
     **others: Any,
 ) -> Scene:
-    """A scene, checked. Pictures are an array with the channels last, or a list for `read`."""
+    """A scene, checked. Pictures are an array, or a list for `read`."""
     try:
         cameras = _as_cameras(np.asarray(cameras, np.float32), len(images))
         layers = {"images": images, **{k: v for k, v in others.items() if v is not None}}
@@ -85,18 +86,17 @@ def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
 
 
 def _as_pixels(images: np.ndarray) -> np.ndarray:
-    images = images[..., None] if images.ndim == 3 else images
+    images = images[..., None] if images.ndim == 3 else channels_last(images)
     if images.ndim != 4 or not images.size or images.shape[3] > max(4, min(images.shape[1:3]) - 1):
         raise ValueError(f"its images are {images.shape}, not (views, height, width, channels)")
-    if images.dtype == np.uint8:
-        return images
-    scale = 255 if images.dtype.kind in "fb" else 1
-    if not 0 <= scale * float(images.min()) + 1 <= scale * float(images.max()) + 1 <= 257:
-        raise ValueError("its images should be whole numbers in 0..255, or floats in 0..1")
-    return np.rint(images * float(scale)).clip(0, 255).astype(np.uint8)
+    try:
+        return as_bytes(images)
+    except ValueError as error:
+        raise ValueError(f"its images have {error}") from error
 
 
 def _as_masks(masks: np.ndarray) -> np.ndarray:
+    masks = channels_last(masks)
     masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
     if masks.ndim != 3 or not 0 <= masks.min() <= masks.max() <= 255:
         raise ValueError(

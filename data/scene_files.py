@@ -13,9 +13,10 @@ import torch
 from common.batch import Runs
 from common.errors import UserError
 from common.files import write_text
-from common.loading import read_json, read_torch_file
+from common.loading import read_torch_file
 from common.messages import counted, log, progress
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.scene_arrays import scene_of
 from data.scene_records import decode

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reason
+from common.impostors import unreadable
+from common.limits import SCENE
+from common.loading import check_stored_size
 from common.messages import counted, log
 from data.cache import file_stamp
 from data.scene_arrays import scene_of
@@ -62,9 +65,12 @@ def _arrays(path: Path, stamp: str, process: int) -> dict[str, Any]:
         file = h5py.File(path, "r", locking=False)
         held = {name: x for name, x in file.items() if isinstance(x, h5py.Dataset) and x.ndim}
     except OSError as error:
-        raise UserError(f"cannot read {path}: {reason(error)}.") from error
+        raise unreadable(path, error) from error
     arrays = {role: held[n] for role, names in _NAMES.items() for n in names[::-1] if n in held}
     if not {"images", "cameras"} <= arrays.keys() or len({len(x) for x in arrays.values()}) > 1:
         found = ", ".join(f"{name} {x.shape}" for name, x in held.items()) or "no arrays"
         raise UserError(f"{path} should have images and viewpoints, a row a scene; it has {found}.")
+    for array in arrays.values():
+        SCENE.check(array.nbytes // max(1, len(array)), path)
+        check_stored_size(array, path)
     return arrays

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
-from common.errors import UserError, reason
+from common.errors import UserError
 from common.messages import counted, log
-from data.images import read_image
+from data.images import opened_image, read_image
 from data.scenes import Scene, Scenes
+from data.soft_edges import BLURRED, JPEG_MASK, NEAR, inside, is_blurred, sharpened
 
 _MASK_WORDS = {
     word + end for word in ("mask", "label", "annotation", "segmentation") for end in ("", "s")
@@ -52,13 +53,21 @@ def picture_scene(name: str, image: Path | BinaryIO, mask: Path | BinaryIO | Non
 
 def read_labels(file: Path | BinaryIO, name: str) -> np.ndarray:
     """A mask's indices or grey levels, or a number for each colour; black is 0."""
-    try:
-        with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-            values = np.asarray(image.convert("RGB") if len(image.getbands()) > 1 else image, int)
-    except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"cannot read {name}: {reason(error)}.") from error
-    return values @ (1 << 16, 1 << 8, 1) if values.ndim == 3 else values
+    with opened_image(file, name) as stored:
+        lossy, image = stored.format == "JPEG", ImageOps.exif_transpose(stored)
+        image = image.convert("RGB") if len(image.getbands()) > 1 else image
+        values = np.atleast_3d(np.asarray(image))
+    if values.dtype == np.uint8 and image.mode != "P":
+        mended = sharpened(values, lossy)
+        if mended is None and lossy:
+            raise UserError(f"{name} {JPEG_MASK}")
+        values = values if mended is None else mended
+        values = np.where(values.max(axis=2, keepdims=True) < NEAR * lossy, 0, values)  # black
+    codes = values.astype(int) @ 256 ** np.arange(values.shape[2])[::-1]
+    counts = dict(zip(*np.unique(codes, return_counts=True), strict=True))
+    if is_blurred(counts, set(np.unique(inside(codes)))):
+        raise UserError(f"{name} has {len(counts)} values, {BLURRED}")
+    return codes
 
 
 def numbered(values: np.ndarray, name: str) -> np.ndarray:

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, reason
-from common.loading import read_json
+from common.limits import JSON
+from common.loading import read_arrays
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from common.viewpoints import looking
+from data.levels import channels_last
 from data.scene_arrays import scene_of
 from data.scene_tabletops import CLEVR_COLOURS
 from data.scenes import Scene, Scenes
@@ -25,6 +28,7 @@ class _Entry(NamedTuple):
 def is_scene_list(path: Path) -> bool:
     """Whether a JSON file has a list called `scenes`."""
     try:
+        JSON.check(path.stat().st_size, path)
         return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
     except OSError:
         return False
@@ -56,15 +60,12 @@ class ListedScenes(Scenes):
 
 def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
     """An archive of `images`, and of `camera` unless a CLEVR `record` has the cameras."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:  # whatever its suffix says
-            arrays = dict(archive)
-    except Exception as error:  # zip, zlib and NumPy each have their own
-        raise UserError(f"cannot read {path} as a NumPy archive: {reason(error)}.") from error
+    if not isinstance(arrays := read_arrays(path), dict):  # whatever its suffix says
+        raise UserError(f"{path} is one array, and not an archive of images and camera.")
     cameras = next((arrays[k] for k in ("camera", "cameras", "viewpoints") if k in arrays), None)
     if "images" not in arrays or (cameras is None and record is None):
         raise UserError(f"{path} should have images and camera, but has {', '.join(arrays)}.")
-    images, masks = arrays["images"], arrays.get("masks")
+    images, masks = channels_last(arrays["images"]), arrays.get("masks")
     images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
     if record is None:
         context = arrays.get("context_images")

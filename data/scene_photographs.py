@@ -10,9 +10,9 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import whole_or_absent
-from common.loading import read_json
 from common.messages import counted, log
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.colmap import find_reconstruction, read_reconstruction
 from data.images import fit, read_image

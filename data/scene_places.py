@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
-from common.files import list_folder
+from common.files import list_folder, unwrapped
+from common.impostors import impostor_under
 from common.messages import counted, log
 from data.colmap import find_reconstruction
 from data.footage import VIDEO_SUFFIXES
@@ -72,7 +73,9 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
     by_kind: dict[str, list[_Item]] = {}
-    for item in _walk(path, "", frozenset()):
+    for item in _walk(unwrapped(path), "", frozenset()):
+        if not reading.posed and item.path.suffix.lower() == ".gif":
+            item = item._replace(kind="picture")
         by_kind.setdefault(item.kind, []).append(item)
     readers = dict(_READERS)
     if not reading.posed:
@@ -94,6 +97,7 @@ def find_scenes(spec: str, reading: Reading) -> Found:
             f"{path} holds no {'posed' if reading.posed else 'pictures or'} scenes. Expected "
             ".tfrecord, .pt.gz, .h5 or .npz files, folders with a transforms.json or a COLMAP "
             f"reconstruction, or MulMON's JSON lists.{hint if 'picture' in by_kind else ''}"
+            + impostor_under(path)
         )
     kind = kinds[0]
     for other in kinds[1:]:

@@ -11,9 +11,10 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.files import whole_or_absent, write_text
-from common.loading import read_json
+from common.impostors import refuse_impostor
 from common.messages import counted, log, progress
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.images import read_image
 from data.scene_arrays import scene_of
@@ -44,6 +45,7 @@ class RecordScenes(Shards):
         problems = [line for note in notes if note.exists() for line in read_json(note)["skipped"]]
         counts = [index.stat().st_size // _OFFSET.itemsize for index in self._indexes]
         if not any(counts):
+            refuse_impostor(paths[0])
             raise UserError(f"{problems[0]} No record is sound: is it an uncompressed TFRecord?")
         for problem in problems:
             log.warning(problem)

@@ -42,6 +42,13 @@ def split_word(name: str) -> str:
     return next((word for word in words if word in _TRAIN + _HELD_OUT), "")
 
 
+def usual_name(split: str) -> str:
+    """`train`, `val` or `test` for any of their spellings; or nothing."""
+    return {"training": "train", "valid": "val", "validation": "val", "testing": "test"}.get(
+        split, split
+    )
+
+
 def every_ninth(count: int) -> tuple[list[int], list[int]]:
     """Training and held-out positions: every ninth is held out, or the last of fewer than nine."""
     held_out = range(min(8, count - 1), count, 9)

@@ -1,6 +1,7 @@
 """TFRecord files and their `Example` messages, without TensorFlow."""
 
 import mmap
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import BinaryIO
 import numpy as np
 
 from common.errors import UserError, reason
+from common.impostors import impostor
+from common.limits import RECORD
 
 _HEADER, _FOOTER = 12, 4  # bytes: a length and its checksum; the payload's checksum
+_LENGTH = re.compile(rb"(?s)(?!\0{4}).{4}\0{4}")  # so a stretch of zeros is passed over at once
 
 
 def masked_crc(data: bytes) -> bytes:
@@ -25,6 +29,8 @@ def scan(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
     """Where each sound record starts, and a message for each stretch that is not one."""
     starts: list[int] = []
     problems, offset = [], 0
+    if message := impostor(path):
+        return [], [message]
     try:
         with path.open("rb", buffering=0) as file:
             if not (size := path.stat().st_size):
@@ -36,7 +42,9 @@ def scan(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
                     problems.append(f"{where} is corrupt or cut short, up to byte {offset:,}.")
                     continue
                 end = offset + _HEADER + length + _FOOTER
-                if end > size:
+                if length > RECORD.most:
+                    problems.append(f"{where} is over the limit of {RECORD.most:,} bytes.")
+                elif end > size:
                     problems.append(f"{where} is cut short.")
                 elif check_payloads and _payload(file, length) is None:
                     problems.append(f"{where} fails its checksum.")
@@ -53,7 +61,7 @@ def read_record(path: Path, offset: int) -> bytes:
     try:
         with path.open("rb", buffering=0) as file:
             length = _length_at(file, offset)
-            payload = None if length is None else _payload(file, length)
+            payload = None if length is None or length > RECORD.most else _payload(file, length)
     except OSError as error:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error
     if payload is None:
@@ -89,8 +97,9 @@ def _payload(file: BinaryIO, length: int) -> bytes | None:
 def _next_header(file: BinaryIO, offset: int) -> int:
     """The first sound header after `offset`, or the file's end. A length ends in four zeros."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        while (zeros := data.find(bytes(4), offset + 5)) >= 0:
-            offset = zeros - 4
+        while found := _LENGTH.search(data, offset + 1):
+            offset = found.start()
+            del found  # which holds on to the mapping
             if data[offset + 8 : offset + _HEADER] == masked_crc(data[offset : offset + 8]):
                 return offset
         return len(data)

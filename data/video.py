@@ -11,8 +11,11 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from common.errors import UserError, reason
+from common.impostors import refuse_impostor
+from common.limits import FRAME
 
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_BOUND = {"max_pixels": str(FRAME.most)}
 
 KeyFrame = Sequence[int]
 """A key frame's number and its timestamp."""
@@ -26,14 +29,21 @@ class VideoFile:
     def __init__(self, file: Path | BinaryIO, name: str | None = None) -> None:
         self.name = name or str(file)
         self._converter = VideoReformatter()  # a new one for each frame would take 6 times as long
+        if isinstance(file, Path):
+            refuse_impostor(file)  # FFmpeg might find a stream in an archive
         try:
-            self.container = av.open(address(file), "r", metadata_errors="ignore")
+            # The option keeps FFmpeg from decoding a huge frame to learn about the stream.
+            self.container = av.open(address(file), "r", options=_BOUND, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:
             raise UserError(f"{self.name} cannot be read as a video: {reason(error)}.") from error
         stream = self.container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self.container.close()
             raise UserError(f"{self.name} has no video stream that can be decoded.")
+        if (pixels := stream.codec_context.width * stream.codec_context.height) > FRAME.most:
+            self.container.close()
+            FRAME.check(pixels, self.name)
+        stream.codec_context.options = dict(_BOUND)
         self.stream = stream
         self._mirrored: bool | None = None
         # Threads would make the frame at which a damaged file breaks off a matter of chance.

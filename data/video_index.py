@@ -13,9 +13,9 @@ import torch
 
 from common.errors import UserError
 from common.files import write_text
-from common.loading import read_json
 from common.messages import progress
 from common.randomness import keyed_seed
+from common.text_files import read_json
 from data.cache import cache_root, one_at_a_time
 from data.footage import Footage, Source
 from data.videos import Survey

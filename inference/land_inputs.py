@@ -14,7 +14,7 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.flags import Count, Whole
 from common.land import NO_CLASS, Encoding, rgb
-from common.messages import log
+from common.messages import PREDICT, log
 from data.land_classes import Legend, never_seen
 from data.land_reading import check_aligned, check_raster, read_scaled
 from data.rasters import COLOUR, Box, RasterFile, open_raster
@@ -187,7 +187,7 @@ def _paths(wanted: Sequence[str], options: RasterOptions) -> dict[str, Path]:
         first, *others = sorted(wanted, key=lambda layer: layer != "labels")
         usage = " ".join([first.upper(), *(f"--{layer} {layer.upper()}" for layer in others)])
         raise UserError(
-            f"this model takes {' and '.join(wanted)}: predict.py MODEL {usage} --out FILE"
+            f"this model takes {' and '.join(wanted)}: {PREDICT} MODEL {usage} --out FILE"
         )
     named |= zip(rest, options.inputs, strict=True)
     return {layer: named[layer].expanduser() for layer in wanted}

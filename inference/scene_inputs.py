@@ -9,8 +9,8 @@ import torch
 
 from common.errors import UserError, reason
 from common.flags import Amount, Count, Whole
-from common.loading import text_lines
 from common.messages import counted, log
+from common.text_files import text_lines
 from common.viewpoints import POSE, Views, orbit
 from data.nerf import poses_of, read_frames
 from data.scene_photographs import PhotographedScenes, world_at

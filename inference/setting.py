@@ -7,6 +7,7 @@ import torch
 
 from common.errors import UserError
 from common.files import require_unused
+from common.messages import PREDICT
 
 
 def best_device() -> torch.device:
@@ -19,7 +20,7 @@ def check_paths(
 ) -> None:
     """Refuse a missing input, and an `out` that is taken or is neither a folder nor `suffixes`."""
     if not inputs:
-        raise UserError("name an input after the model: python predict.py MODEL INPUT --out PATH")
+        raise UserError(f"name an input after the model: {PREDICT} MODEL INPUT --out PATH")
     for path in inputs:
         if not path.exists():
             raise UserError(f"{path} does not exist.")

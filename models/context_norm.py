@@ -35,7 +35,7 @@ class ContextNorm(BatchNorm):
         """As if `pieces`, which have one shape, were stacked."""
         if self.training and is_eager_cpu(pieces[0]):
             return self._both_at_once(pieces)
-        return torch.unbind_copy(self.forward(torch.stack(pieces)))  # may be changed in place
+        return [x.clone() for x in self.forward(torch.stack(pieces))]  # to be changed in place
 
     def _both_at_once(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
         """The second norm's mean is 0, and its variance follows from the first's."""

@@ -1,16 +1,41 @@
 """What the importers of the originals' checkpoints share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from common.errors import UserError
+from common.errors import UserError, reason
 from common.loading import read_torch_file
 
+Importer = TypeVar("Importer", bound=Callable[..., Any])
+
+_MISFITS = (LookupError, ValueError, TypeError, ArithmeticError, RuntimeError)
 _USUAL_NAMES = ("state_dict", "model_state_dict", "model")
+
+
+def importer(expected: str) -> Callable[[Importer], Importer]:
+    """For a function of a checkpoint's path: tensors that it cannot work with get a message."""
+
+    def guard(function: Any) -> Any:
+        @wraps(function)
+        def guarded(path: str | Path, *args: Any, **options: Any) -> Any:
+            try:
+                return function(path, *args, **options)
+            except (UserError, *_MISFITS) as error:
+                folder = Path(path).expanduser().parent
+                if isinstance(error, UserError) and str(folder) in str(error):
+                    raise  # one that names no file is a config's, made from the tensors' shapes
+                raise UserError(
+                    f"{path} is not a checkpoint of {expected}: it fails at {reason(error)}."
+                ) from error
+
+        return guarded
+
+    return guard
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from common.errors import UserError
 from common.viewpoints import POSE, Encoding
-from models.importing import check_fit, read_state_dict, renamed
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.iodine import IODINE, IODINEConfig
 from models.mulmon import MulMON, MulMONConfig
 from models.pretrained import stored_class
@@ -56,61 +55,57 @@ def import_iodine(path: str | Path) -> IODINE:
     return _iodine(path, read_state_dict(path))
 
 
+@importer("the original MulMON or IODINE")
 def _mulmon(path: Path, stored: Weights) -> MulMON:
     weights = renamed(stored, _MULMON)
-    try:
-        _, _, height, width = weights.pop("decoder.coord_map_const").shape
-        entries = len(weights["view_encoder.2.weight"])
-        known: dict[int, Encoding] = {3: "azimuth", 7: "cos-sin"}  # CLEVR and Jaco
-        config = MulMONConfig(
-            size=(height - 8, width - 8),
-            latent=weights["start"].shape[1] // 2,
-            viewpoint=known.get(entries, "raw"),
-            camera_entries=POSE if entries in known else entries,
-        )
-        _split_first_layer(weights, [0, 1])
-        weights[_FIRST] = weights[_FIRST][:, _MULMON_CHANNELS]
-    except (LookupError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is not a checkpoint of the original MulMON or IODINE.") from error
+    _, _, height, width = weights.pop("decoder.coord_map_const").shape
+    entries = len(weights["view_encoder.2.weight"])
+    known: dict[int, Encoding] = {3: "azimuth", 7: "cos-sin"}  # CLEVR and Jaco
+    config = MulMONConfig(
+        size=(height - 8, width - 8),
+        latent=weights["start"].shape[1] // 2,
+        viewpoint=known.get(entries, "raw"),
+        camera_entries=POSE if entries in known else entries,
+    )
+    _split_first_layer(weights, [0, 1])
+    weights[_FIRST] = weights[_FIRST][:, _MULMON_CHANNELS]
     with torch.device("meta"):
         check_fit(path, weights, MulMON(config), "the original MulMON")
     return MulMON.from_weights(config, weights)
 
 
+@importer("the port of IODINE")
 def _iodine(path: Path, stored: Weights) -> IODINE:
     weights = renamed(stored, _IODINE)
-    try:
-        start = [weights.pop(f"posterior.init_{name}") for name in ("mean", "logvar")]
-        weights["start"], latent = torch.cat(start)[None], len(start[0])
-        layers = sum(bool(re.fullmatch(r"decoder\.layers.*weight", name)) for name in weights)
-        halvings = sum(bool(re.fullmatch(r"refiner\.conv.*weight", name)) for name in weights)
-        for kind in ("weight", "bias"):
-            weights[f"decoder.layers.{layers - 1}.{kind}"] = weights.pop(f"decoder.conv.{kind}")
-            heads = [weights.pop(f"refiner.{name}_update.{kind}") for name in ("mean", "logvar")]
-            weights[f"refiner.update.{kind}"] = torch.cat(heads)
-        _split_first_layer(weights, [1, 0])
+    start = [weights.pop(f"posterior.init_{name}") for name in ("mean", "logvar")]
+    weights["start"], latent = torch.cat(start)[None], len(start[0])
+    layers = sum(bool(re.fullmatch(r"decoder\.layers.*weight", name)) for name in weights)
+    halvings = sum(bool(re.fullmatch(r"refiner\.conv.*weight", name)) for name in weights)
+    for kind in ("weight", "bias"):
+        weights[f"decoder.layers.{layers - 1}.{kind}"] = weights.pop(f"decoder.conv.{kind}")
+        heads = [weights.pop(f"refiner.{name}_update.{kind}") for name in ("mean", "logvar")]
+        weights[f"refiner.update.{kind}"] = torch.cat(heads)
+    _split_first_layer(weights, [1, 0])
 
-        # The port climbs the ELBO where we descend the loss, so its gradients have the other sign.
-        weights[_FIRST] = weights[_FIRST][:, _IODINE_CHANNELS]
-        weights[_FIRST][:, _GRADIENT_CHANNELS] *= -1
-        state = weights["refiner.lstm.weight_hh"].shape[1]
-        parts = weights["refiner.lstm.weight_ih"].split([state, 2 * latent, 2 * latent], dim=1)
-        weights["refiner.lstm.weight_ih"] = torch.cat([parts[1], -parts[2], parts[0]], dim=1)
+    # The port climbs the ELBO where we descend the loss, so its gradients have the other sign.
+    weights[_FIRST] = weights[_FIRST][:, _IODINE_CHANNELS]
+    weights[_FIRST][:, _GRADIENT_CHANNELS] *= -1
+    state = weights["refiner.lstm.weight_hh"].shape[1]
+    parts = weights["refiner.lstm.weight_ih"].split([state, 2 * latent, 2 * latent], dim=1)
+    weights["refiner.lstm.weight_ih"] = torch.cat([parts[1], -parts[2], parts[0]], dim=1)
 
-        width, _, kernel, _ = weights["decoder.from_latent.weight"].shape
-        is_clevr = latent >= 64
-        config = IODINEConfig(
-            size=(128, 128) if is_clevr else (64, 64),
-            slots=7 if is_clevr else 6,
-            latent=latent,
-            decoder_width=width,
-            decoder_layers=layers,
-            kernel=kernel,
-            refiner_widths=(len(weights[_FIRST]),) * halvings,
-            lstm_width=state,
-        )
-    except (LookupError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is not a checkpoint of the port of IODINE.") from error
+    width, _, kernel, _ = weights["decoder.from_latent.weight"].shape
+    is_clevr = latent >= 64
+    config = IODINEConfig(
+        size=(128, 128) if is_clevr else (64, 64),
+        slots=7 if is_clevr else 6,
+        latent=latent,
+        decoder_width=width,
+        decoder_layers=layers,
+        kernel=kernel,
+        refiner_widths=(len(weights[_FIRST]),) * halvings,
+        lstm_width=state,
+    )
     with torch.device("meta"):
         check_fit(path, weights, IODINE(config), "the port of IODINE")
     return IODINE.from_weights(config, weights)

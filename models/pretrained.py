@@ -1,4 +1,4 @@
-"""Model folders: `config.json` and `model.safetensors`."""
+"""Model folders: `config.json`, `model.safetensors` and a model card."""
 
 import dataclasses
 import json
@@ -12,8 +12,27 @@ from torch import Tensor, nn
 
 from common.errors import UserError, reason
 from common.files import whole_or_absent, write_text
-from common.loading import check_format, read_json
-from common.model_folder import CONFIG, FORMAT_VERSION, WEIGHTS, find_model_folder
+from common.impostors import refuse_impostor
+from common.model_folder import (
+    CONFIG,
+    FORMAT_VERSION,
+    WEIGHTS,
+    find_model_folder,
+    locate_model,
+    read_model_config,
+)
+from models.card import write_card
+
+_DAMAGE = (
+    LookupError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    AttributeError,
+    OSError,
+    RuntimeError,
+    SafetensorError,
+)
 
 
 class Pretrained(nn.Module):
@@ -24,18 +43,26 @@ class Pretrained(nn.Module):
     config_class: ClassVar[type]
     config: Any
 
+    @property
+    def parameter_count(self) -> int:
+        """Frozen ones included."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
-        """Load a model folder, or a run folder's `final/`, `best/` or newest checkpoint."""
-        folder = find_model_folder(Path(path).expanduser())
-        stored = read_json(folder / CONFIG)
-        check_format(folder / CONFIG, stored.get("format_version"), FORMAT_VERSION)
+        """Load a model folder, or a run folder's `final/`, `best/` or newest checkpoint.
+
+        A string `OWNER/NAME`, or `OWNER/NAME@REVISION`, that is no path is a model on the Hub.
+        """
+        folder = locate_model(path)
+        stored = read_model_config(folder)
         if stored.get("model") != cls.__name__:
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
+        refuse_impostor(folder / WEIGHTS)
         try:
             config = _rebuilt(cls.config_class, stored["config"])
             return cls.from_weights(config, load_file(folder / WEIGHTS))
-        except (KeyError, TypeError, OSError, RuntimeError, SafetensorError) as error:
+        except _DAMAGE as error:
             raise UserError(f"the model in {folder} is damaged: {reason(error)}.") from error
 
     @classmethod
@@ -43,6 +70,9 @@ class Pretrained(nn.Module):
         """Build the model around a complete state dict, in evaluation mode."""
         with torch.device("meta"):  # no time or random numbers go to weights that are replaced
             model = cls(config)
+        shapes = {name: x.shape for name, x in model.state_dict().items()}
+        if odd := [k for k, shape in shapes.items() if k in weights and weights[k].shape != shape]:
+            raise RuntimeError(f"{odd[0]} does not have the config's shape")  # before any memory
         model.to_empty(device="cpu").load_state_dict(weights)
         return model.eval()
 
@@ -58,21 +88,24 @@ class Pretrained(nn.Module):
         with whole_or_absent(folder / WEIGHTS) as staged:
             save_file(weights, staged)
         self.save_config(folder)
+        write_card(folder, type(self), self._described())
 
     def save_config(self, folder: Path) -> None:
         """Write `config.json` alone, which makes a model folder of a folder of weights."""
-        stored = {
+        write_text(folder / CONFIG, json.dumps(self._described(), indent=2) + "\n")
+
+    def _described(self) -> dict[str, Any]:
+        return {
             "format_version": FORMAT_VERSION,
             "task": self.task,
             "model": type(self).__name__,
             "config": dataclasses.asdict(self.config),
         }
-        write_text(folder / CONFIG, json.dumps(stored, indent=2) + "\n")
 
 
 def stored_class(path: Path) -> str:
     """The name of the model that a model folder or a run folder holds."""
-    return str(read_json(find_model_folder(path) / CONFIG).get("model"))
+    return str(read_model_config(find_model_folder(path)).get("model"))
 
 
 def _rebuilt(hint: Any, value: Any) -> Any:

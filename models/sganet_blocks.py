@@ -20,6 +20,7 @@ from models.context_norm import BatchNorm, ContextNorm
 
 RING = 3
 """Neighbours of consecutive rank that the annular convolution takes together."""
+_AT_ONCE = 512  # points whose distances to all others are held
 
 
 def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
@@ -51,8 +52,10 @@ def nearest_neighbours(x: Tensor, count: int) -> Tensor:
     with full_precision(x.device):
         x = x.float().transpose(0, 1)
         # Less the point's own squared norm, this is the negative squared distance.
-        closeness = torch.baddbmm(-x.square().sum(-1)[:, None], x, x.mT, alpha=2)
-    return rearrange(closeness.topk(count).indices, "b n k -> n k b")
+        norms = -x.square().sum(-1)[:, None]
+        parts = [x] if torch.compiler.is_compiling() else x.split(_AT_ONCE, dim=1)
+        found = [torch.baddbmm(norms, part, x.mT, alpha=2).topk(count).indices for part in parts]
+    return rearrange(torch.cat(found, dim=1), "b n k -> n k b")
 
 
 def take(x: Tensor, indices: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from common.errors import UserError
-from models.importing import check_fit, read_state_dict, renamed
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.sganet import SGANet, SGANetConfig
 
 _RENAMES = [
@@ -53,17 +52,13 @@ def load_sganet(path: Path) -> SGANet:
     return import_sganet(path) if path.is_file() else SGANet.from_pretrained(path)
 
 
+@importer("the original SGA-Net")
 def import_sganet(path: str | Path) -> SGANet:
     """`model_best.pth`, `checkpoint0.pth` or the like. The sizes are read from the weights."""
     path = Path(path).expanduser()
     stored = read_state_dict(path)
-    try:
-        weights = _converted(stored)
-        config = replace(_sizes(weights), original_fusion=True)
-    except (KeyError, RuntimeError) as error:
-        raise UserError(
-            f"{path} is not a whole checkpoint of the original SGA-Net: it fails at {error}."
-        ) from error
+    weights = _converted(stored)
+    config = replace(_sizes(weights), original_fusion=True)
     with torch.device("meta"):
         check_fit(path, weights, SGANet(config), "the original SGA-Net")
     return SGANet.from_weights(config, weights)

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from common.errors import UserError, reason
+from common.impostors import unreadable
 from common.land import Encoding
 from common.land_sets import DFC2020, GEONRW, METRES
 from common.loading import read_pickled_module
 from common.model_folder import checkpoint_folder, saved_steps
-from models.importing import check_fit, read_state_dict, renamed
+from common.text_files import read_yaml
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.spade import SPADE, SPADEConfig
 from models.spade_discriminator import Discriminator
 from models.unet import UNet, UNetConfig
@@ -58,35 +59,34 @@ def load_unet(path: Path) -> UNet:
     return import_unet(path) if _is_original(path) else UNet.from_pretrained(path)
 
 
+@importer("the original's generator")
 def import_spade(path: str | Path) -> SPADE:
     """The generator. `config.yml` gives the data set and the order of the inputs."""
     path = Path(path).expanduser()
     path = path / _GENERATOR if path.is_dir() else path
     weights = renamed(read_state_dict(path), _GENERATOR_RENAMES)
     settings, encoding, inputs, output = _read_config(path.with_name(_CONFIG))
-    try:
-        for gamma in [name for name in weights if "mlp_gamma" in name]:
-            both = [weights.pop(gamma), weights.pop(gamma.replace("gamma", "beta"))]
-            weights[gamma.replace("mlp_gamma", "modulation.2")] = torch.cat(both)
-        hidden = weights.get("body.0.norm1.modulation.0.bias")
-        config = SPADEConfig(
-            encoding,
-            inputs,
-            output,
-            concat=bool((settings.get("model") or {}).get("concat")),
-            width=weights["to_image.weight"].shape[1],
-            levels=_count(weights, r"decoder\.\d+\.shortcut\.weight"),
-            label_width=128 if hidden is None else len(hidden),
-            original_padding=True,
-            original_range=True,
-        )
-        with torch.device("meta"):
-            check_fit(path, weights, SPADE(config), f"the generator that its {_CONFIG} describes")
-    except KeyError as error:
-        raise UserError(f"{path} is not a generator of the original: it lacks {error}.") from error
+    for gamma in [name for name in weights if "mlp_gamma" in name]:
+        both = [weights.pop(gamma), weights.pop(gamma.replace("gamma", "beta"))]
+        weights[gamma.replace("mlp_gamma", "modulation.2")] = torch.cat(both)
+    hidden = weights.get("body.0.norm1.modulation.0.bias")
+    config = SPADEConfig(
+        encoding,
+        inputs,
+        output,
+        concat=bool((settings.get("model") or {}).get("concat")),
+        width=weights["to_image.weight"].shape[1],
+        levels=_count(weights, r"decoder\.\d+\.shortcut\.weight"),
+        label_width=128 if hidden is None else len(hidden),
+        original_padding=True,
+        original_range=True,
+    )
+    with torch.device("meta"):
+        check_fit(path, weights, SPADE(config), f"the generator that its {_CONFIG} describes")
     return SPADE.from_weights(config, weights)
 
 
+@importer("a discriminator")
 def load_discriminator(path: Path, generator: SPADEConfig) -> Discriminator | None:
     """The one in a run folder of the original, or in our checkpoint or run's newest checkpoint."""
     if _is_original(path):
@@ -98,7 +98,7 @@ def load_discriminator(path: Path, generator: SPADEConfig) -> Discriminator | No
         try:
             weights = load_file(files[0]) if files else {}
         except (OSError, SafetensorError) as error:
-            raise UserError(f"cannot read {files[0]}: {reason(error)}.") from error
+            raise unreadable(files[0], error) from error
     if not files:
         return None
     width, scales = len(weights.get("scales.0.first.bias", [0])), _count(weights, r".*\.last\.bias")
@@ -109,6 +109,7 @@ def load_discriminator(path: Path, generator: SPADEConfig) -> Discriminator | No
     return model
 
 
+@importer("the original's U-Net")
 def import_unet(path: str | Path) -> UNet:
     """The pickled module, or a state dict of it. `config.yml` gives the data set and the sensor."""
     path = Path(path).expanduser()
@@ -140,7 +141,7 @@ def _count(weights: dict[str, Tensor], pattern: str) -> int:
 def _read_config(path: Path, default_input: str = "seg") -> tuple[Any, Encoding, Any, Any]:
     """The settings; and in our terms the encoding, the inputs, and the output if there is one."""
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        settings = read_yaml(path)
         data = settings["dataset"]
         known, given = (
             {"nrw": GEONRW, "dfc": DFC2020}[data["name"]],
@@ -148,7 +149,7 @@ def _read_config(path: Path, default_input: str = "seg") -> tuple[Any, Encoding,
         )
         inputs = tuple(_LAYERS[name] for name in ([given] if isinstance(given, str) else given))
         output = _LAYERS[data["output"]] if default_input == "seg" else None
-    except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+    except (UserError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"cannot use {path}: {reason(error)}. It should have, under dataset: "
             "name (nrw or dfc), "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from models.gqn import GQN, Encoder, GQNConfig
-from models.importing import check_fit, read_state_dict, renamed
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.jump import JUMP, JUMPConfig
 from models.pretrained import stored_class
 
@@ -76,6 +76,7 @@ def import_jump(path: str | Path, layers: int | None = None) -> JUMP:
     return _jump(path, read_state_dict(path), layers)
 
 
+@importer("the original GQN")
 def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | None) -> GQN:
     if "eta_g.weight" not in stored:
         raise UserError(f"{path} is not a checkpoint of the original GQN or JUMP.")
@@ -88,22 +89,19 @@ def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | Non
         raise UserError(f"{path} has shared cores, and does not say how often: add --layers.")
 
     weights = renamed(stored, _GQN)
-    try:
-        channels = len(weights["to_image.weight"])
-        entries = len(weights["generator.0.spread_viewpoint.weight"])
-        config = GQNConfig(
-            channels=channels,
-            context_channels=channels,
-            viewpoint="yaw-twice" if entries == 8 else "cos-sin",  # the fork, with its slip
-            camera_entries=entries - 2,
-            encoder=encoder,
-            layers=layers,
-            shared_core=not cores,
-            latent=len(weights["prior.weight"]) // 2,
-        )
-        _split_gqn(weights, config, len(cores) or 1)
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is not a checkpoint of the original GQN.") from error
+    channels = len(weights["to_image.weight"])
+    entries = len(weights["generator.0.spread_viewpoint.weight"])
+    config = GQNConfig(
+        channels=channels,
+        context_channels=channels,
+        viewpoint="yaw-twice" if entries == 8 else "cos-sin",  # the fork, with its slip
+        camera_entries=entries - 2,
+        encoder=encoder,
+        layers=layers,
+        shared_core=not cores,
+        latent=len(weights["prior.weight"]) // 2,
+    )
+    _split_gqn(weights, config, len(cores) or 1)
 
     with torch.device("meta"):
         model = GQN(config)
@@ -132,34 +130,32 @@ def _split_gqn(weights: Weights, config: GQNConfig, cores: int) -> None:
         _split_cell(weights, f"generator.{core}", drawn, "from_viewpoint")
 
 
+@importer("the original JUMP")
 def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
     weights = renamed(stored, _JUMP)
-    try:
-        canvas, channels, _, _ = weights["to_image.weight"].shape
-        width, _, stride, _ = weights["renderer.paint.weight"].shape
-        entries = weights["encoder.from_image.weight"].shape[1] - channels
-        config = JUMPConfig(
-            channels=channels,
-            context_channels=channels,
-            camera_entries=entries,
-            layers=layers or (4 if entries == 1 else 6),
-            width=width,
-            inference_width=weights["prior.head.weight"].shape[1],
-            canvas_width=canvas,
-            latent=len(weights["prior.head.weight"]) // 2,
-            stride=4 * stride,
-            scene_width=len(weights["prior.read_scene.weight"]),
-            read_width=len(weights["renderer.read.weight"]),
-        )
-        _split_first_layer(weights, entries)
-        parts = [("from_state", config.inference_width), ("from_scene", config.scene_width)]
-        for core in ("prior", "posterior"):
-            _split_cell(weights, core, [*parts, ("from_state", config.latent)], "from_scene")
-        parts = [("from_hidden", width), ("from_latent", config.latent)]
-        parts += [("from_viewpoint", entries), ("from_canvas", config.read_width)]
-        _split_cell(weights, "renderer", parts, "from_viewpoint")
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is not a checkpoint of the original JUMP.") from error
+    canvas, channels, _, _ = weights["to_image.weight"].shape
+    width, _, stride, _ = weights["renderer.paint.weight"].shape
+    entries = weights["encoder.from_image.weight"].shape[1] - channels
+    config = JUMPConfig(
+        channels=channels,
+        context_channels=channels,
+        camera_entries=entries,
+        layers=layers or (4 if entries == 1 else 6),
+        width=width,
+        inference_width=weights["prior.head.weight"].shape[1],
+        canvas_width=canvas,
+        latent=len(weights["prior.head.weight"]) // 2,
+        stride=4 * stride,
+        scene_width=len(weights["prior.read_scene.weight"]),
+        read_width=len(weights["renderer.read.weight"]),
+    )
+    _split_first_layer(weights, entries)
+    parts = [("from_state", config.inference_width), ("from_scene", config.scene_width)]
+    for core in ("prior", "posterior"):
+        _split_cell(weights, core, [*parts, ("from_state", config.latent)], "from_scene")
+    parts = [("from_hidden", width), ("from_latent", config.latent)]
+    parts += [("from_viewpoint", entries), ("from_canvas", config.read_width)]
+    _split_cell(weights, "renderer", parts, "from_viewpoint")
     with torch.device("meta"):
         check_fit(path, weights, JUMP(config), "the original JUMP")
     return JUMP.from_weights(config, weights)

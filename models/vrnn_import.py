@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.loading import read_json
-from models.importing import check_fit, read_state_dict, renamed
+from common.text_files import read_json
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.vrnn import VRNN, VRNNConfig
 
 # Applied in order to each of the original's names.
@@ -41,16 +41,14 @@ def load_vrnn(path: Path) -> VRNN:
     return import_vrnn(path) if path.is_file() else VRNN.from_pretrained(path)
 
 
+@importer("the original vrnn or vrnn_hier")
 def import_vrnn(path: str | Path) -> VRNN:
     """The model in an original `checkpoints/00001.pth`. Its sizes are read from the weights."""
     path = Path(path).expanduser()
     _refuse_large_frames(path)
     weights = renamed(read_state_dict(path), _RENAMES)
-    try:
-        config = _config_of(weights)
-        _split_heads(weights, config)
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} is not a checkpoint of the original vrnn or vrnn_hier.") from error
+    config = _config_of(weights)
+    _split_heads(weights, config)
 
     with torch.device("meta"):
         model = VRNN(config)

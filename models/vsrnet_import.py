@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from common.errors import UserError
 from common.messages import log
 from models.flow import PretrainedFlow
-from models.importing import check_fit, read_state_dict, renamed
+from models.importing import check_fit, importer, read_state_dict, renamed
 from models.vsrnet import VSRNet, VSRNetConfig
 
 _FLOW_PREFIX = "FlowNetSD_network."
@@ -39,6 +39,7 @@ def load_vsrnet(path: Path) -> VSRNet:
     return import_vsrnet(path) if path.is_file() else VSRNet.from_pretrained(path)
 
 
+@importer("the original VSRNet")
 def import_vsrnet(path: str | Path) -> VSRNet:
     """The original saves nothing; this reads the `state_dict()` of a user who added that."""
     path = Path(path).expanduser()
@@ -61,6 +62,7 @@ def import_vsrnet(path: str | Path) -> VSRNet:
     return VSRNet.from_weights(config, weights)
 
 
+@importer("FlowNet2-SD")
 def import_flownet(path: str | Path, divisor: float = 20.0) -> PretrainedFlow:
     """The network in `FlowNet2-SD_checkpoint.pth.tar`. See `check_flow_unit` for `divisor`."""
     path = Path(path).expanduser()

@@ -12,6 +12,7 @@ from tests.running import ROOT
 
 MAY_IMPORT = {
     "common": set(),
+    "console": {"common"},
     "models": {"common"},
     "data": {"common"},
     "training": {"common"},

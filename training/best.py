@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from common.files import write_text
-from common.loading import read_json
 from common.model_folder import Storable
+from common.text_files import read_json
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from safetensors import SafetensorError
 
 from common.errors import UserError, reason
 from common.files import cannot_write, discard, publish, staging_path, unused, write_text
-from common.loading import check_format
-from common.model_folder import Storable, checkpoint_folder, saved_steps
+from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
 from training.config_file import FORMAT_VERSION
 from training.together import on_each, on_main
 

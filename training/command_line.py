@@ -6,14 +6,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 import tyro
 
 from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
-from training.config_file import CONFIG_FILE, is_run_folder, read_config
+from training.config_file import CONFIG_FILE, as_flags, is_run_folder, read_config
 from training.launch import refuse_sharding
 from training.options import C, Options, groups, plain_values
 
@@ -106,17 +106,12 @@ def _from_file(small: Options, path: Path) -> dict[str, Any]:
     """A file's options, checked and converted just as flags are."""
     known, hints = plain_values(small), get_type_hints(type(small))
     argv, unset = [], dict[str, Any]()
-    for name, value in read_config(path, small.task).items():
+    for name, value in read_config(path, small.task, as_text=True).items():
         if name not in known:
             raise UserError(f"{path}: there is no option {name}.{did_you_mean(name, known)}")
-        if value is None and type(None) in get_args(hints[name]):
+        if (words := as_flags(path, name, value, hints[name])) is None:
             unset[name] = None
-        elif isinstance(value, bool) and bool in (hints[name], *get_args(hints[name])):
-            argv.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, list):
-            argv += [flag(name), *map(str, value)]
-        else:
-            argv.append(f"{flag(name)}={value}")
+        argv += words or []
     try:
         return _named(_apply(small, argv), argv) | unset
     except SystemExit:

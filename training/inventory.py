@@ -17,8 +17,8 @@ import xxhash
 from common.batch import Samples
 from common.errors import UserError
 from common.files import is_hidden, natural_key, write_text
-from common.loading import read_json
 from common.messages import counted, log
+from common.text_files import read_json
 from training.options import Options
 from training.run_folder import INVENTORY_FILE, is_written_by_runs
 

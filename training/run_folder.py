@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common.errors import UserError
 from common.flags import flag
-from common.messages import log
+from common.messages import PREDICT, log
 from common.model_folder import WEIGHTS, checkpoint_folder, saved_steps
 from common.randomness import keyed_seed
 from training.config_file import CONFIG_FILE, is_run_folder, read_config
@@ -55,7 +55,8 @@ def shown(path: Path) -> Path:
 def print_next_command(run: Path, inputs: Sequence[str | Path], out: str) -> None:
     """Print the `predict.py` command to try next."""
     words = [str(shown(word)) if isinstance(word, Path) else word for word in [run, *inputs]]
-    log.info(f"try next: python predict.py {shlex.join(words)} --out {out}")
+    words = [f"./{w}" if w[0] == "-" and Path(w).exists() else w for w in words]  # not a flag
+    log.info(f"try next: {PREDICT} {shlex.join(words)} --out {out}")
 
 
 def check_folder(folder: Path, cfg: Options) -> None:
@@ -82,7 +83,8 @@ def check_folder(folder: Path, cfg: Options) -> None:
         if name not in free and stored.get(name, value) != value
     ]
     if changed:
+        flags = shlex.join(["--config", str(folder / CONFIG_FILE), "--out", str(folder)])
         raise UserError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another --out for a new "
-            f"run, or continue this one with --config {folder / CONFIG_FILE} --out {folder}."
+            f"run, or continue this one with {flags}."
         )

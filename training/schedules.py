@@ -1,4 +1,4 @@
-"""The learning rate of the two scene scripts, as a function of the step."""
+"""Learning rates that several scripts share, as functions of the step."""
 
 from dataclasses import dataclass
 
@@ -25,6 +25,11 @@ class RateOptions:
     def __post_init__(self) -> None:
         if max(self.lr_hold, self.adam_beta2) >= 1:
             raise UserError("--lr-hold and --adam-beta2 must be below 1.")
+
+
+def closing_fall(step: Step, share: float) -> float:
+    """1, and then a straight fall to 0 over this share of the run."""
+    return min(1.0, (1 - (step.number - 1) / step.total) / share) if share else 1.0
 
 
 def learning_rate(step: Step, peak: float, options: RateOptions) -> float:

@@ -1,6 +1,7 @@
 """`train.log`: what was printed, from before the run folder was known."""
 
 import logging
+import shlex
 import sys
 import traceback
 from collections.abc import Iterator
@@ -29,7 +30,8 @@ def transcript_in(path: Path) -> Iterator[None]:
     """Append the held messages, the coming ones and any error that ends the block to `path`."""
     file = _File(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(Formatter())
-    file.handle(logging.makeLogRecord({"msg": f"$ {' '.join(sys.argv)}", "levelno": logging.INFO}))
+    command = f"$ {shlex.join(sys.argv)}"
+    file.handle(logging.makeLogRecord({"msg": command, "levelno": logging.INFO}))
     _held.setTarget(file)
     _held.flush()
     try:

@@ -1,0 +1,1 @@
+"""The `visionloops` command. In a clone, it is `python -m console`."""

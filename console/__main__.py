@@ -1,0 +1,5 @@
+"""Runs the command."""
+
+from console.main import run
+
+run()

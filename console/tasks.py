@@ -1,0 +1,29 @@
+"""The tasks, known from the scripts that lie beside this package."""
+
+import ast
+from pathlib import Path
+
+from common.errors import UserError, did_you_mean
+
+ROOT = Path(__file__).parents[1]
+PREFIX = __name__.removesuffix("console.tasks")
+"""What our modules' names start with: `visionloops.` once installed, and nothing in a clone."""
+
+
+def tasks() -> dict[str, str]:
+    """Each task's name, and the first sentence of its script."""
+    found = {}
+    for script in sorted(ROOT.glob("train_*.py")):
+        text = ast.get_docstring(ast.parse(script.read_bytes())) or ""
+        found[script.stem.removeprefix("train_")] = text.partition(". See docs/")[0]
+    return found
+
+
+def check_task(name: str) -> str:
+    """The task that `vae`, `train_vae` or `train_vae.py` names."""
+    task, known = name.removeprefix("train_").removesuffix(".py"), tasks()
+    if task not in known:
+        raise UserError(
+            f"there is no task {name}: choose from {', '.join(known)}.{did_you_mean(task, known)}"
+        )
+    return task
