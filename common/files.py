@@ -15,7 +15,9 @@ from common.limits import NESTING
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 _NUMBERS = re.compile(r"(\d+)")
-_PAPERS = re.compile(r"^(readme|licen[cs]e|citation)|\.(md|pdf|html|zip|tar|tgz|tar\.gz)$", re.I)
+_PAPERS = re.compile(
+    r"^(readme|licen[cs]e|citation)(\.\w+)?$|\.(md|pdf|zip|tar|tgz|tar\.gz)$", re.I
+)
 _NO_ROOM = 2**16  # bytes
 
 

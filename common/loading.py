@@ -53,6 +53,8 @@ def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.n
     """The array of a `.npy` file, or those of a `.npz`, whatever the suffix says."""
     try:
         with path.open("rb") as file:
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):  # NumPy would speak of pickles
+                raise ValueError("it is neither an array nor an archive of them")
             packed = _check_zip(file, path)
             stored = np.load(file if packed else path, None if packed else "r", allow_pickle=False)
             if isinstance(stored, np.ndarray):
@@ -144,6 +146,7 @@ def _is_gzipped(path: Path) -> bool:
 
 def _check_zip(file: BinaryIO, path: Path) -> bool:
     """Whether this is a zip archive. One that would expand too far is refused."""
+    file.seek(0)
     if packed := file.read(4) == b"PK\x03\x04":
         with zipfile.ZipFile(file) as archive:
             expansion(path).check(sum(entry.file_size for entry in archive.infolist()), path)

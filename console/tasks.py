@@ -1,6 +1,7 @@
 """The tasks, known from the scripts that lie beside this package."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 from common.errors import UserError, did_you_mean
@@ -10,6 +11,7 @@ PREFIX = __name__.removesuffix("console.tasks")
 """What our modules' names start with: `visionloops.` once installed, and nothing in a clone."""
 
 
+@cache
 def tasks() -> dict[str, str]:
     """Each task's name, and the first sentence of its script."""
     found = {}

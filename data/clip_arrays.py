@@ -98,6 +98,11 @@ def _axes(name: str, array: Array, time_axis: int | None) -> str:
         if time_axis is None and _time_comes_first(array):
             log.info(f"{name}: reading {shape} as time first; --time-axis 1 says otherwise")
             time_axis = 0
+        if shape[0] == 3 and frame == "hw" and time_axis is None:
+            log.warning(
+                f"{name}: reading {shape} as 3 grey clips. If it is one RGB video with the "
+                "channels before time, store it with a clip axis in front"
+            )
         return ("tn" if time_axis == 0 else "nt") + frame
     if shape[1] in _CHANNELS:
         return "ncthw"

@@ -16,6 +16,8 @@ from data.raster_survey import Surveyed
 from data.rasters import COLOUR, Box, RasterFile, colour_codes
 from data.soft_edges import BLURRED, NEAR, is_blurred
 
+_SLIVER = 2  # pixels of a value in a file, on average
+
 
 class Legend:
     """Knows a class by its values, and also by the colour that it is drawn in."""
@@ -72,22 +74,30 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
     codes = sorted({code for file in files for code in _counts(file, by_colour)})
     if len(codes) == 1 and not by_colour:  # one kind of thing, on a background tagged as no-data
         codes = sorted({*codes, *(file.nodata for file in files if file.nodata is not None)})
-    worst, pixels = max(files, key=lambda file: len(file.counts)), Counter[int]()
+    worst = max(files, key=lambda file: len(file.counts))
+    pixels, sloping = Counter[int](), Counter[int]()
     for file in files:
         pixels.update(file.counts)
-    solid = {code for file in files for code in file.solid}
-    if len(names) < len(codes) / 2 and is_blurred(pixels, solid):
+        sloping.update(file.sloping)
+    meant = _meant(files, pixels)
+    left = {code: count for code, count in pixels.items() if code not in meant}
+    if len(names) < len(codes) / 2 and is_blurred(left, sloping):
         raise UserError(
-            f"the label maps, such as {worst.path}, have {len(codes)} values, {BLURRED}"
+            f"the label maps, such as {worst.path}, have {len(codes)} values, {BLURRED} "
+            "If they are all classes, name them with --classes."
         )
-    if not 0 < len(codes) < NO_CLASS:
+    if len(codes) == 1 and worst.alpha:
+        raise UserError(
+            f"the label maps, such as {worst.path}, have one colour, and their transparency is "
+            "read as no-data. Save them with a colour or a number for each class."
+        )
+    if not 0 < len(codes) - len(meant) < NO_CLASS:
         raise UserError(
             f"the label maps have {len(codes)} values, the most in {worst.path}. "
             f"Expected 1 to {NO_CLASS - 1}. JPEG and smooth resizing blur classes."
         )
     named = _named(names, codes, by_colour)
     groups: dict[str, list[int]] = {}
-    meant = _meant(files, pixels)
     for code in sorted(codes, key=lambda code: (meant.get(code, code), code in meant, code)):
         first = meant.get(code, code)
         groups.setdefault(named.get(first, _spelt(first, by_colour).lstrip("#")), []).append(code)
@@ -138,21 +148,23 @@ def _described(land: LandClass) -> str:
 
 
 def _meant(files: Sequence[Surveyed], pixels: Counter[int]) -> dict[int, int]:
-    """For a colour that JPEG has shifted slightly in some files, the one that most of them have."""
+    """Where masks were soft, the class of a colour that JPEG shifted, or that a sliver left."""
     if not (mended := [file for file in files if file.mended]):
         return {}
     log.warning(
         f"{counted(len(mended), 'label map')}, such as {mended[0].path}, had anti-aliased or "
         "JPEG-blurred edges: each pixel there takes the class beside it that is nearest in colour"
     )
-    exact = {code for file in files if not file.mended for code in file.counts}
-    kept, meant = sorted(exact), {}
-    for code in (code for code, _ in pixels.most_common() if code not in exact):
-        near = (other for other in kept if math.dist(_levels(code), _levels(other)) <= NEAR)
-        if (other := next(near, None)) is None:
+    solid = {code for file in files for code in file.solid}
+    kept = sorted({code for file in files if not file.mended for code in file.solid} & {*pixels})
+    meant = {}
+    for code in sorted(pixels.keys() - kept, key=lambda c: (c not in solid, -pixels[c], c)):
+        distances = [(math.dist(_levels(code), _levels(other)), other) for other in kept]
+        apart, nearest = min(distances, default=(math.inf, code))
+        if apart <= NEAR or (code not in solid and pixels[code] <= _SLIVER * len(files)):
+            meant[code] = nearest
+        elif code in solid:
             kept.append(code)
-        else:
-            meant[code] = other
     return meant
 
 

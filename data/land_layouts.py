@@ -12,7 +12,7 @@ from common.impostors import refuse_impostor
 from common.land import Encoding
 from common.land_sets import DFC2020, GEONRW
 from data.rasters import RASTER_SUFFIXES
-from data.splits import split_word
+from data.splits import split_of
 
 _WORDS = {
     "labels": "label labels mask masks msk seg segmentation annotation annotations ann gt truth "
@@ -87,7 +87,7 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> Collection:
             folders = [aliases.get(part.casefold(), part) for part in file.parent.parts]
             parts, kept = [*folders, file.stem], filter(_other_words, folders)
             key = tuple(filter(None, map(_other_words, parts)))
-            split = next(filter(None, map(split_word, parts)), "")
+            split = split_of(parts)
             add(key, "/".join([*kept, file.stem]), split, _layer(parts), file)
         if all(len(scene.files) < 2 for scene in scenes.values()):
             # The folders have other words too, as in `building_masks`: go by the files' names.

@@ -72,7 +72,8 @@ def check_files(places: Sequence[Place], encoding: Encoding) -> None:
     """Refuse rasters whose bands or type are not those of the encoding."""
     for scaling in encoding.scalings:
         for file in (place.files[scaling.layer] for place in places):
-            check_raster(file.path, file.header, scaling)
+            typed = file.header._replace(dtype=scaling.dtype) if file.blank else file.header
+            check_raster(file.path, typed, scaling)
 
 
 def warn_of_new_classes(places: Sequence[Place], classes: Sequence[LandClass]) -> None:

@@ -34,6 +34,8 @@ def _bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
     """Of a file with `count` bands. One that has just the model's own is taken as it is."""
     if scaling.bands and max(scaling.bands) <= count:
         return scaling.bands
+    if (count, len(scaling.low), scaling.layer, scaling.dtype) == (1, 3, "image", "uint8"):
+        return 1, 1, 1  # grey, for a model of RGB
     if count != len(scaling.low):
         taken = f", bands {' '.join(map(str, scaling.bands))}" if scaling.bands else ""
         raise UserError(

@@ -21,7 +21,10 @@ def find_scaling(
     layer: Raster, files: Sequence[Surveyed], bands: Sequence[int], crop: int
 ) -> Scaling:
     """8 bits span their range. Wider values span what was found. Heights become relief."""
+    files = [file for file in files if not file.blank] or files
     header = files[0].header
+    if header.bands == 1 and header.dtype == "uint8":  # grey pictures may lie among RGB ones
+        header = next((file.header for file in files if file.header.bands == 3), header)
     if bands and max(bands) > header.bands:
         raise UserError(f"--bands names band {max(bands)}, but {files[0].path} has {header.bands}.")
     count = len(bands) or header.bands

@@ -1,5 +1,6 @@
 """Rasters that GDAL does not open as they are meant: arrays; turned, CMYK or moving pictures."""
 
+import math
 from contextlib import ExitStack, suppress
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +14,8 @@ from common.loading import read_arrays
 from data.images import opened_image
 from data.levels import as_bytes
 
-_PHOTOGRAPHS = ("JPEG", "PNG", "WEBP")
+_PHOTOGRAPHS = ("JPEG", "PNG", "WEBP", "GTiff")
+_LARGEST = 80_000_000  # pixels that Pillow opens without a warning
 
 
 def check_size(dataset: Any, path: Path) -> None:
@@ -31,7 +33,7 @@ def as_shown(rasterio: Any, stack: ExitStack, dataset: Any, path: Path) -> Any:
     inked = dataset.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") in ("CMYK", "YCbCrK")
     placed = dataset.crs or not dataset.transform.is_identity
     animated = dataset.driver == "GIF" and dataset.count > 1  # GDAL makes a band of each frame
-    if placed or not (inked or animated or (dataset.driver in _PHOTOGRAPHS and _is_turned(path))):
+    if placed or not (inked or animated or _is_turned(dataset, path)):
         return dataset
     with opened_image(path) as stored:
         image = ImageOps.exif_transpose(stored)
@@ -70,10 +72,13 @@ def _as_stored(rgb: np.ndarray) -> np.ndarray:
     return rgb
 
 
-def _is_turned(path: Path) -> bool:
+def _is_turned(dataset: Any, path: Path) -> bool:
     """As the header has it: nothing is decoded."""
-    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    usual = dataset.driver != "GTiff" or (dataset.count <= 4 and dataset.dtypes[0] == "uint8")
+    if dataset.driver not in _PHOTOGRAPHS or not usual or math.prod(dataset.shape) > _LARGEST:
+        return False
+    with suppress(OSError, ValueError, SyntaxError):
         with Image.open(path) as image:
-            tags = image.getexif() if "exif" in image.info else {}
+            tags = image.getexif() if "exif" in image.info or image.format == "TIFF" else {}
         return tags.get(ExifTags.Base.Orientation) in range(2, 9)
     return False

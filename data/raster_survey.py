@@ -17,8 +17,9 @@ from common.files import whole_or_absent, write_text
 from common.randomness import keyed_seed
 from common.text_files import read_json
 from data.cache import cache_root, file_stamp, one_at_a_time
+from data.images import read_image
 from data.rasters import Box, Header, RasterFile, boxes, colour_codes, gdal, open_raster
-from data.soft_edges import JPEG_MASK, inside, sharpened
+from data.soft_edges import JPEG_MASK, inside, on_slopes, sharpened, tally
 
 _VERSION = 3  # part of the key: raise it when the same file would give another entry
 _MOST_CODES = 1000
@@ -43,8 +44,12 @@ class Surveyed:
     """Of a label map of numbers: the one that marks no-data, if any."""
     solid: list[int]
     """Of a label map: the codes that fill a patch somewhere."""
+    sloping: dict[int, int]
+    """Of a label map: the pixels of each code that lie between a lower and a higher one."""
     mended: bool
     """Whether it is a label map whose soft edges the copy has sharpened."""
+    blank: bool
+    """Whether it is an array of zeros or no-data alone, which fits any units."""
 
     def open(self) -> AbstractContextManager[RasterFile]:
         """For reading windows."""
@@ -76,12 +81,14 @@ def _open(path: Path, entry: Path) -> Surveyed | None:
         return None
     counts, colours = dict(stored["counts"]), dict(stored["colours"])
     header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
-    rest = (stored[key] for key in ("nodata", "solid", "mended"))
+    stored["sloping"] = dict(stored["sloping"])
+    rest = (stored[key] for key in ("nodata", "solid", "sloping", "mended", "blank"))
     return Surveyed(path, readable, header, palette, alpha, counts, colours, *rest)
 
 
 def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
     counts: Counter[int] = Counter()
+    sloping: Counter[int] = Counter()
     solid: set[int] = set()
     with ExitStack() as stack:
         file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
@@ -96,8 +103,8 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
             file.read(windows[-1])  # a download that was cut short fails here, not in training
         for box in windows if labels else []:
             codes, valid = file.read_codes(box, by_colour=False)
-            found, pixels = np.unique(codes[valid], return_counts=True)
-            counts.update(dict(zip(found.tolist(), pixels.tolist(), strict=True)))
+            counts.update(tally(codes[valid]))
+            sloping.update(tally(on_slopes(codes)))
             solid.update(np.unique(inside(codes)).tolist())
             if len(counts) > _MOST_CODES:
                 raise UserError(
@@ -113,12 +120,19 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
             "copied": copied,
             "mended": mended,
             "solid": sorted(solid),
+            "sloping": sorted(sloping.items()),
+            "blank": path.suffix.lower() == ".npy" and _is_blank(file),
             "counts": sorted(counts.items()),
             "colours": [
                 (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
             ],
         }
     write_text(entry, json.dumps(stored))
+
+
+def _is_blank(file: RasterFile) -> bool:
+    values, valid = file.read(Box(0, 0, *file.dataset.shape))
+    return not values[:, valid].any()
 
 
 def _mend(file: RasterFile, copy: Path) -> bool:
@@ -128,7 +142,10 @@ def _mend(file: RasterFile, copy: Path) -> bool:
     lossy |= file.dataset.driver == "JPEG"
     if dtype == "uint8" and bands in (1, 3) and not file.table and height * width <= _MOST_MENDED:
         values, valid = file.read(Box(0, 0, height, width))
-        mended = sharpened(np.moveaxis(values, 0, -1), lossy) if valid.all() else None
+        # Pillow smooths a JPEG's halved chroma, where GDAL leaves steps.
+        pixels = read_image(file.path) if lossy else np.moveaxis(values, 0, -1)
+        if valid.all() and pixels.shape == (height, width, bands):
+            mended = sharpened(pixels, lossy)
     if mended is None:
         if lossy:
             raise UserError(f"{file.path} {JPEG_MASK}")

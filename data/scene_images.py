@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.messages import counted, log
 from data.images import opened_image, read_image
 from data.scenes import Scene, Scenes
-from data.soft_edges import BLURRED, JPEG_MASK, NEAR, inside, is_blurred, sharpened
+from data.soft_edges import BLURRED, JPEG_MASK, NEAR, is_blurred, on_slopes, sharpened, tally
 
 _MASK_WORDS = {
     word + end for word in ("mask", "label", "annotation", "segmentation") for end in ("", "s")
@@ -55,6 +55,8 @@ def read_labels(file: Path | BinaryIO, name: str) -> np.ndarray:
     """A mask's indices or grey levels, or a number for each colour; black is 0."""
     with opened_image(file, name) as stored:
         lossy, image = stored.format == "JPEG", ImageOps.exif_transpose(stored)
+        if image.mode in ("RGBA", "LA") and image.convert("RGB").getcolors(1):
+            image = image.getchannel("A")  # one colour: the shape is in the transparency
         image = image.convert("RGB") if len(image.getbands()) > 1 else image
         values = np.atleast_3d(np.asarray(image))
     if values.dtype == np.uint8 and image.mode != "P":
@@ -64,8 +66,7 @@ def read_labels(file: Path | BinaryIO, name: str) -> np.ndarray:
         values = values if mended is None else mended
         values = np.where(values.max(axis=2, keepdims=True) < NEAR * lossy, 0, values)  # black
     codes = values.astype(int) @ 256 ** np.arange(values.shape[2])[::-1]
-    counts = dict(zip(*np.unique(codes, return_counts=True), strict=True))
-    if is_blurred(counts, set(np.unique(inside(codes)))):
+    if is_blurred(counts := tally(codes), tally(on_slopes(codes))):
         raise UserError(f"{name} has {len(counts)} values, {BLURRED}")
     return codes
 

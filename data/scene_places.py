@@ -20,7 +20,7 @@ from data.scene_lists import ListedScenes, is_scene_list, read_archive
 from data.scene_photographs import PhotographedScenes
 from data.scene_records import RecordScenes
 from data.scenes import Reading, Scenes
-from data.splits import split_by_name, split_word
+from data.splits import split_by_name, split_of, split_word
 
 # In order of preference, for a folder that has several, such as records and their converted copy.
 _READERS: dict[str, Callable[[Sequence[Path], Reading], Scenes]] = {
@@ -73,13 +73,13 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
     by_kind: dict[str, list[_Item]] = {}
-    for item in _walk(unwrapped(path), "", frozenset()):
+    for item in _walk(root := unwrapped(path), (), frozenset()):
         if not reading.posed and item.path.suffix.lower() == ".gif":
             item = item._replace(kind="picture")
         by_kind.setdefault(item.kind, []).append(item)
     readers = dict(_READERS)
     if not reading.posed:
-        readers["picture"] = lambda paths, _: ImageScenes(paths, path)
+        readers["picture"] = lambda paths, _: ImageScenes(paths, root)
 
     def part(items: list[_Item]) -> Callable[[], Scenes]:
         return partial(readers[items[0].kind], [item.path for item in items], reading)
@@ -127,9 +127,9 @@ def _opens(part: Callable[[], Scenes]) -> bool:
         return False
 
 
-def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
+def _walk(path: Path, folders: tuple[str, ...], above: frozenset[Path]) -> Iterator[_Item]:
     """A split is named by a word in the name of a folder on the way, or of the file."""
-    name = path.name.lower()
+    name, split = path.name.lower(), split_of(folders)
     if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
         if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
             yield _Item(kind, path, split or ("" if kind == "picture" else split_word(name)))
@@ -142,7 +142,7 @@ def _walk(path: Path, split: str, above: frozenset[Path]) -> Iterator[_Item]:
         if transforms_files(path) or find_reconstruction(path):
             yield _Item("photographed scene", path, split)
             return
-        split = split or (split_word(name) if above else "")
+        folders += (name,) if above else ()
         above |= {path.resolve()}  # so that a link to a folder above is not followed for ever
         for entry in list_folder(path):
-            yield from _walk(entry, split, above)
+            yield from _walk(entry, folders, above)

@@ -1,13 +1,14 @@
 """Label maps whose edges were anti-aliased, or blurred by JPEG: mended if that is safe."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
 NEAR = 24
 """Levels between a class's colour and one that is taken for it."""
 BLURRED = (
-    "most of them only on edges: anti-aliasing, smooth resizing and JPEG blur classes. "
+    "many of them only on edges: anti-aliasing, smooth resizing and JPEG blur classes. "
     "Export label maps as PNG or GeoTIFF, and resize them by the nearest neighbour."
 )
 """Follows a count of values in a message."""
@@ -15,7 +16,7 @@ JPEG_MASK = "is a JPEG, which has blurred its classes beyond mending. Export it 
 
 _THIN = 3  # pixels from a solid class, within which another colour can be an edge
 _BLENDS = 6  # fewer colours than this on the edges are taken for classes
-_PLAUSIBLE = 16  # classes that are believed, whatever their shapes
+_BLOCK = 8  # of JPEG: so far does an edge ring
 
 
 def inside(codes: np.ndarray, side: int = 3) -> np.ndarray:
@@ -31,11 +32,26 @@ def inside(codes: np.ndarray, side: int = 3) -> np.ndarray:
     return codes[flat]
 
 
-def is_blurred(counts: Mapping[int, int], solid: Collection[int]) -> bool:
-    """Whether many values, with few pixels in all, never fill a patch."""
-    thin = [pixels for code, pixels in counts.items() if code not in solid]
-    many = len(counts) > _PLAUSIBLE and 2 * len(thin) > len(counts)
-    return many and 2 * sum(thin) < sum(counts.values())
+def on_slopes(codes: np.ndarray) -> np.ndarray:
+    """The codes that lie between their two neighbours' in a row or a column, as blends do."""
+    padded = np.pad(codes, 1, "edge")
+    left, right, above, below = (
+        np.sign(padded[y:, x:][: len(codes), : codes.shape[1]] - codes)
+        for y, x in [(1, 0), (1, 2), (0, 1), (2, 1)]
+    )
+    return codes[(left * right < 0) | (above * below < 0)]
+
+
+def tally(codes: np.ndarray) -> Counter[int]:
+    """How often each occurs."""
+    found, counts = np.unique(codes, return_counts=True)
+    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+
+
+def is_blurred(counts: Mapping[int, int], sloping: Mapping[int, int]) -> bool:
+    """Whether several of the values, and a fair share of them, occur almost only on slopes."""
+    blends = [code for code, pixels in counts.items() if sloping.get(code, 0) > 0.8 * pixels]
+    return len(blends) >= max(3, len(counts) / 3)
 
 
 def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
@@ -49,7 +65,8 @@ def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
         return pixels if lossy else None
     colours = pixels.reshape(codes.size, -1)[first].astype(float)
     solid, areas = np.unique(inside(codes, 5 if lossy else 3), return_counts=True)
-    palette = _palette(colours[found.searchsorted(solid)], areas, lossy)
+    sure = np.isin(solid, inside(codes, 2 * _BLOCK + 1) if lossy else solid)
+    palette = _palette(colours[found.searchsorted(solid)], areas, sure)
     if palette is None or (len(found) < len(palette) + _BLENDS and not lossy):
         return None
 
@@ -60,7 +77,7 @@ def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
     apart, nearest = (x[places] for x in tree.query(colours))
     near = tree.query(palette, 2)[0][:, 1].min() / 4
     known = apart <= near
-    reach, sources = ndimage.distance_transform_edt(~known, return_indices=True)
+    sources = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
 
     def around(side: int) -> tuple[np.ndarray, np.ndarray]:
         return (
@@ -68,26 +85,34 @@ def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
             ndimage.maximum_filter(np.where(known, nearest, -1), side),
         )
 
-    if reach.max() > _THIN:
+    # A class too thin to fill a patch is no blend of two others, or does not lie between them.
+    blends = np.linspace(palette[:, None], palette, 32).reshape(-1, pixels.shape[2])
+    is_blend = (KDTree(blends).query(colours)[0] <= max(near, 2 * NEAR * lossy))[places]
+    between, close_by = (np.less(*around(2 * x + 1)) for x in (_THIN, _BLOCK))
+    strays = (~known & ~between) | ((apart > NEAR * lossy) & ~close_by)
+    if np.ptp(palette, axis=1).max() > NEAR:  # among greys, any level is a blend
+        strays &= ~is_blend
+    if strays.sum() > max(_BLOCK, codes.size // 5000):
         return None
-    if not lossy:  # a thin class of a sharp map is no blend, or does not lie between two others
-        blends = np.linspace(palette[:, None], palette, 32).reshape(-1, pixels.shape[2])
-        is_blend = (KDTree(blends).query(colours)[0] <= near)[places]
-        if (is_blend & np.less(*around(4 * _THIN - 1)))[apart > 0].mean() < 0.9:
-            return None
+    if not lossy and (len(np.unique(codes[~known])) < 3 or is_blend[apart > 0].mean() < 0.9):
+        return None
     # Of the classes around a pixel, the one whose colour is the nearest to its own.
-    choices = np.stack([x[~known] for x in (nearest[tuple(sources)], *around(2 * _THIN + 1))])
+    beside = nearest[tuple(sources)]
+    choices = np.stack(
+        [np.where(between, x, beside)[~known] for x in (beside, *around(2 * _THIN + 1))]
+    )
     misses = np.square(palette[choices] - pixels[~known]).sum(axis=-1)
     nearest[~known] = np.take_along_axis(choices, misses.argmin(axis=0)[None], axis=0)[0]
     return palette.astype(np.uint8)[nearest]
 
 
-def _palette(colours: np.ndarray, areas: np.ndarray, lossy: bool) -> np.ndarray | None:
-    """The classes among colours that fill patches. JPEG leaves a few patches slightly off."""
+def _palette(colours: np.ndarray, areas: np.ndarray, sure: np.ndarray) -> np.ndarray | None:
+    """The classes among colours that fill patches. One that is not `sure` may be slightly off."""
     kept: list[int] = []
     for number in np.argsort(-areas, kind="stable"):
-        close = [k for k in kept if np.linalg.norm(colours[k] - colours[number]) <= NEAR]
-        if close and not (lossy and 4 * areas[number] < areas[close[0]]):
+        apart = np.linalg.norm(colours[kept] - colours[number], axis=1).min(initial=np.inf)
+        if apart > NEAR:
+            kept.append(number)
+        elif sure[number] or (apart > _BLOCK and np.ptp(colours, axis=1).max() <= NEAR):  # greys
             return None
-        kept += [number] * (not close)
     return colours[kept] if 2 <= len(kept) <= 64 else None

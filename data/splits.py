@@ -42,8 +42,14 @@ def split_word(name: str) -> str:
     return next((word for word in words if word in _TRAIN + _HELD_OUT), "")
 
 
+def split_of(names: Sequence[str]) -> str:
+    """Of a path's parts: the first that is a split's name, or else the first with one as a word."""
+    words = [(word != name.lower(), word) for name in names if (word := split_word(name))]
+    return min(words, key=lambda pair: pair[0], default=(True, ""))[1]
+
+
 def usual_name(split: str) -> str:
-    """`train`, `val` or `test` for any of their spellings; or nothing."""
+    """`train`, `val` or `test` for any of their spellings."""
     return {"training": "train", "valid": "val", "validation": "val", "testing": "test"}.get(
         split, split
     )

@@ -202,7 +202,7 @@ def test_unreadable_and_short_files_are_named_counted_and_skipped(tmp_path, capl
     for _ in ("decoded", "cached"):
         caplog.clear()
         assert "from 1 video " in str(open_clips(tmp_path).train)
-        for words in ["broken.mp4 cannot be read", "broken.npy", "skipped 2 of 5", "short.mp4"]:
+        for words in ["broken.mp4 is an HTML page", "broken.npy", "skipped 2 of 5", "short.mp4"]:
             assert words in caplog.text
 
 

@@ -83,5 +83,5 @@ def test_words_before_the_task_are_the_launchers(flag, monkeypatch, tmp_path):
 def test_help_names_every_task_without_loading_torch():
     command = [sys.executable, "-X", "importtime", "-m", "console", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    assert len(tasks()) == 7 and all(f"  {task} " in result.stdout for task in tasks())
+    assert "vae" in tasks() and all(f"  {task} " in result.stdout for task in tasks())
     assert "torch" not in result.stderr

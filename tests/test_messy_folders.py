@@ -147,10 +147,10 @@ def links(root):
     (root / "val" / "again").symlink_to(root / "val")
 
 
-def wrapped(name):
+def wrapped(name, beside="README.md"):
     def wrap(root):
         (outer := root.with_name("download")).mkdir()
-        (outer / "README.md").write_text("A data set.")
+        (outer / beside).write_text("A data set.")
         root.rename(outer / name)
         return outer
 
@@ -173,8 +173,9 @@ def read_only(root):
 MESSES = {
     **{mess.__name__: mess for mess in (odd_letters, upper_case, padded, hidden_files, links)},
     "read only": read_only,
-    "wrapped": wrapped("set-v1"),
     "wrapped in a telling name": wrapped("test_landcover"),
+    "wrapped beside notes": wrapped("train_data", "info.txt"),
+    "wrapped as masks": wrapped("segmentation"),
     "Train and Valid": splits("Train", "Valid"),
     "training and validation": splits("training", "validation"),
     "TRAIN and test": splits("TRAIN", "test"),

@@ -39,6 +39,7 @@ FORMS = {
     "cmyk.tif": lambda image, path: image.convert("CMYK").save(path),
     "turned.jpg": lambda image, path: turned(image, path, **BEST_JPEG),
     "turned.png": turned,
+    "turned.tif": turned,
     "turned.webp": lambda image, path: turned(image, path, lossless=True),
     "plain.WEBP": lambda image, path: image.save(path, lossless=True),
     "animated.gif": animated,
@@ -154,6 +155,67 @@ def test_soft_edges_between_close_values_are_refused_by_name(suffix, greys, caus
         read_labels(masks[0], "mask")
     with pytest.raises(UserError, match=cause):
         land(tmp_path).encoding()
+
+
+@pytest.mark.parametrize("greys", [(0, 3, 9), (0, 5, 12)])
+def test_smoothly_resized_numbers_are_refused_unless_they_are_named(greys, tmp_path):
+    for number in range(3):
+        soft = drawn(greys, number).resize((150, 150)).resize((96, 96), Image.Resampling.BILINEAR)
+        posed.write(tmp_path / f"masks/{number}.png", posed.encoded(np.minimum(soft, greys[2])))
+    with pytest.raises(UserError, match="only on edges"):
+        land(tmp_path).encoding()
+    names = tuple(f"c{n}={n}" for n in range(greys[2] + 1))
+    assert len(land(tmp_path, classes=names).encoding().classes) == len(names)
+
+
+@pytest.mark.parametrize(("part", "grey"), [(np.s_[:3, 10:], 100), (np.s_[:24, 64:], 7)])
+def test_a_jpeg_with_a_thin_or_a_faint_class_is_refused(part, grey, tmp_path):
+    mask = np.array(drawn([0, 255, 255]))
+    mask[part] = grey
+    Image.fromarray(mask).save(tmp_path / "a.jpg", quality=95)
+    with pytest.raises(UserError, match="beyond mending"):
+        read_labels(tmp_path / "a.jpg", "mask")
+
+
+def test_slivers_in_the_tiles_of_a_soft_map_leave_no_classes(tmp_path):
+    large = Image.new("L", (3840, 3840))
+    ImageDraw.Draw(large).ellipse([750, 300, 3100, 3090], fill=255)
+    tiles = np.asarray(large.resize((480, 480), Image.Resampling.LANCZOS)).reshape(5, 96, 5, 96)
+    for number, tile in enumerate(tiles.swapaxes(1, 2).reshape(-1, 96, 96)):
+        posed.write(tmp_path / f"masks/{number}.png", posed.encoded(tile))
+    assert [kind.name for kind in land(tmp_path).encoding().classes] == ["0", "255"]
+
+
+def test_a_mask_in_the_transparency_is_read_or_named(tmp_path):
+    shape = np.asarray(drawn([0, 255, 255]))
+    for number in range(2):
+        white = np.dstack([*[np.full_like(shape, 255)] * 3, shape])
+        posed.write(tmp_path / f"masks/{number}.png", posed.encoded(white))
+    assert np.array_equal(read_labels(tmp_path / "masks/0.png", "mask"), shape)
+    with pytest.raises(UserError, match="transparency"):
+        land(tmp_path).encoding()
+
+
+@pytest.mark.parametrize("odd", ["grey", "blank"])
+def test_a_grey_or_a_blank_tile_fits_among_the_others(odd, tmp_path):
+    rasters.folders(tmp_path)
+    for number in range(3):
+        (tmp_path / f"images/{number}.tif").unlink()
+        other = RGB if odd == "grey" else np.random.default_rng(0).random(RGB.shape)
+        own = GREY if odd == "grey" else 0.0 * RGB
+        np.save(tmp_path / f"images/{number}.npy", other if number else own)
+    data = LandData(str(tmp_path), None, ("labels", "image"), SceneOptions((48, 64), flip=False))
+    image = data.train(data.encoding()).sample(0, np.random.default_rng(0))["image"]
+    assert np.array_equal(image, [GREY * (odd == "grey")] * 3)
+
+
+def test_many_small_objects_are_not_taken_for_blends(tmp_path):
+    mask = np.zeros((64, 64), np.uint8)
+    mask[56:] = 255
+    for number in range(20):
+        mask[50:54, 3 * number + 1 : 3 * number + 3] = number + 1
+    Image.fromarray(mask).save(tmp_path / "a.png")
+    assert np.array_equal(read_labels(tmp_path / "a.png", "mask"), mask)
 
 
 def test_thin_and_small_classes_of_a_sharp_mask_stay():

@@ -194,7 +194,7 @@ def test_the_usual_files_of_matches_read_alike(tmp_path):
         ("m.txt", "1 2 3 4\n1 2 3", "3 numbers, after 4"),
         ("m.txt", "1 2 3", "Expected a row a match"),
         ("m.txt", "", "too few matches"),
-        ("m.npz", "not an archive", "cannot read matches"),
+        ("m.npz", "not an archive", "neither an array nor an archive"),
     ],
 )
 def test_a_bad_file_of_matches_is_named_and_leaves_nothing(run, tmp_path, name, content, message):

@@ -164,7 +164,7 @@ def test_a_cut_video_gives_what_decodes_with_a_warning(run, tmp_path, capsys):
     [
         ("mixed --out a.mp4", "changes its size at frame 8"),
         ("mixed --out large", "changes its size at frame 8"),
-        ("mixed/0.png broken.mp4 --out large", "cannot be read as a video"),
+        ("mixed/0.png broken.mp4 --out large", "is an HTML page"),
         ("mixed --out a.png", "not a single picture"),
         ("mixed mixed/0.png --out a.mp4", "a folder as --out"),
         ("mixed --out a.webm --crf 70", "goes up to 51"),

@@ -313,8 +313,8 @@ def test_the_real_clevr_scene_has_the_figures_of_its_loader(real_data):
     ("arrays", "message"),
     [
         ({"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.zeros((4, 5))}, "has 3 images, but"),
-        ({"images": np.zeros((3, 3, 8, 8), "u1"), "camera": np.zeros((3, 5))}, r"not \(views, h"),
-        ({"images": np.full((3, 8, 8, 3), 200.0), "camera": np.zeros((3, 5))}, "floats in 0..1"),
+        ({"images": np.zeros((3, 8, 8, 9), "u1"), "camera": np.zeros((3, 5))}, r"not \(views, h"),
+        ({"images": np.full((3, 8, 8, 3), 300.0), "camera": np.zeros((3, 5))}, "0..1 or 0..255"),
         ({"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.full((3, 5), np.nan)}, "not finite"),
         (SOUND | {"masks": np.zeros((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
         (SOUND | {"masks": np.zeros((3, 4, 8))}, "not of its images' size"),

@@ -1,0 +1,76 @@
+format_version: 1
+task: matching
+preset: tiny
+config: null
+out: runs/matching
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.002
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 4
+eval_every: 2
+log_every: 1
+save_every: 500
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+val_scenes: []
+pairs_per_scene: 1000
+ignore_pair_lists: false
+keypoints: 2000
+max_side: 2048
+matches: 64
+flip: false
+roll: 0.0
+tilt: 0.0
+spoil: 0.0
+width: 8
+depth: 1
+clusters: 4
+heads: 4
+neighbours:
+- 9
+- 6
+keep_share: 0.5
+ratio: none
+max_ratio: 0.8
+mutual: none
+fundamental: false
+original_fusion: false
+reference_batch: 8
+essential_after: 1
+classification_weight: 1.0
+essential_weight: 0.5
+essential_margin: 0.1
+inlier_threshold: 0.0001
+weight_decay: 0.0
+lr_decay: 0.5
+estimator: ransac
+candidates: logit
+top_k: null
+pose_threshold: 3.0e-05
+val_pairs_per_scene: 100
+export: null
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0

@@ -1,0 +1,84 @@
+format_version: 1
+task: objects
+preset: tiny
+config: null
+out: runs/objects-iodine
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.003
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 16
+eval_every: 2
+log_every: 1
+save_every: 500
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+activation_checkpointing: false
+generated: blocks
+scenes: 24
+size:
+- 12
+- 12
+context:
+- 1
+- 2
+targets: 1
+jitter: 0.015
+widen: null
+arch: iodine
+slots: 4
+iterations: 3
+latent: 8
+decoder_width: 8
+decoder_layers: 3
+kernel: 1
+refiner_widths:
+- 8
+- 8
+refiner_padding: true
+lstm_width: 8
+viewpoint: azimuth
+position_scale: null
+view_width: 32
+projector_width: 64
+tuned_init: true
+sigma: 0.4
+background_sigma: null
+sigma_start: 0.0
+sigma_steps: 20000
+nll_weight: 1.0
+beta: 0.5
+target_weight: 1.0
+optimizer: adam
+clip: 5.0
+lr_warmup: 0
+lr_hold: 0.7
+lr_decay_steps: null
+lr_floor: 0.02
+adam_beta2: 0.99
+val_context: 2
+dci_regressor: forest
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0

@@ -1,0 +1,56 @@
+format_version: 1
+task: segment
+preset: tiny
+config: null
+out: runs/segment
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.002
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 16
+eval_every: 2
+log_every: 1
+save_every: 350
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+crop:
+- 32
+val_crop: 0
+resize: []
+flip: true
+bands: []
+classes: []
+val_scenes: []
+inputs:
+- image
+width: 2
+levels: 2
+batch_norm: true
+loss: softmax
+weight_decay: 0.0
+lr_decay: 0.5
+val_stride: null
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0

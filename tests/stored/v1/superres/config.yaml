@@ -1,0 +1,65 @@
+format_version: 1
+task: superres
+preset: tiny
+config: null
+out: runs/superres
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.003
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 4
+eval_every: 2
+log_every: 1
+save_every: 400
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+frames: 3
+frame_stride: 1
+window_step: 1
+resize: []
+crop:
+- 32
+crop_at: random
+flip: true
+reverse: true
+shrink: block
+rounded: false
+run_length: 48
+interleave: 4
+widths:
+- 2
+- 2
+head: residual
+flow: none
+flow_width: 2
+flow_divisor: 20.0
+min_lr: 0.0001
+cycle_epochs: null
+weight_decay: 0.0
+border: 4
+flow_lr: 0.001
+flow_steps: null
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0

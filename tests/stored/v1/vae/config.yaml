@@ -1,0 +1,74 @@
+format_version: 1
+task: vae
+preset: tiny
+config: null
+out: runs/vae
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.002
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 4
+eval_every: 2
+log_every: 1
+save_every: 100
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+activation_checkpointing: false
+context: 2
+horizon: 2
+size:
+- 16
+- 16
+frame_stride: 1
+channels: 1
+digits: 2
+time_axis: null
+levels: 3
+width: 2
+width_factors:
+- 1
+- 1
+- 1
+- 1
+- 1
+- 16
+top_latent: 2
+fine_latents: null
+conditioned_prior: true
+predict_change: false
+loss: bce
+beta: 1.0
+closed_form_kl: true
+weight_decay: 0.0001
+beta_warmup: 200
+lr_batch: null
+lr_warmup: 0
+warmup_unit: steps
+lr_decay: 0.5
+samples: 2
+temperature: 1.0
+export: null
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0

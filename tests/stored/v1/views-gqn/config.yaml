@@ -1,0 +1,93 @@
+format_version: 1
+task: views
+preset: tiny
+config: null
+out: runs/views-gqn
+stop_at: 2
+max_minutes: null
+accept_changed_data: false
+eval_only: false
+data: null
+columns: []
+steps: 4
+epochs: null
+batch_size: 4
+lr: 0.002
+seed: 0
+init_from: null
+val_data: null
+val_samples: 2
+eval_batch_size: 4
+eval_every: 2
+log_every: 1
+save_every: null
+save_minutes: 30.0
+keep: 2
+log_with:
+- none
+grad_accum: 1
+workers: 0
+threads: 1
+deterministic: false
+tf32: true
+activation_checkpointing: false
+generated: rooms
+scenes: 32
+context:
+- 1
+- 3
+targets: 1
+size:
+- 16
+- 16
+channels: 3
+context_channels: 3
+frames: 6
+frame_stride: 1
+arch: gqn
+viewpoint: cos-sin
+position_scale: 0.26
+encoder: pyramid
+encoder_widths:
+- 8
+- 8
+- 8
+- 16
+encoder_strides:
+- 4
+- 2
+- 2
+encoder_kernel: 1
+layers: 3
+shared_core: true
+tile: true
+stride: 8
+kernel: 1
+width: 8
+inference_width: 8
+canvas_width: 4
+latent: 3
+viewpoint_width: 32
+scene_width: 128
+read_width: 64
+tuned_init: true
+pixel_noise:
+- 2.0
+- 0.3
+noise_steps: []
+noise_ramps: true
+beta: 1.0
+lr_warmup: 0
+lr_hold: 0.5
+lr_decay_steps: null
+lr_floor: 0.05
+adam_beta2: 0.99
+val_context: 3
+val_sigma: 0.7
+versions:
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  accelerate: 1.16.0
+  numpy: 2.4.6
+  safetensors: 0.8.0
+  pillow: 13.0.0
