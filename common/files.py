@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -18,6 +18,7 @@ _NUMBERS = re.compile(r"(\d+)")
 _PAPERS = re.compile(
     r"^(readme|licen[cs]e|citation)(\.\w+)?$|\.(md|pdf|zip|tar|tgz|tar\.gz)$", re.I
 )
+os.umask(_UMASK := os.umask(0o077))  # it is read by setting it
 _NO_ROOM = 2**16  # bytes
 
 
@@ -29,6 +30,9 @@ def staging_path(path: Path) -> Path:
 def publish(staged: Path, path: Path) -> None:
     """Flush a staged file or folder to the disk, then give it its name in one step."""
     for written in [*staged.rglob("*"), staged]:
+        if written.suffix == ".safetensors":  # its library lets only the owner read it
+            with suppress(OSError):  # some file systems have no modes
+                written.chmod(0o666 & ~_UMASK)
         _flush(written)
     staged.replace(path)
     _flush(path.parent)

@@ -45,6 +45,8 @@ def find_model_folder(path: Path) -> Path:
         return _download(path.as_posix().removeprefix("hf:"))
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a run folder or a model folder.")
+    if path.name in (CONFIG, WEIGHTS):
+        raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
     newest = [checkpoint_folder(path, step) for step in saved_steps(path)[-1:]]
     for folder in [path, path / "final", path / "best", *newest]:
         if (folder / CONFIG).is_file():
@@ -93,8 +95,8 @@ def _download(name: str) -> Path:
             return Path(hf_hub_download(repository, file, revision=revision)).parent
         except Exception as error:  # the network and the Hub each have their own
             raise UserError(
-                f"{name} does not exist here, and its {file} cannot be had from the Hugging Face "
-                f"Hub: {reason(error)}."
+                f"the folder {name} does not exist, and its {file} cannot be had from the Hugging "
+                f"Face Hub: {reason(error)}."
             ) from error
 
     folder = fetch(CONFIG, revision or None)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common.errors import UserError, did_you_mean, exit_on_user_error
 from console.new import copy_task, files_of
-from console.tasks import PREFIX, ROOT, check_task, tasks
+from console.tasks import PREFIX, ROOT, check_task, task_name, tasks
 
 _HELP = """\
 usage: visionloops train [LAUNCHER OPTIONS] TASK [OPTIONS]
@@ -28,6 +28,7 @@ new      Copy one task's script, and the modules that it needs, into a folder of
 tasks:
 """
 _ASKS_FOR_HELP = {"-h", "--help"}
+_USUAL_OPTIONS = {"--preset", "--config", "--data", "--out", "--steps", "--epochs", "--lr"}
 _CONFIG_FLAGS = ("--config_file", "--config-file")
 
 
@@ -64,16 +65,18 @@ def _version() -> str:
 def _train(argv: list[str]) -> None:
     if not argv or argv[0] in _ASKS_FOR_HELP:
         return main([])
-    known = tasks()
-    place = next((i for i, word in enumerate(argv) if word in known), 0)
-    place = place if argv[0].startswith("-") else 0
-    if argv[place].startswith("-"):
-        raise UserError(f"name a task before its options: choose from {', '.join(known)}.")
+    named = (i for i, word in enumerate(argv) if task_name(word) in tasks())
+    place = next(named, None) if argv[0].startswith("-") else 0
+    if place is None or _USUAL_OPTIONS.intersection(w.split("=")[0] for w in argv[:place]):
+        raise UserError(
+            "name a task after the launcher's options, and before its own: "
+            f"visionloops train {{{','.join(tasks())}}} --data PATH"
+        )
     task, launcher, options = check_task(argv[place]), argv[:place], argv[place + 1 :]
     module = f"{PREFIX}train_{task}"
     if _ASKS_FOR_HELP.intersection(options):
-        sys.argv = [f"visionloops train {task}", *options]
-        runpy.run_module(module, run_name="__main__")
+        sys.argv[1:] = options
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
         return None
 
     words = ["-m", "accelerate.commands.launch", "--quiet", *_with_our_configs(launcher)]

@@ -25,7 +25,7 @@ A copy of the `{task}` task of visionloops, which it does not need. Python 3.11 
 
 ```bash
 python3 -m venv .venv && source .venv/bin/activate
-pip install -r requirements.txt
+pip install -r requirements.txt  # on Linux, with CUDA; or install torch's CPU build first
 accelerate launch train_{task}.py                  # built-in data; ends with a predict.py command
 accelerate launch train_{task}.py --data my_data/  # the same command again resumes
 ```
@@ -45,7 +45,8 @@ def files_of(task: str) -> dict[str, str]:
         lambda line: line[0] * (f"models/{line[1]}.py" in files), files["models/__init__.py"]
     )
     configs = (path.relative_to(ROOT).as_posix() for path in ROOT.glob("accelerate_configs/*.yaml"))
-    files |= {name: _text(name) for name in [*configs, "slurm/job.sh", "LICENSE"]}
+    for name in [*configs, "slurm/job.sh", "LICENSE"]:  # their examples name a script
+        files[name] = _text(name).replace("train_vae.py", f"train_{task}.py")
     files["requirements.txt"] = _requirements(libraries)
     files["README.md"] = _README.format(title=tasks()[task], task=task)
     return dict(sorted(files.items()))

@@ -21,9 +21,14 @@ def tasks() -> dict[str, str]:
     return found
 
 
+def task_name(word: str) -> str:
+    """`vae`, also for `train_vae` and `train_vae.py`."""
+    return word.removeprefix("train_").removesuffix(".py")
+
+
 def check_task(name: str) -> str:
-    """The task that `vae`, `train_vae` or `train_vae.py` names."""
-    task, known = name.removeprefix("train_").removesuffix(".py"), tasks()
+    """The task that is meant."""
+    task, known = task_name(name), tasks()
     if task not in known:
         raise UserError(
             f"there is no task {name}: choose from {', '.join(known)}.{did_you_mean(task, known)}"

@@ -49,12 +49,12 @@ class Pretrained(nn.Module):
         return sum(parameter.numel() for parameter in self.parameters())
 
     @classmethod
-    def from_pretrained(cls, path: str | Path) -> Self:
+    def from_pretrained(cls, path: str | Path, *, revision: str | None = None) -> Self:
         """Load a model folder, or a run folder's `final/`, `best/` or newest checkpoint.
 
-        A string `OWNER/NAME`, or `OWNER/NAME@REVISION`, that is no path is a model on the Hub.
+        A string `OWNER/NAME` that is no path is a model on the Hub, which has revisions.
         """
-        folder = locate_model(path)
+        folder = locate_model(f"{path}@{revision}" if revision else path)
         stored = read_model_config(folder)
         if stored.get("model") != cls.__name__:
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
@@ -84,6 +84,7 @@ class Pretrained(nn.Module):
                 staged.mkdir()
                 self.save_pretrained(staged)
             return
+        _check_room(folder)
         weights = {name: tensor.contiguous() for name, tensor in self.state_dict().items()}
         with whole_or_absent(folder / WEIGHTS) as staged:
             save_file(weights, staged)
@@ -106,6 +107,19 @@ class Pretrained(nn.Module):
 def stored_class(path: Path) -> str:
     """The name of the model that a model folder or a run folder holds."""
     return str(read_model_config(find_model_folder(path)).get("model"))
+
+
+def _check_room(folder: Path) -> None:
+    if (folder / "progress.json").exists() or (folder / "metrics.jsonl").exists():
+        raise UserError(f"{folder} is a run folder or a checkpoint. Save to a folder of its own.")
+    if taken := [name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]:
+        try:
+            read_model_config(folder)
+        except UserError as error:
+            raise UserError(
+                f"{folder} has a {taken[0]} that is not of a model which this release can "
+                "replace. Save to another folder."
+            ) from error
 
 
 def _rebuilt(hint: Any, value: Any) -> Any:

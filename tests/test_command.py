@@ -19,7 +19,9 @@ def test_a_copy_has_one_task_and_is_the_clones_own_files(task):
     files = files_of(task)
     by_task = {f"{part}{name}.py" for part in ("train_", "inference/") for name in tasks()}
     assert by_task & files.keys() == {f"train_{task}.py", f"inference/{task}.py"}
-    made = {"README.md", "requirements.txt", "models/__init__.py"}
+    made = {"README.md", "requirements.txt", "models/__init__.py", "slurm/job.sh"}
+    made |= {name for name in files if name.endswith(".yaml")}
+    assert f"train_{task}.py" in files["slurm/job.sh"]
     assert all(
         text == (ROOT / name).read_text() for name, text in files.items() if name not in made
     )
@@ -59,7 +61,8 @@ def test_a_copy_overwrites_nothing_and_is_whole_or_absent(taken, tmp_path):
     [
         ("trian", "Did you mean train"),
         ("train superes", "Did you mean superres"),
-        ("train --steps 3", "name a task"),
+        ("train --cpu", "name a task"),
+        ("train --preset tiny vae", "before its own"),
         ("train --config_file none.yaml vae", "does not exist. Ours: cpu"),
         ("new here --task maching", "Did you mean matching"),
     ],

@@ -72,6 +72,7 @@ def test_the_command_works_from_any_folder_with_the_users_config(source, request
 
     assert run("visionloops", "--version", **here) == f"visionloops {PROJECT['version']}\n"
     assert all(task in run("visionloops", "--help", **here) for task in tasks())
+    assert "visionloops train gan" in run("visionloops", "train", "gan", "--help", **here)
     printed = run("visionloops", "train", "vae", *TINY, "--out", tmp_path / "run", **here)
     assert "2 processes" in printed
     assert next_command(printed)[:2] == ["visionloops", "predict"]

@@ -16,7 +16,7 @@ import predict
 from common.errors import UserError
 from common.land import Encoding, LandClass, Scaling
 from models import VRNN, UNet, UNetConfig, VRNNConfig
-from tests.running import ROOT
+from tests.running import ROOT, snapshot
 
 COMMIT = "a1" * 20
 
@@ -60,6 +60,19 @@ def test_a_newer_or_a_foreign_model_is_refused_as_that(stored, message, tmp_path
             use(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "metrics.jsonl"])
+def test_saving_touches_neither_a_run_nor_files_that_are_not_ours(name, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match="Save to"):
+        vrnn().save_pretrained(tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / name: b'{"mine": 1}'}
+
+
+def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
+    vrnn().save_pretrained(tmp_path / "model")
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
+
+
 @pytest.fixture
 def hub(tmp_path):
     """Serves `tmp_path/hub/OWNER/NAME` as the Hub does, and gives the paths that were asked for."""
@@ -99,6 +112,7 @@ from tests.running import call, options
 stored = VRNN.from_pretrained("hub/lab/tiny").state_dict()
 for name in ("lab/tiny", "hf:lab/tiny", "lab/tiny@v1"):
     torch.testing.assert_close(VRNN.from_pretrained(name).state_dict(), stored, atol=0, rtol=0)
+VRNN.from_pretrained("lab/tiny", revision="v2")
 predict.main(["lab/tiny", "clip.npy", "--out", "future.gif"])
 call("train_vae", "--init-from", "hf:lab/tiny", "--steps", 1, "--out", "run")
 assert VRNN.from_pretrained("run").config.size == (16, 16)
@@ -121,6 +135,6 @@ def test_a_model_on_the_hub_loads_predicts_and_trains_on(hub, tmp_path):
     environment = inherited | settings | {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([sys.executable, "-c", USE_THE_HUB], check=True, cwd=tmp_path, env=environment)
     assert (tmp_path / "future.gif").exists() and (tmp_path / "score/eval/001.json").exists()
-    assert "/lab/tiny/resolve/v1/config.json" in asked
+    assert {f"/lab/tiny/resolve/{tag}/config.json" for tag in ("v1", "v2")} <= set(asked)
     weights = {path for path in asked if "safetensors" in path or "typo" in path}
     assert weights == {f"/lab/tiny/resolve/{COMMIT}/model.safetensors"}

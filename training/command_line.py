@@ -125,6 +125,14 @@ def _named(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in names}
 
 
+def _is_installed() -> bool:
+    """Whether the running script is one that came with the package."""
+    return (
+        __name__.startswith("visionloops.")
+        and Path(__file__).parents[1] == Path(sys.argv[0]).parent
+    )
+
+
 def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
     """Every option's value after `argv`. tyro sees nested groups, which gives `--help` titles."""
     titled = {cls.__name__.removesuffix("Options").lower(): cls for cls in groups(type(defaults))}
@@ -134,6 +142,7 @@ def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
     )
     parsed: Any = tyro.cli(
         nested,
+        prog=f"visionloops train {defaults.task}" if _is_installed() else None,
         args=argv,
         default=nested(*parts),
         description=type(defaults).__doc__,
