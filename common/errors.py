@@ -30,6 +30,10 @@ def exit_on_user_error() -> Iterator[None]:
             # rank 0 has reported it; an error that only this rank met is still printed.
             time.sleep(5)
         sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        if not {"-h", "--help"}.intersection(sys.argv):
+            raise
+        os._exit(0)  # as in `--help | head`; a usual exit would try to write the rest
     except KeyboardInterrupt:
         print("interrupted: run the same command again to go on", file=sys.stderr)
         sys.exit(130)

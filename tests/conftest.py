@@ -13,6 +13,7 @@ os.environ.update(
     ACCELERATE_USE_CPU="1",
     OMP_NUM_THREADS="1",
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same modules
 if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
