@@ -32,9 +32,9 @@ class Legend:
     def numbers(self, codes: np.ndarray, coloured: bool = False) -> np.ndarray:
         """uint8, with `NO_CLASS` for a code that is not known. `coloured` is of the file."""
         known = self._numbers if coloured else self._values  # no number passes for a grey
-        found, places = np.unique(codes, return_inverse=True)
-        table = np.array([known.get(code, NO_CLASS) for code in found.tolist()], np.uint8)
-        return table[places].reshape(codes.shape)
+        listed, numbers = np.array(sorted(known.items()) or [(0, NO_CLASS)]).T
+        places = listed[:-1].searchsorted(codes)
+        return np.where(listed[places] == codes, numbers[places], NO_CLASS).astype(np.uint8)
 
     def read(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """A window's class numbers, and where it has data."""

@@ -6,16 +6,17 @@ allocator maps a tensor of them all afresh each time. A linear map in front of a
 which the norm would remove.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from itertools import cycle
-from typing import cast
+from typing import Any, cast
 
 import torch
 from einops import einsum, rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.precision import full_precision
+from common.precision import full_precision, is_eager_cpu
 from models.context_norm import BatchNorm, ContextNorm
 
 RING = 3
@@ -60,9 +61,37 @@ def nearest_neighbours(x: Tensor, count: int) -> Tensor:
 
 def take(x: Tensor, indices: Tensor) -> Tensor:
     """The points of (points, batch, channels) that (..., batch) indices name."""
-    batch = x.shape[1]
-    rows = indices * batch + torch.arange(batch, device=x.device)
-    return F.embedding(rows, x.flatten(0, 1))
+    return F.embedding(_rows(indices), x.flatten(0, 1))
+
+
+def _take_each(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
+    """`take` for each of (ranks, points, batch) indices."""
+    if not is_eager_cpu(x):
+        return [take(x, rank) for rank in ranks]
+    taken: Sequence[Tensor] = _TakeEach.apply(x.flatten(0, 1), _rows(ranks))
+    return taken
+
+
+def _rows(indices: Tensor) -> Tensor:
+    batch = indices.shape[-1]
+    return indices * batch + torch.arange(batch, device=indices.device)
+
+
+class _TakeEach(torch.autograd.Function):
+    """The ranks' gradients are a sum, so they are added into one tensor, not into one each."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks, ctx.shape = ranks, table.shape
+        # Detached, a result is no view, and so may be changed in place.
+        return tuple(F.embedding(rows, table).detach() for rows in ranks)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for rows, gradient in zip(ctx.ranks, gradients, strict=True):
+            total.index_add_(0, rows.flatten(), gradient.flatten(0, 1))
+        return total, None
 
 
 class GraphAttention(nn.Module):
@@ -82,11 +111,11 @@ class GraphAttention(nn.Module):
         self.widen = unit(width, 2 * width)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        ranks = nearest_neighbours(x, self.neighbours).unbind(1)
+        ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)
         # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
         p, q = self.edge.weight.chunk(2, dim=1)
         own, theirs = F.linear(x, p + q), F.linear(x, -q)
-        edges = [take(theirs, rank).add_(own) for rank in ranks]
+        edges = [neighbour.add_(own) for neighbour in _take_each(theirs, ranks)]
         edges = [edge.relu_() for edge in self.edge_norm.together(edges)]
 
         summary = [edge.relu_().sum(dim=0) / len(x) for edge in _through(self.summary, edges)]
@@ -94,8 +123,8 @@ class GraphAttention(nn.Module):
         edges = _through(self.widen, [edge * gate for edge, gate in zip(edges, gates, strict=True)])
         twice, minus = torch.cat([x, x], dim=-1), F.pad(-x, (x.shape[-1], 0))
         return [
-            edge.to(x.dtype).add_(twice).add_(take(minus, rank)).relu_()
-            for edge, rank in zip(edges, ranks, strict=True)
+            edge.to(x.dtype).add_(twice).add_(neighbour).relu_()
+            for edge, neighbour in zip(edges, _take_each(minus, ranks), strict=True)
         ]
 
 

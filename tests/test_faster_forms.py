@@ -13,6 +13,7 @@ from models import JUMP, JUMPConfig, convolution, slot_layers
 from models.context_norm import ContextNorm
 from models.convolution import Conv2d, recurring
 from models.recompute import checkpoint_activations
+from models.sganet_blocks import _take_each, take
 from models.slot_layers import BroadcastDecoder
 from models.spade_blocks import LabelMaps, Norm, SpectralConv, Style
 from models.vrnn_blocks import ConvLSTM, LSTMState
@@ -152,6 +153,11 @@ def test_pieces_are_normalised_as_if_they_were_stacked():
     stacked = other(x + torch.arange(3)[:, None, None, None])
     assert_same(together, stacked, [x, *norm.parameters()], [x, *other.parameters()])
     torch.testing.assert_close(norm.state_dict(), other.state_dict())
+
+
+def test_ranks_taken_together_equal_each_taken_alone():
+    x, ranks = random(7, 2, 4), torch.randint(7, (3, 7, 2))
+    assert_same(torch.stack([y.relu_() for y in _take_each(x, ranks)]), take(x, ranks).relu(), [x])
 
 
 def test_fusing_frame_by_frame_equals_fusing_the_joined_features():

@@ -1,12 +1,12 @@
 """The order of the samples, as a function that costs the same at any step and any size."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 
 from common.batch import Runs
 from common.randomness import keyed_seed
 
 _ROUNDS = 6
-_hashed = lru_cache(2**15)(keyed_seed)  # an epoch of 16 million samples asks for fewer than that
 
 
 def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
@@ -16,16 +16,24 @@ def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
     into as many lanes as are read side by side.
     """
     epoch, offset = divmod(position, size)
+    shift, rounds = _hashes(seed, epoch)
     turn, lane = divmod(offset, runs.lanes)
     offset = lane * (size // runs.lanes) + min(lane, size % runs.lanes) + turn
     run, within = divmod(offset, runs.length)
     if run < size // runs.length:  # a shorter run is left over, and comes last
-        offset = _shuffled(run, size // runs.length, (seed, epoch)) * runs.length + within
+        offset = _shuffled(run, size // runs.length, rounds) * runs.length + within
     # Turning the whole order gives the runs other ends in each epoch.
-    return (offset + _hashed("turn", seed, epoch)) % size
+    return (offset + shift) % size
 
 
-def _shuffled(index: int, size: int, key: tuple[int, ...]) -> int:
+@lru_cache(2)
+def _hashes(seed: int, epoch: int) -> tuple[int, list[Callable[[int], int]]]:
+    """An epoch's shift and rounds. A round keeps its results: about the root of the size."""
+    rounds = (partial(keyed_seed, "order", seed, epoch, turn) for turn in range(_ROUNDS))
+    return keyed_seed("turn", seed, epoch), [*map(cache, rounds)]
+
+
+def _shuffled(index: int, size: int, rounds: list[Callable[[int], int]]) -> int:
     """Where a keyed permutation of `range(size)` sends `index`, without building the permutation.
 
     A Feistel network permutes the next power of four; results outside the range are fed in again.
@@ -34,8 +42,8 @@ def _shuffled(index: int, size: int, key: tuple[int, ...]) -> int:
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (_hashed("order", *key, turn, right) & mask)
+        for hashed in rounds:
+            left, right = right, left ^ (hashed(right) & mask)
         index = left << half | right
         if index < size:
             return index
