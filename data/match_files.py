@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from common.errors import UserError, reason
 from common.limits import MATCH_FILE
 from common.loading import read_arrays
+from common.messages import counted
 from common.text_files import text_lines
 from data.photographs import Matches
 
@@ -75,33 +77,51 @@ def _with_sides(
 
 
 def _from_text(path: Path) -> np.ndarray:
-    rows = {}
+    rows: dict[int, list[str]] = {}
+    titles: list[str] = []
     for number, line in text_lines(path):
+        if not (rows or titles) and (titles := _titles(line)):
+            continue
         if ";" in line:  # a spreadsheet's, where a comma is the decimal mark
             line = line.replace(",", ".")
-        if any(words := re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",;"))):
-            rows[number] = words
+        if any(cells := re.split(r"\s*[,;]\s*|\s+", line.replace('"', ""))):
+            while not cells[-1] and len(cells) > len(titles):
+                cells.pop()
+            rows[number] = cells
             MATCH_FILE.check(len(rows), path, at_least=True)
-    first = next(iter(rows.values()), [])
-    titles = [re.sub(r"[\W_]", "", word.lower()) for word in first]
-    if names := next((n.split() for n in _TITLES if set(n.split()) <= set(titles)), None):
-        del rows[min(rows)]
-    width = len(rows[min(rows)]) if rows else 4
+    width = mode(map(len, rows.values())) if rows else len(titles) or 4
+    if titles and width - len(titles) not in (0, 1):
+        raise UserError(f"{path} has {len(titles)} titles, but {width} cells in a line.")
 
     def column(index: int) -> np.ndarray:
         values = []
-        for number, words in rows.items():
-            if len(words) != width:
-                raise UserError(f"{path}, line {number}: {len(words)} numbers, after {width}.")
+        for number, cells in rows.items():
+            if len(cells) != width:
+                found = counted(len(cells), "cell")
+                raise UserError(f"{path}, line {number}: {found}, where others have {width}.")
             try:
-                values.append(float(words[index]))
-            except (ValueError, IndexError) as error:
-                raise UserError(f"{path}, line {number}: {error}. A line is {_COLUMNS}.") from error
+                values.append(float(cells[index]))
+            except ValueError as error:
+                found = f"{cells[index]!r} is not a number" if cells[index] else "a cell is empty"
+                raise UserError(f"{path}, line {number}: {found}. A line is {_COLUMNS}.") from error
         return np.array(values)
 
-    if not names:
+    if not titles:
         return np.column_stack([column(index) for index in range(width)])
     # Counted from the right: a first column of row numbers may have no title.
     places = {title.removesuffix("s"): index - len(titles) for index, title in enumerate(titles)}
     sides = (column(places[name]) if name in places else None for name in ("ratio", "mutual"))
-    return _with_sides(np.column_stack([column(places[name]) for name in names]), *sides)
+    return _with_sides(np.column_stack([column(places[name]) for name in _named(titles)]), *sides)
+
+
+def _titles(line: str) -> list[str]:
+    """A header's, or none if the line is not one. Between separators, a title may hold spaces."""
+    for words in (re.split(r"[,;\t]", line.rstrip(",;")), line.split()):
+        if _named(titles := [re.sub(r"[\W_]", "", word.lower()) for word in words]):
+            return titles
+    return []
+
+
+def _named(titles: list[str]) -> list[str]:
+    """The titles of the four coordinates, in our order."""
+    return next((names for names in map(str.split, _TITLES) if set(names) <= set(titles)), [])

@@ -182,6 +182,13 @@ def test_the_usual_files_of_matches_read_alike(tmp_path):
     (tmp_path / "f.csv").write_text("\n".join(lines), encoding="utf-8-sig")
     lines = (f"{i},{x1},{x2},{y1},{y2},sure" for i, (x1, y1, x2, y2) in enumerate(table))
     (tmp_path / "g.csv").write_text("\n".join([",x_1,x_2,y_1,y_2,score", *lines]))
+    for name, header, end in [
+        ("empty-notes", "match id,x1,y1,x2,y2,my notes", ","),
+        ("closing-comma", "id,x1,y1,x2,y2", ","),
+        ("untitled-numbers", "x1,y1,x2,y2", ""),
+    ]:
+        lines = (",".join(map(str, [i, *row])) + end for i, row in enumerate(table))
+        (tmp_path / f"{name}.csv").write_text("\n".join([header, *lines]))
     for path in tmp_path.iterdir():
         assert read_matches(path).ratios is None
         assert read_matches(path).pixels == pytest.approx(table), path
@@ -191,7 +198,10 @@ def test_the_usual_files_of_matches_read_alike(tmp_path):
     ("name", "content", "message"),
     [
         ("m.txt", "1 2 3 4\n1 2 x 4", "line 2"),
-        ("m.txt", "1 2 3 4\n1 2 3", "3 numbers, after 4"),
+        ("m.txt", "1 2 3 4\n1 2 3", "line 2: 3 cells, where others have 4"),
+        ("m.csv", "1,000,2,3,4\n1,2,3,4\n1,2,3,4", "line 1: 5 cells, where others have 4"),
+        ("m.csv", "x1,y1,x2,y2,ratio\n1,2,3,4,", "line 2: a cell is empty"),
+        ("m.txt", "id x1 y1 x2 y2 notes\n0 1 2 3 4", "6 titles, but 5 cells"),
         ("m.txt", "1 2 3", "Expected a row a match"),
         ("m.txt", "", "too few matches"),
         ("m.npz", "not an archive", "neither an array nor an archive"),
