@@ -43,6 +43,12 @@ def kill(processes, number=signal.SIGKILL):
             process.send_signal(number)
 
 
+def hear_the_terminal():
+    """Tests run in the background inherit deafness to Ctrl-C, and under nohup to a hang-up."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     """Use it in a `with`, which ends whatever is left of it."""
 
@@ -56,8 +62,7 @@ class Job:
             stdout=self._output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            # A shell starts its background jobs deaf to Ctrl-C.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=hear_the_terminal,
         )
 
     def __enter__(self):

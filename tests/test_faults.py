@@ -88,6 +88,18 @@ def test_a_signal_saves_and_stops_every_process_and_worker(processes, target, nu
     assert len(saved_by) == max(1, processes)
 
 
+@slow
+def test_a_run_under_nohup_trains_on_after_a_hang_up(tmp_path):
+    with Job(["nohup", sys.executable, *script_words(SCRIPT, *ENDLESS, "--out", tmp_path)]) as job:
+        job.wait_for("step 2:")
+        kill([job.process], signal.SIGHUP)
+        step = int(re.findall(r"step (\d+):", job.output)[-1])
+        job.wait_for(f"step {step + 5}:")
+        kill([job.process], signal.SIGTERM)
+        assert job.end(20) != 0
+        assert "stopped by SIGTERM" in job.output
+
+
 @pytest.mark.parametrize("processes", [0, pytest.param(2, marks=slow)])
 def test_a_signal_cuts_evaluations_short_and_the_resume_makes_them_up(
     processes, unbroken, tmp_path
