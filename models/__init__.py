@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from common import _compat  # noqa: F401 (old names)
+
 # Loaded on first use, so that importing one task's model loads no other task's.
 _MODULES = {
     "VRNN": "vrnn",

@@ -1,0 +1,89 @@
+"""Keeps released import paths and names working. Importing this module turns it on.
+
+To move or rename a public name, add a line to `MOVED`:
+
+    "old.module": "new.module"                       every name that has no line of its own
+    "old.module:old_name": "new.module:new_name"
+
+A released helper that has no successor lives on at the end of this file.
+"""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+MOVED = {
+}
+
+_PREFIX = __name__.removesuffix("common._compat")  # `visionloops.` once installed
+_OLD_MODULES = {key.partition(":")[0] for key in MOVED}
+_OLD_PACKAGES = {module.rpartition(".")[0] for module in _OLD_MODULES} - {""}
+_FORWARDED = {_PREFIX + module for module in _OLD_MODULES | _OLD_PACKAGES}
+
+
+def _lookup(target: str) -> Any:
+    """The object that `module:name` refers to."""
+    module, _, name = target.partition(":")
+    return getattr(import_module(_PREFIX + module), name)
+
+
+def _old_names(old: str) -> list[str]:
+    """The names that `from old import *` has to supply beyond the module's own."""
+    names = [key.partition(":")[2] for key in MOVED if key.startswith(f"{old}:")]
+    if old in MOVED:
+        names += [name for name in vars(import_module(_PREFIX + MOVED[old])) if name[0] != "_"]
+    return names
+
+
+class _Forwarding(ModuleType):
+    """A module that looks up in `MOVED` the names that it does not have."""
+
+    @property
+    def __all__(self) -> list[str]:
+        own = vars(self).get("__all__", [name for name in vars(self) if name[0] != "_"])
+        return list(dict.fromkeys([*own, *_old_names(self.__name__.removeprefix(_PREFIX))]))
+
+    def __getattr__(self, name: str) -> Any:
+        old = self.__name__.removeprefix(_PREFIX)
+        if f"{old}:{name}" in MOVED:
+            return _lookup(MOVED[f"{old}:{name}"])
+        if f"{old}.{name}" in _OLD_MODULES:
+            return import_module(f"{self.__name__}.{name}")
+        if old in MOVED and name[0] != "_" and not self._has_submodule(name):
+            return _lookup(f"{MOVED[old]}:{name}")
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def _has_submodule(self, name: str) -> bool:
+        """Whether `name` is a file of a package that took an old module's place."""
+        folders = vars(self).get("__path__", [])
+        return any(Path(folder, f"{name}.py").exists() for folder in folders)
+
+
+class _Finder(Loader):
+    """Imports an old module: the real one if it still exists, and otherwise an empty one."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _FORWARDED:
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, others), None)
+        if spec is None:  # a script that is not there is no old module
+            return ModuleSpec(name, self) if "." in name.removeprefix(_PREFIX) else None
+        if spec.loader is not None:
+            spec.loader.create_module = self.create_module
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Forwarding(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """An old module has no code of its own."""
+
+
+sys.meta_path.insert(0, _Finder())
+for _name in _FORWARDED & sys.modules.keys():  # those that are importing this module just now
+    sys.modules[_name].__class__ = _Forwarding
