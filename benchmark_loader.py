@@ -18,10 +18,9 @@ from common.flags import Count, check_bounds
 from common.messages import print_messages, progress
 from common.pictures import to_image
 from common.randomness import keyed_rng
-from data.clip_files import sources_at
-from data.footage import past_damage
-from data.window_data import WindowData
-from data.windows import Cut
+from data.video.discover import sources_at
+from data.video.sources import Cut, past_damage
+from data.video.windows import WindowData
 from training.order import sample_at
 
 

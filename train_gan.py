@@ -18,7 +18,7 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
 from common.land import Layer, Sensor, as_floats
 from common.messages import log
-from data.land_data import LandData, SceneOptions
+from data.land.dataset import LandData, SceneOptions
 from evaluation.frechet import PretrainedFeatures
 from evaluation.gan import ImageScorer
 from models.averaging import update_average

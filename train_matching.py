@@ -18,12 +18,10 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
 from common.messages import log
 from common.precision import full_precision
-from data.pair_choice import Choice
-from data.pair_data import PairData
-from data.pair_example import example_inputs
-from data.pair_training import Augmentation, TrainingPairs
-from data.pairs import Pair, stack_pairs
-from data.photographs import Sift
+from data.pairs.base import Pair, stack_pairs
+from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_inputs
+from data.pairs.pairing import Choice
+from data.pairs.sift import Sift
 from evaluation.matching import PoseScorer
 from models.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
 from models.sganet_import import load_sganet

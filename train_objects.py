@@ -16,10 +16,9 @@ from common.errors import exit_on_user_error
 from common.flags import Amount, Count, Whole, height_and_width
 from common.messages import log
 from common.viewpoints import POSE, Encoding
-from data.scene_data import BuiltInOptions, SceneData
-from data.scene_objects import held_out_objects, training_images
-from data.scene_views import ViewFormat, training_views
-from data.scenes import Reading
+from data.scenes.base import Reading
+from data.scenes.dataset import BuiltInOptions, SceneData
+from data.scenes.sampling import ViewFormat, held_out_objects, training_images, training_views
 from evaluation.disentanglement import Regressor
 from evaluation.objects import ObjectScorer
 from models.iodine import IODINE, IODINEConfig

@@ -17,7 +17,7 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
 from common.land import Raster, as_floats
 from common.messages import log
-from data.land_data import LandData, SceneOptions
+from data.land.dataset import LandData, SceneOptions
 from evaluation.segment import ClassScorer
 from models.spade_import import load_unet
 from models.unet import UNet, UNetConfig

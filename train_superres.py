@@ -22,8 +22,8 @@ from common.flags import Amount, Count, Whole, height_and_width
 from common.messages import log
 from common.randomness import Noise, keyed_rng
 from data.images import write_frames
-from data.window_data import WindowData
-from data.windows import Cut
+from data.video.sources import Cut
+from data.video.windows import WindowData
 from evaluation.superres import SharpnessScorer
 from models.resampling import SCALE, Shrink, inside, luma, shrink, warp
 from models.vsrnet import Flow, Head, VSRNet, VSRNetConfig

@@ -19,9 +19,9 @@ from common.files import require_unused, whole_or_absent
 from common.flags import Amount, Count, height_and_width
 from common.messages import log
 from common.randomness import keyed_rng
-from data.clips import ClipData
-from data.digits import MovingDigits
 from data.images import write_frames
+from data.video.dataset import ClipData
+from data.video.synthetic import MovingDigits
 from evaluation.vae import FutureScorer
 from models.recompute import checkpoint_activations
 from models.vrnn import VRNN, PixelLoss, VRNNConfig

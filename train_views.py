@@ -17,9 +17,9 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, height_and_width
 from common.messages import log
 from common.viewpoints import POSE, Encoding
-from data.scene_data import BuiltInOptions, SceneData
-from data.scene_views import ViewFormat, context_range, held_out_views, training_views
-from data.scenes import Reading
+from data.scenes.base import Reading
+from data.scenes.dataset import BuiltInOptions, SceneData
+from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
 from models.gqn import GQN, Encoder, GQNConfig
 from models.jump import JUMP, JUMPConfig

@@ -17,8 +17,8 @@ import train_vae
 import train_views
 from common.land import Encoding, LandClass, Scaling
 from common.viewpoints import POSE, Views
-from data.pair_synthetic import SyntheticPairs
-from data.windows import Window
+from data.pairs.synthetic import SyntheticPairs
+from data.video.sources import Window
 from models.gqn import GQN, GQNConfig
 from models.jump import JUMP, JUMPConfig
 from models.mulmon import MulMON, MulMONConfig

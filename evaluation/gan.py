@@ -8,8 +8,8 @@ from torch import Tensor
 from common.batch import Batch
 from common.errors import UserError
 from common.land import Encoding, Scaling
-from common.land_pictures import visible, with_legend
 from common.pictures import Picture, panel
+from data.land.drawing import visible, with_legend
 from evaluation.class_scores import class_scores, confusion
 from evaluation.frechet import PretrainedFeatures, frechet_distance
 from models.spade import SPADE

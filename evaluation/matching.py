@@ -9,11 +9,11 @@ from torch import Tensor
 
 from common.batch import Batch
 from common.epipolar import epipolar_distance, essential_from_pose
-from common.match_picture import blank_views, draw_matches, tiled
 from common.pictures import Picture, line_plot
 from common.pose import Pose, pose_errors, robust_pose
-from data.pairs import Pair, Pairs
-from data.photographs import read_photograph
+from data.pairs.base import Pair, Pairs
+from data.pairs.drawing import blank_views, draw_matches, tiled
+from data.pairs.sift import read_photograph
 from evaluation.naming import score_name
 from evaluation.pose_scores import pose_auc, pose_map, precision_recall_f
 from models.sganet import Estimate, SGANet

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from common.batch import Batch
 from common.pictures import Picture, panel
-from common.slot_pictures import coloured, slot_columns
 from common.viewpoints import Views
+from data.scenes.drawing import coloured, slot_columns
 from evaluation.disentanglement import Regressor, dci
 from evaluation.image_scores import colour_rmse
 from evaluation.naming import score_name

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from common.batch import Batch
 from common.land import UNLABELLED
-from common.land_pictures import visible, with_legend
 from common.pictures import Picture, panel
+from data.land.drawing import visible, with_legend
 from evaluation.class_scores import class_scores, confusion
 from models.unet import UNet
 

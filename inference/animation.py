@@ -12,7 +12,7 @@ ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 def write_animation(path: Path, picture: Picture, fps: int) -> None:
     """In the format that the suffix names, which is one of `ANIMATIONS`."""
     if path.suffix.lower() != ".gif":
-        from data.video_writer import write_video
+        from data.video.codec import write_video
 
         write_video(path, map(np.asarray, picture), fps)
     elif len(picture) == 1:

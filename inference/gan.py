@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from common.flags import Whole
-from common.land_pictures import visible
 from common.messages import log
 from common.pictures import to_pixels
 from common.randomness import keyed_rng
-from data.raster_writer import write_raster
-from data.rasters import Box, boxes
+from data.land.drawing import visible
+from data.land.raster import Box, boxes
+from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.setting import best_device
 from models.spade import SPADE

@@ -13,7 +13,7 @@ from common.messages import log
 from data.cameras import Camera, View
 from data.colmap import find_reconstruction, read_reconstruction, reconstruction_around
 from data.images import read_image
-from data.photographs import read_photograph
+from data.pairs.sift import read_photograph
 
 _GUESS = 1.2  # focal lengths to the longer side, as COLMAP assumes
 _FULL_FRAME = math.hypot(36, 24)  # millimetres

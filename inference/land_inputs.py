@@ -15,9 +15,9 @@ from common.errors import UserError
 from common.flags import Count, Whole
 from common.land import NO_CLASS, Encoding, rgb
 from common.messages import PREDICT, log
-from data.land_classes import Legend, never_seen
-from data.land_reading import check_aligned, check_raster, read_scaled
-from data.rasters import COLOUR, Box, RasterFile, open_raster
+from data.land.classes import Legend, never_seen
+from data.land.raster import COLOUR, Box, RasterFile, open_raster
+from data.land.scaling import check_aligned, check_raster, read_scaled
 from inference.setting import best_device, check_paths
 from inference.tiling import tiled
 

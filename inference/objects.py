@@ -19,10 +19,10 @@ from common.flags import Count, Whole
 from common.messages import counted, log
 from common.pictures import Picture, panel, to_image, to_pixels
 from common.randomness import Noise
-from common.slot_pictures import PALETTE, coloured, slot_columns
 from common.viewpoints import Views
 from data.images import centre_crop, resize
-from data.scene_views import ViewFormat
+from data.scenes.drawing import PALETTE, coloured, slot_columns
+from data.scenes.sampling import ViewFormat
 from inference.animation import write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
 from inference.setting import best_device

@@ -12,12 +12,10 @@ from common.flags import Amount, Count, Whole
 from common.messages import counted, log
 from common.text_files import text_lines
 from common.viewpoints import POSE, Views, orbit
-from data.nerf import poses_of, read_frames
-from data.scene_photographs import PhotographedScenes, world_at
-from data.scene_places import find_scenes
-from data.scene_views import ViewFormat, collate
-from data.scenes import Reading, Scene
-from data.worlds import World
+from data.scenes.base import Reading, Scene, World
+from data.scenes.discover import find_scenes
+from data.scenes.photos import PhotographedScenes, poses_of, read_frames, world_at
+from data.scenes.sampling import ViewFormat, collate
 
 _ONE_SIDE = np.radians(120)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from common.land import LandClass, rgb
 from common.messages import log
-from data.raster_writer import write_raster
+from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.setting import best_device
 from models.unet import UNet

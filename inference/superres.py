@@ -17,9 +17,9 @@ from common.files import whole_or_absent
 from common.flags import Count, Whole
 from common.messages import log, progress
 from common.pictures import to_image, to_pixels
-from data.clip_files import single_source
-from data.footage import Frames, past_damage
 from data.images import IMAGE_SUFFIXES, read_image
+from data.video.discover import single_source
+from data.video.sources import Frames, past_damage
 from inference.setting import best_device, check_paths
 from models.vsrnet import VSRNet
 
@@ -83,7 +83,7 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
     else:
         source = single_source(path)
         if to_video and isinstance(source.content(), Path):
-            from data.video_copy import rewrite_video
+            from data.video.transcode import rewrite_video
 
             rewrite_video(path, out, enlarge, options.crf)
             return
@@ -99,7 +99,7 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
 
     large = enlarge(past_damage(numbered()))
     if to_video:
-        from data.video_writer import write_video
+        from data.video.codec import write_video
 
         write_video(out, large, options.fps, options.crf, iter(numbers.popleft, None))
     elif out.suffix:
@@ -140,7 +140,7 @@ def _guess(path: Path) -> int | None:
     content = single_source(path).content()
     if isinstance(content, list):
         return len(content)
-    from data.video import VideoFile
+    from data.video.codec import VideoFile
 
     with closing(VideoFile(content)) as video:
         seconds = (video.container.duration or 0) / 1e6

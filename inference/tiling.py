@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from common.messages import progress
-from data.rasters import Box, boxes
+from data.land.raster import Box, boxes
 
 _FADE = 32  # pixels over which a tile gives way to the next
 

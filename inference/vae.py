@@ -16,8 +16,8 @@ from common.flags import Amount, Count, Whole
 from common.messages import counted, log
 from common.pictures import continuation
 from common.randomness import Noise
-from data.clip_files import single_source
 from data.images import fit, write_frames
+from data.video.discover import single_source
 from inference.animation import ANIMATIONS, write_animation
 from inference.setting import best_device, check_paths
 from models.vrnn import VRNN, VRNNConfig

@@ -16,12 +16,12 @@ from common.messages import counted, log
 from common.pictures import panel
 from common.randomness import Noise
 from common.viewpoints import Views
-from data.clip_files import single_source
-from data.footage import VIDEO_SUFFIXES
 from data.images import write_frames
-from data.scene_clips import times
-from data.scene_views import ViewFormat
-from data.scenes import Lazy, Scene
+from data.scenes.base import Lazy, Scene
+from data.scenes.sampling import ViewFormat
+from data.scenes.video import times
+from data.video.discover import single_source
+from data.video.sources import VIDEO_SUFFIXES
 from inference.animation import ANIMATIONS, write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
 from inference.setting import best_device, check_paths

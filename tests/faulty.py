@@ -166,10 +166,10 @@ def killed_in(place):
     elif place == "a_log_line":
         before(logs.Logs, "figures", in_line)
     elif place == "a_cache":
-        from data import clip_cache
+        from data.video import dataset
 
         frames = itertools.count()
-        before(clip_cache, "fit", lambda *_: next(frames) == 9 and die())
+        before(dataset, "fit", lambda *_: next(frames) == 9 and die())
     else:
         before(files, "publish", in_folder(place))
 

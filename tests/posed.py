@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 from common.viewpoints import camera_axes
-from data.scene_pool import ScenePool
-from data.tfrecords import masked_crc
+from data.scenes.synthetic import ScenePool
+from data.scenes.tfrecord import masked_crc
 
 SIZE = (16, 16)
 Scene = namedtuple("Scene", ["frames", "cameras"], module="__main__")

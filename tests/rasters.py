@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from data.rasters import gdal
+from data.land.raster import gdal
 
 PLACE = {"crs": "EPSG:32633", "transform": (10, 0, 465000, 0, -10, 5080000)}
 COLOURS = np.array([(226, 169, 41), (132, 41, 246), (155, 155, 155)], np.uint8)

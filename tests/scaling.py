@@ -19,9 +19,9 @@ import numpy as np
 import torch
 import tyro
 
-from data.pair_hdf5 import write_pairs
-from data.pair_records import to_record
-from data.pair_synthetic import SyntheticPairs
+from data.pairs.base import to_record
+from data.pairs.hdf5 import write_pairs
+from data.pairs.synthetic import SyntheticPairs
 from tests import media, posed, rasters, scenes
 from tests.running import ROOT, call
 from training.run import Run

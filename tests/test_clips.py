@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-import data.clip_cache
+import data.video.dataset
 from common.errors import UserError
 from common.randomness import keyed_rng
-from data.clips import ClipData
+from data.video.dataset import ClipData
 from tests.media import drifting, ramp, save_frames, save_idx, save_video
 from tests.running import snapshot
 
@@ -240,8 +240,8 @@ def test_links_that_form_a_loop_are_followed_once(tmp_path):
 
 def test_decoding_happens_once_for_each_state_of_the_files_and_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("VISIONLOOPS_CACHE", str(tmp_path / "cache"))
-    builds, build = [], data.clip_cache._build
-    monkeypatch.setattr(data.clip_cache, "_build", lambda *a: builds.append(build(*a)))
+    builds, build = [], data.video.dataset._build
+    monkeypatch.setattr(data.video.dataset, "_build", lambda *a: builds.append(build(*a)))
     folder = save_frames(tmp_path / "clip", ramp(8))
     before = snapshot(folder)
 

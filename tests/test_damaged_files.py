@@ -10,8 +10,8 @@ import yaml
 
 from common.errors import UserError
 from data.colmap import read_reconstruction
-from data.idx import read_idx_images
-from data.scene_records import RecordScenes
+from data.scenes.tfrecord import RecordScenes
+from data.video.synthetic import read_idx_images
 from models.importing import read_state_dict
 from models.objects_import import import_iodine, import_mulmon
 from models.pretrained import Pretrained

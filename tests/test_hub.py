@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from common.errors import UserError
-from data.clips import ClipData
+from data.video.dataset import ClipData
 from tests.media import ramp, save_video
 from tests.running import snapshot
 

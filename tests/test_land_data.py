@@ -12,9 +12,9 @@ from PIL import Image
 
 from common.errors import UserError
 from common.land import as_floats
-from data.land_data import LandData, SceneOptions
-from data.land_layouts import find_in_folder
-from data.rasters import gdal
+from data.land.dataset import LandData, SceneOptions
+from data.land.discover import find_in_folder
+from data.land.raster import gdal
 from tests.rasters import COLOURS, PLACE, classes, folders, looks, write, write_palette
 from tests.running import ROOT
 

@@ -18,21 +18,20 @@ import pytest
 
 from common.loading import read_torch_file
 from common.text_files import read_json, read_yaml, text_lines
-from data.clip_arrays import array_sources
 from data.colmap import read_reconstruction
-from data.idx import read_idx_images
 from data.images import read_image
-from data.match_files import read_matches
-from data.pair_hdf5 import PairFile
-from data.raster_survey import survey
-from data.scene_hdf5 import HDF5Scenes
-from data.scene_images import read_labels
-from data.scene_lists import read_archive
-from data.scene_places import find_scenes
-from data.scene_records import RecordScenes
-from data.scenes import Reading
-from data.tfrecords import masked_crc
-from data.video import VideoFile
+from data.land.scan import survey
+from data.pairs.hdf5 import PairFile
+from data.pairs.match_files import read_matches
+from data.scenes.base import Reading
+from data.scenes.discover import find_scenes
+from data.scenes.hdf5 import HDF5Scenes
+from data.scenes.images import read_labels
+from data.scenes.npz import read_archive
+from data.scenes.tfrecord import RecordScenes, masked_crc
+from data.video.arrays import array_sources
+from data.video.codec import VideoFile
+from data.video.synthetic import read_idx_images
 from models import VRNN, VRNNConfig
 from tests import rasters, scenes
 from tests.running import ROOT

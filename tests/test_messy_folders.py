@@ -12,14 +12,14 @@ import torch
 
 import predict
 from common.errors import UserError
-from data.clip_places import Places
-from data.footage import past_damage
-from data.land_data import LandData, SceneOptions
-from data.pair_data import PairData
-from data.pair_hdf5 import write_pairs
-from data.pair_synthetic import SyntheticPairs
-from data.scene_places import find_scenes
-from data.scenes import Reading
+from data.land.dataset import LandData, SceneOptions
+from data.pairs.dataset import PairData
+from data.pairs.hdf5 import write_pairs
+from data.pairs.synthetic import SyntheticPairs
+from data.scenes.base import Reading
+from data.scenes.discover import find_scenes
+from data.video.discover import Places
+from data.video.sources import past_damage
 from models import VRNN, VRNNConfig
 from tests import media, posed, rasters, scenes
 from tests.running import call, options, snapshot

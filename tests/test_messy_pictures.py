@@ -6,15 +6,15 @@ import pytest
 from PIL import Image, ImageDraw
 
 from common.errors import UserError
-from data.clip_files import single_source
 from data.images import read_image
-from data.land_data import LandData, SceneOptions
-from data.rasters import Box, open_raster
-from data.scene_images import numbered, read_labels
-from data.scene_places import find_scenes
-from data.scene_views import ViewFormat
-from data.scenes import Reading
+from data.land.dataset import LandData, SceneOptions
+from data.land.raster import Box, open_raster
+from data.scenes.base import Reading
+from data.scenes.discover import find_scenes
+from data.scenes.images import numbered, read_labels
+from data.scenes.sampling import ViewFormat
 from data.soft_edges import sharpened
+from data.video.discover import single_source
 from tests import media, posed, rasters
 
 RGB = rasters.COLOURS[rasters.classes()]

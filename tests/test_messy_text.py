@@ -12,8 +12,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from common.errors import UserError
 from data.colmap import read_reconstruction
-from data.nerf import poses_of, read_frames
-from data.pair_choice import Choice, colmap_pairing
+from data.pairs.pairing import Choice, colmap_pairing
+from data.scenes.photos import poses_of, read_frames
 from tests import media, scenes
 from tests.running import ROOT, call, options
 

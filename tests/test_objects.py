@@ -10,12 +10,10 @@ from PIL import Image
 from common.errors import UserError
 from common.randomness import Noise, keyed_rng
 from common.viewpoints import Views
-from data.scene_data import BuiltInOptions, SceneData
-from data.scene_kinds import KINDS, render
-from data.scene_objects import held_out_objects
-from data.scene_pool import ScenePool
-from data.scene_views import ViewFormat, training_views
-from data.scenes import Reading
+from data.scenes.base import Reading
+from data.scenes.dataset import BuiltInOptions, SceneData
+from data.scenes.sampling import ViewFormat, held_out_objects, training_views
+from data.scenes.synthetic import KINDS, ScenePool, render
 from evaluation.disentanglement import dci
 from evaluation.segmentation import foreground_ari, matched_miou, original_miou, overlaps
 from models import IODINE, IODINEConfig, MulMON, MulMONConfig

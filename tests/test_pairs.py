@@ -11,14 +11,12 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
-from data.pair_choice import Choice
-from data.pair_data import PairData
-from data.pair_hdf5 import write_pairs
-from data.pair_records import to_record
-from data.pair_synthetic import SyntheticPairs
-from data.pair_training import Augmentation, TrainingPairs
-from data.pairs import Pairs, Part, stack_pairs
-from data.photographs import Sift, find_features
+from data.pairs.base import Pairs, Part, stack_pairs, to_record
+from data.pairs.dataset import Augmentation, PairData, TrainingPairs
+from data.pairs.hdf5 import write_pairs
+from data.pairs.pairing import Choice
+from data.pairs.sift import Sift, find_features
+from data.pairs.synthetic import SyntheticPairs
 from models.sganet import SGANetConfig
 from tests.scenes import colmap_scene, pose, raw_scene, render
 

@@ -9,7 +9,7 @@ import predict
 from common.errors import UserError
 from common.land import Encoding, LandClass, Scaling
 from common.land_sets import DFC2020
-from data.rasters import gdal
+from data.land.raster import gdal
 from inference.tiling import tiled
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from tests.rasters import COLOURS, PLACE, classes, looks, read, write, write_palette

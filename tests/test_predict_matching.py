@@ -11,8 +11,8 @@ import predict
 from common.errors import UserError
 from common.pose import Pose, pose_errors, rotation_angle
 from data.colmap import read_reconstruction
-from data.match_files import read_matches
-from data.pair_synthetic import SyntheticPairs
+from data.pairs.match_files import read_matches
+from data.pairs.synthetic import SyntheticPairs
 from inference.intrinsics import calibrated
 from models import SGANet, SGANetConfig
 from tests.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render, write_model

@@ -8,7 +8,7 @@ from PIL import Image
 
 import predict
 from common.errors import UserError
-from data.video import read_video
+from data.video.codec import read_video
 from inference.superres import _enlarged
 from models import VSRNet, VSRNetConfig
 from tests.media import ramp, save_frames, save_video, tinted

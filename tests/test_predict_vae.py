@@ -8,7 +8,7 @@ from PIL import Image
 import predict
 from common.errors import UserError
 from common.pictures import CONTEXT_COLOUR
-from data.video import read_video
+from data.video.codec import read_video
 from models import VRNN, VRNNConfig
 from tests.media import ramp, save_frames, save_video
 from tests.running import ROOT, snapshot

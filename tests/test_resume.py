@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from filelock import FileLock
 
 from common.errors import UserError
-from data.digits import MovingDigits
+from data.video.synthetic import MovingDigits
 from tests.media import drifting, save_frames
 from tests.running import call, metrics, outcome, series, snapshot
 from tests.soak import jump_to

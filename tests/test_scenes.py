@@ -14,14 +14,14 @@ from scipy.spatial.transform import Rotation
 from common.errors import UserError
 from common.randomness import keyed_rng
 from common.viewpoints import camera_axes, encode_cameras, looking, orbit
-from data import scene_data, scene_records
-from data.ray_caster import CUBE, CYLINDER, SPHERE, Solids, cast, surface
-from data.scene_data import BuiltInOptions, SceneData
-from data.scene_kinds import KINDS, render, shepard_metzler
-from data.scene_places import find_scenes
-from data.scene_views import ViewFormat, context_range, held_out_views, training_views
-from data.scenes import Reading
-from data.tfrecords import masked_crc, parse_example
+from data.scenes import dataset, tfrecord
+from data.scenes.base import Reading
+from data.scenes.dataset import BuiltInOptions, SceneData
+from data.scenes.discover import find_scenes
+from data.scenes.ray_caster import CUBE, CYLINDER, SPHERE, Solids, cast, surface
+from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
+from data.scenes.synthetic import KINDS, render, shepard_metzler
+from data.scenes.tfrecord import masked_crc, parse_example
 from tests import posed
 from tests.posed import SIZE, rooms
 from tests.scenes import colmap_scene
@@ -143,8 +143,8 @@ def test_cut_and_corrupt_records_are_named_and_skipped_at_every_start(tmp_path, 
 
 
 def test_in_a_large_set_damage_is_found_on_reading_and_is_not_scored(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(scene_records, "_CHECKED_WHOLE", 0)
-    monkeypatch.setattr(scene_data, "_READ_THROUGH", 0)
+    monkeypatch.setattr(tfrecord, "_CHECKED_WHOLE", 0)
+    monkeypatch.setattr(dataset, "_READ_THROUGH", 0)
     scenes = damaged_records(tmp_path)
     data = opened(tmp_path, tmp_path)
     sample = training_views(data, FORM, (2,), 1).sample(1, keyed_rng(0))
@@ -157,7 +157,7 @@ def test_the_index_is_made_once_and_again_when_a_file_changes(tmp_path, monkeypa
     posed.tfrecords(tmp_path, rooms(5))
     assert len(everything(tmp_path)) == 5
     scanned, scan = [], scene_records.scan
-    monkeypatch.setattr(scene_records, "scan", lambda p, w: scanned.append(p.name) or scan(p, w))
+    monkeypatch.setattr(tfrecord, "scan", lambda p, w: scanned.append(p.name) or scan(p, w))
     posed.write(tmp_path / "2-of-2.tfrecord", posed.records_of(rooms(1))[0])
     assert len(everything(tmp_path)) == 3
     assert scanned == ["2-of-2.tfrecord"]

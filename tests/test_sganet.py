@@ -16,8 +16,8 @@ from common.epipolar import (
 )
 from common.errors import UserError
 from common.pose import Pose, pose_errors, recover_pose, robust_pose
-from data.pair_synthetic import SyntheticPairs
-from data.pairs import stack_pairs
+from data.pairs.base import stack_pairs
+from data.pairs.synthetic import SyntheticPairs
 from evaluation.pose_scores import precision_recall_f
 from models.sganet import Estimate, SGANet, SGANetConfig
 from models.sganet_blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from common.epipolar import epipolar_distance, essential_from_pose, virtual_matches
-from data.pairs import Pair
+from data.pairs.base import Pair
 from evaluation.matching import PoseScorer
 from evaluation.pose_scores import pose_auc, pose_map
 from models.sganet import Estimate

@@ -6,8 +6,8 @@ from safetensors.torch import load
 
 import train_matching
 from common.errors import UserError
-from data.pair_hdf5 import write_pairs
-from data.pair_synthetic import SyntheticPairs
+from data.pairs.hdf5 import write_pairs
+from data.pairs.synthetic import SyntheticPairs
 from models import SGANet
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series, weights

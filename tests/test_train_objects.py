@@ -8,7 +8,7 @@ from PIL import Image
 
 import train_objects
 from common.errors import UserError
-from data.scene_pool import ScenePool
+from data.scenes.synthetic import ScenePool
 from models import IODINE, MulMON
 from tests import posed
 from tests.parity_cases import Case

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from common.batch import Batch
 from common.errors import UserError
-from data.windows import Window
+from data.video.sources import Window
 from evaluation.superres import SharpnessScorer
 from models import VSRNet, VSRNetConfig
 from tests.media import drifting, save_frames, save_video

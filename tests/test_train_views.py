@@ -114,7 +114,7 @@ def test_the_scores_are_what_their_names_say(jump):
     assert scores["val/rmse_255"] == pytest.approx(255 * scores["val/mse"] ** 0.5)
     assert scores["val/nats_per_dim"] == pytest.approx(19809.3 / 12288, abs=0.02)
 
-    from data.scene_pool import ScenePool
+    from data.scenes.synthetic import ScenePool
 
     mean = np.mean([scene.images for scene in posed.rooms(32)], axis=(0, 1)) / 255
     errors = np.square(ScenePool("rooms", "val", 32, posed.SIZE).scene(16).images / 255 - mean)
@@ -218,8 +218,8 @@ def test_given_poses_are_in_the_scenes_own_coordinates(jump, tmp_path):
     flags = ("--poses", tmp_path / "path.json", "--views", 2, "--temperature", 0)
     run_predict(jump, folder, *flags, "--out", tmp_path / "views")
 
-    from data.scene_photographs import PhotographedScenes
-    from data.scenes import Reading
+    from data.scenes.base import Reading
+    from data.scenes.photos import PhotographedScenes
 
     scene = PhotographedScenes([folder], Reading(posed.SIZE)).scene(0)
     np.testing.assert_allclose(
@@ -259,7 +259,7 @@ def test_a_bare_model_takes_its_baseline_from_the_held_out_data(jump, tmp_path, 
 
 
 def test_an_orbit_keeps_to_the_side_that_the_cameras_are_on(jump, tmp_path):
-    from data.scene_pool import ScenePool
+    from data.scenes.synthetic import ScenePool
 
     scene = ScenePool("blocks", "val", 1, posed.SIZE).scene(0)
     np.savez(file := tmp_path / "scene.npz", images=scene.images, cameras=scene.cameras)

@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from data.images import fit, read_image
-from data.video import read_video
-from data.video_writer import write_video
+from data.video.codec import read_video, write_video
 from tests.media import drifting, save_video, spoil_packet, tinted
 
 FRAMES = tinted(24)

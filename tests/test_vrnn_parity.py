@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from data.digits import Digits, MovingDigits, bounce
+from data.video.synthetic import Digits, MovingDigits, bounce
 from evaluation.image_scores import psnr, ssim
 from models.vrnn_import import load_vrnn
 from tests.parity_cases import Case

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import benchmark_loader
-import data.video
+import data.video.codec
 from common.batch import Runs
 from common.errors import UserError
 from common.randomness import keyed_rng
-from data.window_data import WindowData
-from data.windows import Cut
+from data.video.sources import Cut
+from data.video.windows import WindowData
 from tests.media import drifting, ramp, save_frames, save_video, spoil_packet, tinted
 from training.order import sample_at
 
@@ -53,7 +53,7 @@ def values(windows, index, key=0):
 
 def check_random_access(path):
     """Returns the frames in order, having found the same ones backwards and at random."""
-    in_order = [f for f in data.video.read_video(path) if not isinstance(f, UserError)]
+    in_order = [f for f in data.video.codec.read_video(path) if not isinstance(f, UserError)]
     windows = windows_of(path)
     assert len(windows) == len(in_order)
     for index in [*reversed(range(len(windows))), *keyed_rng(0).permutation(len(windows))][:96]:
@@ -169,9 +169,11 @@ def test_an_epoch_decodes_each_frame_a_few_times_with_one_key_frame(stride, tmp_
     path = save_video(tmp_path / "a.mp4", drifting(200, (40, 40)), codec_options={"g": "999"})
     runs = Runs(50, lanes=4)
     windows = windows_of(path, Cut(3, stride), runs, cursors=5)
-    decoded, frames = [], data.video.VideoFile.frames
+    decoded, frames = [], data.video.codec.VideoFile.frames
     monkeypatch.setattr(
-        data.video.VideoFile, "frames", lambda self: (decoded.append(1) or f for f in frames(self))
+        data.video.codec.VideoFile,
+        "frames",
+        lambda self: (decoded.append(1) or f for f in frames(self)),
     )
     for position in range(len(windows)):
         pixels(windows, sample_at(position, len(windows), 0, runs))

@@ -1,0 +1,71 @@
+"""Scenes from `hf:` data sets. Their cells are written out once, and then read like any files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from common.errors import UserError
+from common.files import whole_or_absent
+from common.messages import progress
+from common.randomness import keyed_seed
+from data.cache import cache_root, one_at_a_time
+from data.hub import cell_file, named_splits
+from data.land.discover import LAYER_OF, Collection, Scene
+
+_PICTURES = (datasets.Image, datasets.Array2D, datasets.Array3D)
+_ROLES = LAYER_OF | {"pixel_values": "image"}
+
+
+def find_in_hub(spec: str, choices: Sequence[str]) -> Collection:
+    """A row is a scene, and a column of images or arrays is a layer."""
+    splits = named_splits(spec)
+    train = next(iter(splits.values()))
+    pictures = [name for name, feature in train.features.items() if isinstance(feature, _PICTURES)]
+    columns = {_ROLES[name.lower()]: name for name in pictures[::-1] if name.lower() in _ROLES}
+    for choice in choices:
+        role, _, name = choice.partition("=")
+        if role not in _ROLES or name not in pictures:
+            raise UserError(
+                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with the role image, "
+                f"labels, dem or sar, and one of its columns of pictures: {', '.join(pictures)}."
+            )
+        columns = {k: v for k, v in columns.items() if v != name} | {_ROLES[role]: name}
+    if len(columns) < 2:
+        raise UserError(
+            f"{spec} needs two columns of pictures, such as image and mask; its columns are "
+            f"{', '.join(train.features)}. Name them with --columns image=NAME labels=NAME."
+        )
+    scenes = []
+    for split, rows in splits.items():
+        files = {layer: _written(rows, name) for layer, name in columns.items()}
+        for row in range(len(rows)):
+            name = f"{split} row {row}".strip()
+            scenes.append(Scene(name, split, {k: [v[row]] for k, v in files.items()}))
+    return Collection(spec, scenes)
+
+
+def _written(rows: datasets.Dataset, column: str) -> list[Path]:
+    folder = cache_root() / "columns" / f"{keyed_seed(rows._fingerprint, column):016x}"
+    feature = rows.features[column]
+    suffix = "" if isinstance(feature, datasets.Image) else ".npy"  # GDAL goes by the content
+    files = [folder / f"{Path(column).name}-row-{row}{suffix}" for row in range(len(rows))]
+    with one_at_a_time(folder):
+        if not folder.exists():
+            cells = rows.select_columns([column]).with_format("arrow")
+            with whole_or_absent(folder) as staged:
+                staged.mkdir()
+                for row in progress(range(len(rows)), f"unpacking {column}", len(rows)):
+                    _write(staged / files[row].name, cells[row][column].to_pylist()[0], feature)
+    return files
+
+
+def _write(path: Path, cell: Any, feature: Any) -> None:
+    if not isinstance(feature, datasets.Image):
+        np.save(path, np.array([] if cell is None else cell, feature.dtype))
+    elif isinstance(file := cell_file(cell), Path):
+        path.symlink_to(file.absolute())
+    else:
+        path.write_bytes(file.read())

@@ -1,0 +1,211 @@
+"""What is found out about a raster once: its header, its classes, and a copy that is quick to read.
+
+An entry is a JSON file. Beside it lies a tiled GeoTIFF, if the file's own format cannot give a
+window without decoding all that comes before it.
+"""
+
+import json
+import os
+from collections import Counter, defaultdict
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError
+from common.files import whole_or_absent, write_text
+from common.randomness import keyed_seed
+from common.text_files import read_json
+from data.cache import cache_root, file_stamp, one_at_a_time
+from data.images import read_image
+from data.land.raster import (
+    Box,
+    Header,
+    RasterFile,
+    boxes,
+    colour_codes,
+    gdal,
+    open_file,
+    open_raster,
+)
+from data.soft_edges import JPEG_MASK, inside, on_slopes, sharpened, tally
+
+_VERSION = 3  # part of the key: raise it when the same file would give another entry
+_MOST_CODES = 1000
+_MOST_MENDED = 2**24  # pixels
+
+_MOST_OPEN = 160  # macOS allows a process 256 files
+
+
+@dataclass
+class Surveyed:
+    """A file that is known to be readable."""
+
+    path: Path
+    readable: Path
+    """The file itself, or its copy."""
+    header: Header
+    palette: bool
+    alpha: bool
+    counts: dict[int, int]
+    """Of a label map: the pixels that have each code."""
+    colours: dict[int, int]
+    """Of a label map with a colour table: the code of each code's colour."""
+    nodata: int | None
+    """Of a label map of numbers: the one that marks no-data, if any."""
+    solid: list[int]
+    """Of a label map: the codes that fill a patch somewhere."""
+    sloping: dict[int, int]
+    """Of a label map: the pixels of each code that lie between a lower and a higher one."""
+    mended: bool
+    """Whether it is a label map whose soft edges the copy has sharpened."""
+    blank: bool
+    """Whether it is an array of zeros or no-data alone, which fits any units."""
+
+    def open(self) -> AbstractContextManager[RasterFile]:
+        """For reading windows."""
+        return open_raster(self.readable, self.palette, self.alpha)
+
+
+def survey(path: Path, labels: bool, alpha: bool = True) -> Surveyed:
+    """From the cache, which is filled first if need be. Without `alpha`, no band is a mask."""
+    key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
+    entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
+    if found := _open(path, entry):
+        return found
+    with one_at_a_time(entry):
+        if not _open(path, entry):
+            _build(path, entry, labels, alpha)
+    found = _open(path, entry)
+    assert found is not None
+    return found
+
+
+def _open(path: Path, entry: Path) -> Surveyed | None:
+    """The entry, unless it is absent or a clean-up took part of it."""
+    try:
+        stored = read_json(entry)
+    except UserError:
+        return None
+    readable = entry.with_suffix(".tif") if stored["copied"] else path
+    if not readable.exists():
+        return None
+    counts, colours = dict(stored["counts"]), dict(stored["colours"])
+    header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
+    stored["sloping"] = dict(stored["sloping"])
+    rest = (stored[key] for key in ("nodata", "solid", "sloping", "mended", "blank"))
+    return Surveyed(path, readable, header, palette, alpha, counts, colours, *rest)
+
+
+def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
+    counts: Counter[int] = Counter()
+    sloping: Counter[int] = Counter()
+    solid: set[int] = set()
+    with ExitStack() as stack:
+        file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
+        copy = entry.with_suffix(".tif")
+        if copied := file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy":
+            _copy(file, copy)
+        header, nodata = file.header, file.dataset.nodata
+        if mended := labels and _mend(file, copy):
+            copied, file = True, stack.enter_context(open_raster(copy, palette=False))
+        windows = boxes(header.height, header.width, 1024)
+        if not (labels or copied):
+            file.read(windows[-1])  # a download that was cut short fails here, not in training
+        for box in windows if labels else []:
+            codes, valid = file.read_codes(box, by_colour=False)
+            counts.update(tally(codes[valid]))
+            sloping.update(tally(on_slopes(codes)))
+            solid.update(np.unique(inside(codes)).tolist())
+            if len(counts) > _MOST_CODES:
+                raise UserError(
+                    f"{path} has over {_MOST_CODES} values, which is no label map. "
+                    "Smooth resizing and lossy compression blur classes."
+                )
+        shown = [] if file.palette else [code for code in counts if code in file.table]
+        stored = {
+            "header": header,
+            "palette": file.palette,
+            "alpha": file.alpha,
+            "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
+            "copied": copied,
+            "mended": mended,
+            "solid": sorted(solid),
+            "sloping": sorted(sloping.items()),
+            "blank": path.suffix.lower() == ".npy" and _is_blank(file),
+            "counts": sorted(counts.items()),
+            "colours": [
+                (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
+            ],
+        }
+    write_text(entry, json.dumps(stored))
+
+
+def _is_blank(file: RasterFile) -> bool:
+    values, valid = file.read(Box(0, 0, *file.dataset.shape))
+    return not values[:, valid].any()
+
+
+def _mend(file: RasterFile, copy: Path) -> bool:
+    """Write a label map with soft edges anew, if it has those and they can be mended."""
+    height, width, bands, dtype, *_ = file.header
+    lossy, mended = file.path.suffix.lower() in (".jpg", ".jpeg"), None
+    lossy |= file.dataset.driver == "JPEG"
+    if dtype == "uint8" and bands in (1, 3) and not file.table and height * width <= _MOST_MENDED:
+        values, valid = file.read(Box(0, 0, height, width))
+        # Pillow smooths a JPEG's halved chroma, where GDAL leaves steps.
+        pixels = read_image(file.path) if lossy else np.moveaxis(values, 0, -1)
+        if valid.all() and pixels.shape == (height, width, bands):
+            mended = sharpened(pixels, lossy)
+    if mended is None:
+        if lossy:
+            raise UserError(f"{file.path} {JPEG_MASK}")
+        return False
+    with (
+        gdal() as rasterio,
+        whole_or_absent(copy) as staged,
+        rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
+    ):
+        new.write(np.moveaxis(mended, -1, 0))
+    return True
+
+
+def _copy(file: RasterFile, copy: Path) -> None:
+    from rasterio import shutil
+    from rasterio._err import CPLE_BaseError
+
+    with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(copy) as staged:
+        try:
+            shutil.copy(
+                file.dataset,
+                staged,
+                "GTiff",
+                tiled=True,
+                blockxsize=128,
+                blockysize=128,
+                bigtiff="IF_SAFER",
+            )
+        except CPLE_BaseError as error:
+            raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
+
+
+class RasterPool:
+    """The files that were last used. Read them within `gdal()`, which bounds its cache."""
+
+    def __init__(self) -> None:
+        # By process: a forked worker must neither read nor close its parent's files.
+        self._open: dict[int, dict[Path, RasterFile]] = defaultdict(dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RasterPool, ()
+
+    def __getitem__(self, surveyed: Surveyed) -> RasterFile:
+        files, path = self._open[os.getpid()], surveyed.readable
+        if path not in files:
+            files[path] = open_file(path, surveyed.palette, surveyed.alpha)
+        files[path] = files.pop(path)  # the most recently used comes last
+        if len(files) > _MOST_OPEN:
+            files.pop(next(iter(files))).dataset.close()
+        return files[path]

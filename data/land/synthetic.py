@@ -1,0 +1,95 @@
+"""The built-in scenes: made-up country with labels, heights, an optical image and radar.
+
+The heights hold what the labels do not: slopes, the crowns of trees and how tall each house is. All
+three show in the images as shading and shadow.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from common.files import whole_or_absent
+from common.land import Encoding
+from common.land_sets import numbered_classes
+from common.randomness import keyed_rng
+from data.cache import cache_root, one_at_a_time
+from data.land.discover import Collection, find_in_folder
+from data.land.raster import gdal
+
+_VERSION = 1
+_COUNT = 45
+_SIDE = 320
+_CLASSES = numbered_classes(
+    {
+        "water": "#1F77B4",
+        "field": "#BCBD22",
+        "forest": "#2CA02C",
+        "road": "#D62728",
+        "building": "#E377C2",
+    }
+)
+_WATER, _FIELD, _FOREST, _ROAD, _BUILDING = range(5)
+_LOOKS = np.array([[35, 70, 110], [150, 155, 85], [50, 105, 50], [150, 148, 145], [200, 110, 85]])
+_BACKSCATTER = np.array([-22, -13, -9, -18, -4])  # decibels
+
+
+def built_in_scenes(crop: int) -> Collection:
+    """Written to the cache on first use, large enough for the crop, and read like a user's."""
+    side = max(_SIDE, crop)
+    folder = cache_root() / "landscapes" / f"{_VERSION}-{side}"
+    with one_at_a_time(folder):
+        if not folder.exists():
+            with whole_or_absent(folder) as staged:
+                staged.mkdir()
+                for number in range(_COUNT):
+                    for name, bands in _landscape(keyed_rng("landscape", number), side).items():
+                        _write(staged / f"{number}_{name}.tif", bands)
+    return find_in_folder(folder)._replace(
+        origin="the built-in landscapes", known=Encoding(_CLASSES)
+    )
+
+
+def _landscape(rng: np.random.Generator, side: int) -> dict[str, np.ndarray]:
+    from scipy.ndimage import fourier_gaussian, gaussian_filter
+
+    def smooth(scale: float) -> np.ndarray:
+        field = np.fft.ifft2(
+            fourier_gaussian(np.fft.fft2(rng.normal(size=(side, side))), scale)
+        ).real
+        return (field - field.mean()) / field.std()
+
+    ground = np.maximum(smooth(22) + 0.15 * smooth(6), -1)
+    labels = np.where(smooth(10) > 0.4, _FOREST, _FIELD)
+    above = np.where(labels == _FOREST, 6 + 2 * smooth(1.5), 0)
+    town = smooth(30) > 0.4
+    for top, left in np.argwhere(town[::14, ::14]) * 14:
+        house = slice(top, top + rng.integers(5, 11)), slice(left, left + rng.integers(5, 11))
+        labels[house], above[house] = _BUILDING, rng.uniform(3, 14)
+    ways = smooth(40)
+    road = np.abs(ways) < 2 * np.hypot(*np.gradient(ways))
+    labels[road], above[road] = _ROAD, 0
+    labels[ground == -1], above[ground == -1] = _WATER, 0
+    heights = rng.uniform(0, 900) + 9 * ground + above
+
+    down, across = np.gradient(gaussian_filter(heights, 0.6))
+    light = 1 + 0.45 * np.tanh(down + across)
+    for step in range(1, 6):  # the sun stands in the top left
+        blocker = np.pad(heights, (step, 0), mode="edge")[:side, :side]
+        light = np.where(blocker - heights > 2.5 * step, np.minimum(light, 0.5), light)
+    image = _LOOKS.T[:, labels] * light * (1 + 0.04 * smooth(3)) + rng.normal(0, 2, (3, side, side))
+    speckle = 10 * np.log10(rng.gamma(8, 1 / 8, (side, side)))
+    return {
+        "labels": labels[None].astype(np.uint8),
+        "dem": heights[None].astype(np.float32),
+        "image": image.clip(0, 255).astype(np.uint8),
+        "sar": (_BACKSCATTER[labels] + 5 * np.tanh(across) + speckle)[None].astype(np.float32),
+    }
+
+
+def _write(path: Path, bands: np.ndarray) -> None:
+    count, height, width = bands.shape
+    with (
+        gdal() as rasterio,
+        rasterio.open(path, "w", "GTiff", width, height, count, dtype=bands.dtype) as file,
+    ):
+        file.write(bands)

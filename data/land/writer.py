@@ -1,0 +1,83 @@
+"""Writes a raster window by window, in the place of another."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from common.files import whole_or_absent
+from common.messages import log
+from data.land.raster import Box, gdal
+
+Window = tuple[Box, np.ndarray, np.ndarray]
+"""Where it goes, its (bands, height, width) values, and where those have data."""
+
+
+def write_raster(
+    path: Path,
+    like: Any,
+    windows: Iterable[Window],
+    colours: Mapping[int, tuple[int, ...]] | None = None,
+    nodata: float | None = None,
+) -> None:
+    """A GeoTIFF or a PNG with the size of the data set `like`, whole or not at all.
+
+    Pixels without data get `nodata`. Without such a value they get 0, and the file has a mask.
+    """
+    with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(path) as staged:
+        from rasterio import shutil
+        from rasterio._err import CPLE_BaseError
+
+        try:
+            if path.suffix.lower() != ".png":
+                _write_geotiff(rasterio, staged, like, windows, colours, nodata)
+                return
+            # PNG can only be written from top to bottom, so it is copied from a GeoTIFF.
+            with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+                _write_geotiff(rasterio, Path(folder, "a.tif"), like, windows, colours, nodata)
+                shutil.copy(Path(folder, "a.tif"), staged, "PNG")
+        except CPLE_BaseError as error:
+            raise OSError(str(error)) from error
+    if like.crs:
+        log.warning("a PNG has no place on the map: write a .tif to keep that")
+
+
+def _write_geotiff(
+    rasterio: Any,
+    path: Path,
+    like: Any,
+    windows: Iterable[Window],
+    colours: Mapping[int, tuple[int, ...]] | None,
+    nodata: float | None,
+) -> None:
+    windows = iter(windows)
+    first = next(windows)
+    bands, dtype = len(first[1]), first[1].dtype
+    place = {"crs": like.crs, "rpcs": like.rpcs}
+    place |= {} if like.transform.is_identity else {"transform": like.transform}
+    place |= {"gcps": like.gcps[0], "crs": like.gcps[1]} if like.gcps[0] else {}
+    # GDAL would take a fourth 8-bit band, such as infrared, for transparency.
+    look = "PALETTE" if colours else "RGB" if (bands, dtype) == (3, "uint8") else "MINISBLACK"
+    layout = {"photometric": look, "tiled": True, "compress": "deflate", "bigtiff": "IF_SAFER"}
+    with rasterio.open(
+        path,
+        "w",
+        "GTiff",
+        like.width,
+        like.height,
+        bands,
+        dtype=dtype,
+        nodata=nodata,
+        **place,
+        **layout,
+    ) as file:
+        if colours:
+            file.write_colormap(1, colours)
+        for box, values, valid in chain([first], windows):
+            window = rasterio.windows.Window(box.left, box.top, box.width, box.height)
+            file.write(np.where(valid, values, nodata or 0).astype(dtype), window=window)
+            if nodata is None:
+                file.write_mask(valid, window=window)

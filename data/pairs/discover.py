@@ -1,0 +1,129 @@
+"""Recognises what `--data` names, as scenes of pairs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from common.errors import UserError
+from common.files import list_folder
+from common.impostors import impostor_under
+from common.messages import log
+from data.colmap import find_reconstruction, scene_folder
+from data.pairs.base import Part
+from data.pairs.oanet import is_raw_scene, published_list, raw_pairing
+from data.pairs.pairing import Choice, Pairing, colmap_pairing
+from data.pairs.sift import Sift
+from data.splits import split_word, usual_name
+
+_HDF5 = (".hdf5", ".h5")
+
+
+class Scene(NamedTuple):
+    """Pairs that are trained on or held out together. Nothing is read until `open`."""
+
+    name: str
+    split: str
+    """Such as `train` or `val`, if the data has a split of its own."""
+    place: str
+    """The same however the scene was reached."""
+    open: Callable[[Choice, Sift], Part]
+
+
+def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
+    """The scenes of a file, a folder or `hf:NAME`, in natural order."""
+    if spec.startswith("hf:"):
+        from data.pairs.hub import hub_parts
+
+        return [
+            Scene(part.label, split, f"{spec} {split} {part.label}", partial(_ready, part))
+            for split, part in hub_parts(spec, columns)
+        ]
+    root = Path(spec)
+    if not root.exists():
+        raise UserError(f"{root} does not exist.")
+    if not (scenes := [_file_scene(root, root.parent)] if root.is_file() else [*_walk(root, root)]):
+        raise UserError(
+            f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
+            "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
+            "reconstruct them with COLMAP first, or give two of them to predict.py."
+            + impostor_under(root)
+        )
+    first: dict[str, Scene] = {}
+    for scene in scenes:
+        if first.setdefault(scene.place, scene) is not scene:
+            log.warning(f"{scene.place} has several reconstructions: using the first by name")
+    return list(first.values())
+
+
+def files_beside(path: Path) -> list[Scene]:
+    """For `x-train.hdf5`: `x-val.hdf5`, `x-test.hdf5` and the like, where they exist."""
+
+    def rest(file: Path) -> str:
+        return file.name.lower().replace(split_word(file.stem), "")
+
+    if usual_name(split_word(path.stem)) != "train":
+        return []
+    others = (e for e in list_folder(path.parent) if split_word(e.stem) and e != path)
+    return [_file_scene(e, path.parent) for e in others if rest(e) == rest(path) and e.is_file()]
+
+
+def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Scene]:
+    if (real := folder.resolve()) in above:  # a link that leads back up
+        return
+    if is_raw_scene(folder):
+        split = usual_name(split_word(folder.name))
+        if split != "test" and published_list(folder):
+            return  # a test scene is never trained or validated on
+        name = _name(folder.parent if split else folder, root)
+        yield Scene(name, split, str(real), partial(_matched, name, partial(raw_pairing, folder)))
+    elif model := find_reconstruction(folder):
+        scene = scene_folder(model)
+        name, split = _name(scene, root), _split_of(folder.relative_to(root))
+        opener = partial(_matched, name, partial(colmap_pairing, model))
+        yield Scene(name, split, str(scene.resolve()), opener)
+    else:
+        for entry in list_folder(folder):
+            if entry.is_dir():
+                yield from _walk(entry, root, (*above, real))
+            elif entry.suffix.lower() in _HDF5:
+                from data.pairs.hdf5 import holds_other_things
+
+                if holds_other_things(entry):
+                    log.warning(f"skipped {entry}, which has no group xs")
+                else:
+                    yield _file_scene(entry, root)
+
+
+def _name(folder: Path, root: Path) -> str:
+    inside = folder.is_relative_to(root) and folder != root
+    return folder.relative_to(root).as_posix() if inside else folder.name
+
+
+def _split_of(path: Path) -> str:
+    """By a folder above the scene's own: `train` is also the name of a well-known scene."""
+    return next((p.lower() for p in path.parts[-2::-1] if split_word(p) == p.lower()), "")
+
+
+def _file_scene(path: Path, root: Path) -> Scene:
+    name = _name(path.with_suffix(""), root)
+    split = split_word(path.stem) or _split_of(path.relative_to(root))
+    return Scene(name, split, str(path.resolve()), partial(_open_file, name, path))
+
+
+def _ready(part: Part, choice: Choice, sift: Sift) -> Part:
+    return part
+
+
+def _open_file(name: str, path: Path, choice: Choice, sift: Sift) -> Part:
+    from data.pairs.hdf5 import PairFile
+
+    source = PairFile(path)
+    return Part(name, source, range(len(source)))
+
+
+def _matched(name: str, pair_up: Callable[[Choice], Pairing], choice: Choice, sift: Sift) -> Part:
+    from data.pairs.hdf5 import matched_scene
+
+    source = matched_scene(name, pair_up(choice), sift)
+    return Part(name, source, range(len(source)))

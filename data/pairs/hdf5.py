@@ -1,0 +1,214 @@
+"""OANet's HDF5 files: a group for each field, with a data set for each pair."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from common.errors import UserError, reason
+from common.files import discard, whole_or_absent
+from common.impostors import unreadable
+from common.limits import MATCHES
+from common.messages import counted, log, progress
+from common.randomness import keyed_seed
+from common.text_files import read_json
+from data.cache import cache_root, file_stamp, one_at_a_time
+from data.cameras import Camera, View
+from data.pairs.base import NAMES, REQUIRED, Pair, from_record, labelled, to_record
+from data.pairs.pairing import Pairing
+from data.pairs.sift import (
+    Features,
+    Sift,
+    find_features,
+    match_features,
+    normalised,
+    read_photograph,
+)
+
+_VERSION = 1  # part of the key: raise it when the same files would give another entry
+_OVERLAP = 20  # mutual matches, within _EXACT of the true geometry
+_EXACT = 1e-5
+_NAMED = 5  # skipped files that a warning names
+
+
+class PairFile:
+    """Reads pairs one at a time. Each loader process opens the file for itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open: tuple[int, dict[str, Any]] | None = None  # a process, and its groups
+        if missing := [key for key in REQUIRED if key not in self._groups()]:
+            raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
+        self._count = len(self._groups()["xs"])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": None}
+
+    def pair(self, index: int) -> Pair:
+        try:
+            record = {k: _numbers(x, index, self.path) for k, x in self._groups().items()}
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
+        return from_record(record, self.name(index))
+
+    def name(self, index: int) -> str:
+        return f"{self.path.name} pair {index}"
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """The format names no photographs."""
+        return None
+
+    def _groups(self) -> dict[str, Any]:
+        if self._open is None or self._open[0] != os.getpid():
+            try:
+                file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
+                groups = {key: file[key] for key in NAMES if isinstance(file.get(key), h5py.Group)}
+            except (OSError, RuntimeError) as error:
+                raise unreadable(self.path, error, "HDF5") from error
+            self._open = os.getpid(), {k: g for k, g in groups.items() if k in REQUIRED or len(g)}
+        return self._open[1]
+
+
+def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
+    """As `group[str(index)][()]` in float32, which spends longer on wrappers than on reading."""
+    stored = h5py.h5d.open(group.id, b"%d" % index)
+    MATCHES.check(math.prod(stored.shape) // 4, path)
+    if stored.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):  # such as booleans
+        return np.asarray(group[str(index)])
+    values = np.empty(stored.shape, np.float32)
+    stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values, h5py.h5t.NATIVE_FLOAT)
+    return values
+
+
+def holds_other_things(path: Path) -> bool:
+    """Whether this is sound HDF5 without pairs, such as a file of features."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return "xs" not in file
+    except OSError:
+        return False
+
+
+def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
+    """Write a new file. A field that some of the pairs lack is left out."""
+    with h5py.File(path, "w", locking=False) as file:
+        for key in REQUIRED:
+            file.create_group(key)
+        for index, pair in enumerate(pairs):
+            for key, values in to_record(pair).items():
+                file.require_group(key).create_dataset(str(index), data=values)
+        for key in [key for key in file if len(file[key]) < len(file["xs"])]:
+            del file[key]
+
+
+class MatchedScene(PairFile):
+    """A cache entry, which knows the photographs of its pairs."""
+
+    def __init__(self, label: str, views: list[View], folder: Path) -> None:
+        super().__init__(folder / "pairs.hdf5")
+        index = read_json(folder / "index.json")
+        self.skipped: list[str] = index["skipped"]
+        self._label, self._views = label, [(views[a], views[b]) for a, b in index["pairs"]]
+
+    def name(self, index: int) -> str:
+        first, second = self._views[index]
+        return f"{self._label}: {first.name} {second.name}"
+
+    def views(self, index: int) -> tuple[View, View]:
+        return self._views[index]
+
+
+def matched_scene(label: str, pairing: Pairing, sift: Sift) -> MatchedScene:
+    """From the cache, which is filled first if need be."""
+    stamps = (
+        f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
+        for v in pairing.views
+    )
+    key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
+    folder = cache_root() / "pairs" / f"{key:016x}"
+    if (scene := _open(label, pairing, folder)) is None:
+        with one_at_a_time(folder):
+            if _open(label, pairing, folder) is None:
+                log.info(f"matching {label} once, into {cache_root()}")
+                discard(folder)
+                with whole_or_absent(folder) as staged:
+                    _build(pairing, sift, staged)
+        scene = MatchedScene(label, pairing.views, folder)
+
+    for why in scene.skipped[:_NAMED]:
+        log.warning(f"{label}: {why}")
+    if scene.skipped:
+        log.warning(f"{label}: skipped {len(scene.skipped)} photographs or pairs in all")
+    if not len(scene):
+        views = counted(len(pairing.views), "photograph")
+        log.warning(f"{label}: found no usable pair among {views}")
+    return scene
+
+
+def _open(label: str, pairing: Pairing, folder: Path) -> MatchedScene | None:
+    """The entry, unless it is absent or a clean-up took part of it."""
+    try:
+        return MatchedScene(label, pairing.views, folder)
+    except UserError:
+        return None
+
+
+def _build(pairing: Pairing, sift: Sift, folder: Path) -> None:
+    kept: list[tuple[int, int]] = []
+    skipped: list[str] = []
+
+    @cache
+    def described(number: int) -> tuple[Features, Camera] | None:
+        try:
+            photograph = read_photograph(pairing.views[number])
+        except UserError as error:
+            skipped.append(str(error))
+            return None
+        return find_features(photograph.pixels, sift), photograph.camera
+
+    def pairs() -> Iterator[Pair]:
+        for a, b in progress(pairing.pairs, "matching", len(pairing.pairs)):
+            one, other, first, second = (
+                pairing.views[a],
+                pairing.views[b],
+                described(a),
+                described(b),
+            )
+            rotation = torch.from_numpy(other.rotation @ one.rotation.T)
+            translation = torch.from_numpy(other.rotation @ (one.centre - other.centre))
+            if not translation.norm() > 1e-5:
+                skipped.append(f"{one.name} and {other.name} were taken from one spot.")
+            elif first and second:
+                found, cameras = match_features(first[0], second[0]), (first[1], second[1])
+                pair = labelled(
+                    normalised(found.pixels, *cameras),
+                    rotation,
+                    translation,
+                    ratios=found.ratios,
+                    mutuals=found.mutuals,
+                    intrinsics=torch.tensor([[c.fx, c.fy, c.cx, c.cy] for c in cameras]),
+                )
+                if pairing.wanted is None or _overlaps(pair):
+                    kept.append((a, b))
+                    yield pair
+            if len(kept) == pairing.wanted:
+                return
+
+    folder.mkdir()
+    write_pairs(folder / "pairs.hdf5", pairs())
+    (folder / "index.json").write_text(json.dumps({"pairs": kept, "skipped": skipped}))
+
+
+def _overlaps(pair: Pair) -> bool:
+    assert pair.mutuals is not None
+    return bool(pair.mutuals[pair.distances < _EXACT].sum() >= _OVERLAP)

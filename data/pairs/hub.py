@@ -1,0 +1,69 @@
+"""Pairs from `hf:` data sets: a row a pair, with OANet's group names as columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import datasets
+
+from common.errors import UserError
+from data.hub import named_splits
+from data.pairs.base import NAMES, REQUIRED, Pair, Part, from_record
+
+_ROLES = (*NAMES, "scene")
+
+
+@dataclass
+class _Rows:
+    origin: str
+    rows: datasets.Dataset
+    columns: dict[str, str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def pair(self, index: int) -> Pair:
+        row = self.rows[index]
+        return from_record(
+            {role: row[name] for role, name in self.columns.items()}, self.name(index)
+        )
+
+    def name(self, index: int) -> str:
+        return f"{self.origin} row {index}"
+
+    def views(self, index: int) -> None:
+        return None
+
+
+def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
+    """Each part with its split, if it has one. A `scene` column makes a part of each scene."""
+    splits = named_splits(spec)
+    train = next(iter(splits.values()))
+    present = train.column_names
+    columns = {role: role for role in _ROLES if role in present}
+    for choice in choices:
+        role, _, name = choice.partition("=")
+        if role not in _ROLES or name not in present:
+            raise UserError(
+                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with a role among "
+                f"{', '.join(_ROLES)}; its columns are {', '.join(present)}."
+            )
+        columns[role] = name
+    if missing := [role for role in REQUIRED if role not in columns]:
+        raise UserError(
+            f"{spec} has no column {missing[0]}; its columns are {', '.join(present)}. "
+            f"Name it with --columns {missing[0]}=NAME."
+        )
+
+    scene, parts = columns.pop("scene", None), []
+    for split, rows in splits.items():
+        origin = f"{spec} ({split})" if split else spec
+        source = _Rows(
+            origin, rows.select_columns([*{*columns.values()}]).with_format(None), columns
+        )
+        groups: dict[str, list[int]] = {}
+        for row, label in enumerate(
+            rows.with_format(None)[scene] if scene else [origin] * len(rows)
+        ):
+            groups.setdefault(str(label), []).append(row)
+        parts += [(split, Part(label, source, numbers)) for label, numbers in groups.items()]
+    return parts

@@ -1,0 +1,87 @@
+"""OANet's raw scenes: lists of images, calibration files and visibility files."""
+
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, reason
+from common.impostors import refuse_impostor
+from common.loading import read_plain_pickle
+from common.text_files import text_lines
+from data.cameras import Camera, View
+from data.pairs.pairing import Choice, Pairing
+from data.splits import split_word, usual_name
+
+_LISTS = ("images.txt", "calibration.txt", "visibility.txt")
+
+
+def is_raw_scene(folder: Path) -> bool:
+    """Whether this is one split of a scene, such as `reichstag/test`."""
+    return (folder / "images.txt").is_file() and (folder / "calibration.txt").is_file()
+
+
+def published_list(folder: Path) -> Path | None:
+    """The published pairs of a test scene, for a folder of any of its splits."""
+    files = (up / "pairs" / f"{folder.parent.name}-te-1000-pairs.pkl" for up in folder.parents[:3])
+    return next(filter(Path.is_file, files), None)
+
+
+def raw_pairing(folder: Path, choice: Choice) -> Pairing:
+    """The published test pairs, or those that OANet draws from the visibility files."""
+    images, calibrations, visibilities = (
+        [line for _, line in text_lines(folder / name) if line] for name in _LISTS
+    )
+    if not 0 < len(images) == len(calibrations) == len(visibilities):
+        counts = f"{len(images)}, {len(calibrations)} and {len(visibilities)}"
+        raise UserError(
+            f"{folder}: {', '.join(_LISTS)} should be as long, but list {counts} files."
+        )
+    views = [_view(folder, *files) for files in zip(images, calibrations, strict=True)]
+    if (
+        usual_name(split_word(folder.name)) == "test"
+        and not choice.ignore_list
+        and (file := published_list(folder))
+    ):
+        return Pairing(views, _published(file, len(views)))
+
+    visibility = np.stack([_visibility(folder / name, len(views)) for name in visibilities])
+    overlap = visibility > (50 if visibility.max() > 1 else 0.35)  # YFCC's counts, SUN3D's shares
+    np.fill_diagonal(overlap, False)
+    pairs = np.argwhere(overlap)
+    chosen = pairs[np.random.RandomState(1234).permutation(len(pairs))[: choice.limit]]
+    return Pairing(views, [(a, b) for a, b in chosen.tolist()])
+
+
+def _view(folder: Path, image: str, calibration: str) -> View:
+    import h5py
+
+    shapes = {"K": (3, 3), "R": (3, 3), "T": (3,), "imsize": (2,)}
+    try:
+        with h5py.File(folder / calibration, "r", locking=False) as file:
+            k, rotation, translation, size = (np.reshape(file[x][()], s) for x, s in shapes.items())
+    except (OSError, KeyError, ValueError) as error:
+        refuse_impostor(folder / calibration)
+        raise UserError(
+            f"cannot read K, R, T and imsize from {folder / calibration}: {reason(error)}."
+        ) from error
+    cx, cy = ((size - 1) / 2 + k[:2, 2]).tolist()  # the file has the offset from the middle
+    camera = Camera(int(size[0]), int(size[1]), float(k[0, 0]), float(k[1, 1]), cx, cy)
+    return View(image, folder / image, camera, rotation.astype(float), translation.astype(float))
+
+
+def _visibility(path: Path, count: int) -> np.ndarray:
+    words = [word for _, line in text_lines(path) for word in line.split()]
+    try:
+        return np.array(words, np.float32).reshape(count)
+    except ValueError as error:
+        raise UserError(f"{path} should hold a number for each of {count} images.") from error
+
+
+def _published(path: Path, count: int) -> list[tuple[int, int]]:
+    try:
+        pairs = [(int(a), int(b)) for a, b in read_plain_pickle(path)]
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} should hold pairs of image numbers.") from error
+    if not all(0 <= number < count for pair in pairs for number in pair):
+        raise UserError(f"{path} names images beyond the scene's {count}.")
+    return pairs

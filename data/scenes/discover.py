@@ -1,0 +1,147 @@
+"""Recognises the posed scenes in a file, a folder tree or an `hf:` data set."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from common.errors import UserError
+from common.files import list_folder, unwrapped
+from common.impostors import impostor_under
+from common.messages import counted, log
+from data.colmap import find_reconstruction
+from data.images import IMAGE_SUFFIXES
+from data.scenes.base import Reading, Scenes
+from data.scenes.hdf5 import HDF5Scenes
+from data.scenes.images import ImageScenes
+from data.scenes.npz import ListedScenes, is_scene_list, read_archive
+from data.scenes.photos import PhotographedScenes, is_transforms, scene_folder, transforms_files
+from data.scenes.tfrecord import RecordScenes
+from data.scenes.torch_files import SceneFiles, open_torch_files
+from data.splits import split_by_name, split_of, split_word
+from data.video.sources import VIDEO_SUFFIXES
+
+# In order of preference, for a folder that has several, such as records and their converted copy.
+_READERS: dict[str, Callable[[Sequence[Path], Reading], Scenes]] = {
+    "TFRecord file": lambda paths, _: RecordScenes(paths),
+    "scene list": lambda paths, _: ListedScenes(paths),
+    "photographed scene": PhotographedScenes,
+    "HDF5 file": lambda paths, _: HDF5Scenes(paths),
+    "PyTorch file": open_torch_files,
+    "NumPy archive": lambda paths, _: SceneFiles(paths, read_archive),
+}
+_SUFFIXES = {
+    "TFRecord file": (".tfrecord", ".tfrecords"),
+    "HDF5 file": (".h5", ".hdf5"),
+    "PyTorch file": (".pt", ".pt.gz"),
+    "NumPy archive": (".npz",),
+    "picture": tuple(IMAGE_SUFFIXES),
+    "video": tuple(VIDEO_SUFFIXES),
+}
+
+
+class Found(NamedTuple):
+    """The splits of some data, which are opened only if they are asked for."""
+
+    origin: str
+    train: Callable[[], Scenes]
+    """All of the data, if it has no held-out split."""
+    val: Callable[[], Scenes] | None = None
+    val_origin: str = ""
+
+
+class OnlyVideo(UserError):
+    """The data holds no posed scenes, but does hold video."""
+
+
+class _Item(NamedTuple):
+    kind: str
+    path: Path
+    split: str
+
+
+def find_scenes(spec: str, reading: Reading) -> Found:
+    """The scenes at a path or `hf:NAME`."""
+    if spec.startswith("hf:"):
+        from data.scenes.hub import open_hub  # `datasets` takes a second to import
+
+        train, val = open_hub(spec, reading)
+        return Found(spec, lambda: train, None if val is None else lambda: val)
+
+    path = Path(spec).expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
+    by_kind: dict[str, list[_Item]] = {}
+    for item in _walk(root := unwrapped(path), (), frozenset()):
+        if not reading.posed and item.path.suffix.lower() == ".gif":
+            item = item._replace(kind="picture")
+        by_kind.setdefault(item.kind, []).append(item)
+    readers = dict(_READERS)
+    if not reading.posed:
+        readers["picture"] = lambda paths, _: ImageScenes(paths, root)
+
+    def part(items: list[_Item]) -> Callable[[], Scenes]:
+        return partial(readers[items[0].kind], [item.path for item in items], reading)
+
+    if not reading.posed and (pictures := by_kind.get("picture")):
+        # Other files beside the pictures are often no scenes, but notes on those.
+        by_kind = {k: v for k, v in by_kind.items() if k not in _READERS or _opens(part(v[:1]))}
+        if all(split_word(item.path.stem) for item in pictures):  # one alone may show a train
+            by_kind["picture"] = [
+                x._replace(split=x.split or split_word(x.path.stem)) for x in pictures
+            ]
+    if not (kinds := [kind for kind in readers if kind in by_kind]):
+        hint = " Pictures without cameras suit IODINE; frames of video, --arch narratives."
+        raise (OnlyVideo if "video" in by_kind else UserError)(
+            f"{path} holds no {'posed' if reading.posed else 'pictures or'} scenes. Expected "
+            ".tfrecord, .pt.gz, .h5 or .npz files, folders with a transforms.json or a COLMAP "
+            f"reconstruction, or MulMON's JSON lists.{hint if 'picture' in by_kind else ''}"
+            + impostor_under(path)
+        )
+    kind = kinds[0]
+    for other in kinds[1:]:
+        if (kind, other) != ("scene list", "NumPy archive"):  # those are what the lists name
+            log.info(f"{path} has {kind}s; not used: {counted(len(by_kind[other]), other)}")
+
+    kept, held_out = split_by_name(by_kind[kind])
+    if kept and held_out:
+        return Found(str(path), part(kept), part(held_out))
+    return Found(str(path), part(by_kind[kind]))
+
+
+def one_scene(data: str, val_data: str) -> Path | None:
+    """The NeRF scene of which the two are different parts, if they are."""
+    first, second = (Path(spec).expanduser().resolve() for spec in (data, val_data))
+    return (
+        scene_folder(first)
+        if first != second and scene_folder(first) == scene_folder(second)
+        else None
+    )
+
+
+def _opens(part: Callable[[], Scenes]) -> bool:
+    try:
+        return len(scenes := part()) > 0 and scenes.scene(0) is not None
+    except UserError:
+        return False
+
+
+def _walk(path: Path, folders: tuple[str, ...], above: frozenset[Path]) -> Iterator[_Item]:
+    """A split is named by a word in the name of a folder on the way, or of the file."""
+    name, split = path.name.lower(), split_of(folders)
+    if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
+        if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
+            yield _Item(kind, path, split or ("" if kind == "picture" else split_word(name)))
+    elif name.endswith(".json"):
+        if is_scene_list(path):
+            yield _Item("scene list", path, split or split_word(name))
+        elif not above and is_transforms(path):
+            yield _Item("photographed scene", path, "")
+    elif path.is_dir() and path.resolve() not in above:
+        if transforms_files(path) or find_reconstruction(path):
+            yield _Item("photographed scene", path, split)
+            return
+        folders += (name,) if above else ()
+        above |= {path.resolve()}  # so that a link to a folder above is not followed for ever
+        for entry in list_folder(path):
+            yield from _walk(entry, folders, above)

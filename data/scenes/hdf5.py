@@ -1,0 +1,75 @@
+"""Scenes in HDF5 files: `images` (scenes, views, height, width, channels) and `viewpoints`."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, reason
+from common.impostors import unreadable
+from common.limits import SCENE
+from common.loading import check_stored_size
+from common.messages import counted, log
+from data.cache import file_stamp
+from data.scenes.base import Scene, Shards, scene_of
+
+_NAMES = {
+    "images": ("images", "frames"),
+    "cameras": ("viewpoints", "cameras"),
+    "context_images": ("context_images",),
+    "masks": ("masks",),
+}
+
+
+class HDF5Scenes(Shards):
+    """Each process opens the files for itself, and reads a scene once."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = [(path, file_stamp(path)) for path in paths]
+        counts, problems = [], []
+        for file in self._files:
+            try:
+                counts.append(len(_arrays(*file, os.getpid())["images"]))
+            except UserError as error:
+                counts.append(0)
+                problems.append(error)
+        if len(problems) == len(paths):
+            raise problems[0]
+        for problem in problems:
+            log.warning(problem)
+        if problems:
+            log.warning(f"skipped {counted(len(problems), 'file')}")
+        super().__init__(counts)
+
+    def scene(self, index: int) -> Scene:
+        shard, number = self.locate(index)
+        arrays = _arrays(*self._files[shard], os.getpid())
+        try:
+            return scene_of(self.name(index), **{role: x[number] for role, x in arrays.items()})
+        except OSError as error:
+            raise UserError(f"cannot read {self.name(index)}: {reason(error)}.") from error
+
+    def name(self, index: int) -> str:
+        shard, number = self.locate(index)
+        return f"{self._files[shard][0]}, scene {number}"
+
+
+@lru_cache(maxsize=64)
+def _arrays(path: Path, stamp: str, process: int) -> dict[str, Any]:
+    """The file stays open for as long as these are held."""
+    import h5py
+
+    try:
+        file = h5py.File(path, "r", locking=False)
+        held = {name: x for name, x in file.items() if isinstance(x, h5py.Dataset) and x.ndim}
+    except OSError as error:
+        raise unreadable(path, error) from error
+    arrays = {role: held[n] for role, names in _NAMES.items() for n in names[::-1] if n in held}
+    if not {"images", "cameras"} <= arrays.keys() or len({len(x) for x in arrays.values()}) > 1:
+        found = ", ".join(f"{name} {x.shape}" for name, x in held.items()) or "no arrays"
+        raise UserError(f"{path} should have images and viewpoints, a row a scene; it has {found}.")
+    for array in arrays.values():
+        SCENE.check(array.nbytes // max(1, len(array)), path)
+        check_stored_size(array, path)
+    return arrays

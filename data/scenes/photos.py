@@ -1,0 +1,215 @@
+"""NeRF-style `transforms.json` files: pictures, each with a matrix from camera to world."""
+
+import json
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.errors import UserError
+from common.files import list_folder, whole_or_absent
+from common.messages import counted, log
+from common.randomness import keyed_seed
+from common.text_files import read_json
+from data.cache import cache_root, file_stamp, one_at_a_time
+from data.colmap import find_reconstruction, read_reconstruction
+from data.images import fit, read_image
+from data.scenes.base import Reading, Scene, Scenes, World, world_of
+from data.splits import split_by_name, split_word, usual_name
+
+_FILE = re.compile(r"transforms(?:_([a-z]+))?\.json", re.IGNORECASE)
+_SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG")  # Blender's sets leave it off
+
+_HELD = 200  # scenes whose files stay mapped
+
+
+class Frame(NamedTuple):
+    """A picture and its pose."""
+
+    path: Path | None
+    to_world: np.ndarray
+    """(3, 4). The columns are right, up, backward and the position."""
+    split: str = ""
+    context_path: Path | None = None
+
+
+def transforms_files(folder: Path) -> list[Path]:
+    """A scene's `transforms.json`, else its `transforms_train.json` and the like."""
+    if (folder / "transforms.json").is_file():
+        return [folder / "transforms.json"]
+    entries = list_folder(folder) if folder.is_dir() else []
+    named = [(_FILE.fullmatch(file.name), file) for file in entries]
+    splits = {file: usual_name((name[1] or "").lower()) for name, file in named if name}
+    if whole := [file for file, split in splits.items() if not split]:
+        return whole[:1]
+    return [
+        file for wanted in ("train", "val", "test") for file in splits if splits[file] == wanted
+    ]
+
+
+def scene_folder(path: Path) -> Path:
+    """The scene that `path` is one of the files of; else `path`."""
+    return (
+        path.parent
+        if _FILE.fullmatch(path.name) and path in transforms_files(path.parent)
+        else path
+    )
+
+
+def poses_of(frames: list[Frame]) -> np.ndarray:
+    """(frames, 3, 4)."""
+    return np.stack([frame.to_world for frame in frames])
+
+
+def is_transforms(path: Path) -> bool:
+    """Whether a JSON file has poses of this form."""
+    return "frames" in read_json(path)
+
+
+def read_frames(file: Path, need_pictures: bool = True) -> list[Frame]:
+    """The frames in their stored order. A split is named by the file, or by its lists of names."""
+    content = read_json(file)
+    frames = content.get("frames", content.get("camera_path"))
+    if not (isinstance(frames, list) and frames and all(isinstance(f, dict) for f in frames)):
+        raise UserError(f"{file} should have a list of frames, each with a transform_matrix.")
+    splits = {
+        _frame_path(file, name): match[1]
+        for key, names in content.items()
+        if (match := re.fullmatch(r"(train|val|test)_filenames", key)) and isinstance(names, list)
+        for name in names
+    }
+    result = []
+    for number, frame in enumerate(frames):
+        path = _frame_path(file, frame.get("file_path"))
+        if path is None and need_pictures:
+            raise UserError(f"{file}: frame {number} has no file_path.")
+        matrix = _matrix(frame.get("transform_matrix", frame.get("camera_to_world")))
+        if matrix is None:
+            raise UserError(
+                f"{file}: the transform_matrix of frame {number} should be 4x4 or 3x4, with "
+                "finite numbers, and a rotation in its first three columns."
+            )
+        split = splits.get(path) or usual_name(split_word(file.stem))
+        result.append(Frame(path, matrix, split, _frame_path(file, frame.get("context_path"))))
+    return result
+
+
+def _frame_path(file: Path, stored: Any) -> Path | None:
+    if not (isinstance(stored, str) and stored.strip()):
+        return None
+    path = file.parent / stored.replace("\\", "/")
+    return next((p for end in _SUFFIXES if (p := Path(f"{path}{end}")).is_file()), path)
+
+
+def _matrix(stored: Any) -> np.ndarray | None:
+    try:
+        matrix = np.array(stored, float).reshape(-1, 4)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if len(matrix) not in (3, 4) or not np.isfinite(matrix).all():
+        return None
+    axes = matrix[:3, :3] / np.maximum(np.linalg.norm(matrix[:3, :3], axis=0), 1e-12)  # may scale
+    return np.c_[axes, matrix[:3, 3]] if np.allclose(axes.T @ axes, np.eye(3), atol=0.05) else None
+
+
+def frames_of(path: Path) -> list[Frame]:
+    """The posed pictures of a scene's folder, or of one JSON file."""
+    if files := [path] if path.is_file() else transforms_files(path):
+        frames = [frame for file in files for frame in read_frames(file)]
+        kept, held_out = split_by_name(frames)
+        return kept + held_out if kept else [frame._replace(split="") for frame in frames]
+    if (reconstruction := find_reconstruction(path)) is None:
+        raise UserError(f"{path} has no transforms.json and no COLMAP reconstruction.")
+    return [  # COLMAP's cameras have y down and z forward
+        Frame(view.path, np.c_[view.rotation.T * (1, -1, -1), view.centre])
+        for view in read_reconstruction(reconstruction)
+    ]
+
+
+def world_at(path: Path) -> World:
+    """A scene's world, which is the same whichever of its split's files is named."""
+    return world_of(poses_of(frames_of(scene_folder(path))))
+
+
+class PhotographedScenes(Scenes):
+    """A scene's pictures are shrunk once, into the cache, when it is first used."""
+
+    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+        self._paths, self._size = paths, reading.size
+        self._open: dict[int, Scene] = {}
+        self._warned: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def scene(self, index: int) -> Scene:
+        if index not in self._open:
+            if len(self._open) >= _HELD:
+                del self._open[next(iter(self._open))]
+            self._open[index] = self._read(index)
+        return self._open[index]
+
+    def name(self, index: int) -> str:
+        return str(self._paths[index])
+
+    def _read(self, index: int) -> Scene:
+        path = self._paths[index]
+        frames = frames_of(path)
+        world = world_of(poses_of(frames)) if path.is_dir() else world_at(path)
+        sketched = any(frame.context_path for frame in frames)
+        if sketched and not all(frame.context_path for frame in frames):
+            raise UserError(f"{path}: some frames have a context_path, and others do not.")
+        files = [[f.path, f.context_path] if sketched else [f.path] for f in frames]
+        pixels, problems = _shrunk([[file for file in row if file] for row in files], self._size)
+        if len(problems) == len(frames):
+            raise UserError(f"no picture of {path} can be read: {next(iter(problems.values()))}")
+        frames = [frame for number, frame in enumerate(frames) if str(number) not in problems]
+
+        if index not in self._warned:
+            self._warned.add(index)
+            for problem in problems.values():
+                log.warning(problem)
+            if problems:
+                log.warning(f"skipped {counted(len(problems), 'view')} of {path}")
+            if rolled := sum(abs(f.to_world[:, 0] @ world.rotation[2]) > 0.25 for f in frames):
+                log.warning(
+                    f"{path} has {counted(rolled, 'view')} with a roll of more than 15 degrees, "
+                    "which a viewpoint cannot express."
+                )
+        held_out = tuple(i for i, frame in enumerate(frames) if frame.split not in ("", "train"))
+        context = pixels[:, 1] if sketched else None
+        return Scene(
+            world.cameras(poses_of(frames)),
+            pixels[:, 0],
+            context,
+            in_sequence=True,
+            held_out=held_out,
+        )
+
+
+def _shrunk(files: list[list[Path]], size: tuple[int, int]) -> tuple[np.ndarray, dict[str, str]]:
+    """(readable rows, files a row, height, width, 3), and what is wrong with each other row."""
+    key = keyed_seed(*size, *(file_stamp(file) for row in files for file in row))
+    entry = cache_root() / "photographs" / f"{key:016x}"
+    if not entry.exists():
+        with one_at_a_time(entry), ThreadPoolExecutor(4) as pool:
+            if not entry.exists():
+                rows = [*pool.map(partial(_read_row, size), files)]
+                problems = {i: row for i, row in enumerate(rows) if isinstance(row, str)}
+                with whole_or_absent(entry) as staged:
+                    staged.mkdir()
+                    np.save(staged / "pixels.npy", [r for r in rows if not isinstance(r, str)])
+                    (staged / "skipped.json").write_text(json.dumps(problems))
+    pixels = np.asarray(np.load(entry / "pixels.npy", mmap_mode="r"))
+    return pixels, read_json(entry / "skipped.json")
+
+
+def _read_row(size: tuple[int, int], files: list[Path]) -> np.ndarray | str:
+    try:  # a pose is that of the pixels as they are stored, whatever EXIF says
+        return np.stack([fit(read_image(f, upright=False, over=255), size, 3) for f in files])
+    except UserError as error:
+        return str(error)

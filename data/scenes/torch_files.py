@@ -1,0 +1,134 @@
+"""Scenes in `torch.save` files: one a file, the sketch fork's, or batches of them."""
+
+import json
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.batch import Runs
+from common.errors import UserError
+from common.files import write_text
+from common.loading import read_torch_file
+from common.messages import counted, log, progress
+from common.randomness import keyed_seed
+from common.text_files import read_json
+from data.cache import cache_root, file_stamp, one_at_a_time
+from data.scenes.base import Reading, Scene, Scenes, Shards, scene_of
+from data.scenes.tfrecord import decode
+
+_StoredScene = namedtuple("_StoredScene", ["frames", "cameras"])
+_make_array = np.empty(0).__reduce__()[0]
+_ALLOWED: list[Any] = [
+    (_StoredScene, "__main__.Scene"),
+    *((_make_array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    np.ndarray,
+    *(type(np.dtype(kind)) for kind in ("object", "uint8", "bytes")),
+]
+_CLASS_SCALE = 1e-6  # the sketch fork's last camera entry is a ShapeNet class number
+_LANES = 8
+
+
+class SceneFiles(Scenes):
+    """A scene a file."""
+
+    def __init__(self, paths: Sequence[Path], read: Callable[[Path], Scene]) -> None:
+        self._paths, self._read = [*map(str, paths)], read
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def scene(self, index: int) -> Scene:
+        return self._read(Path(self._paths[index]))
+
+    def name(self, index: int) -> str:
+        return self._paths[index]
+
+
+class BatchedScenes(Shards):
+    """Lists of scenes. A file is unpickled whole, so its scenes are trained on close together."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        entry = cache_root() / "records" / f"{keyed_seed(*map(file_stamp, paths)):016x}.json"
+        with one_at_a_time(entry):
+            if not entry.exists():
+                counts = [*map(_count, progress(paths, "counting scenes", len(paths)))]
+                write_text(entry, json.dumps({"counts": counts}))
+        counts = read_json(entry)["counts"]
+        if problems := [count for count in counts if isinstance(count, str)]:
+            for problem in problems:
+                log.warning(problem)
+            log.warning(f"skipped {counted(len(problems), 'file')}")
+        sizes = [0 if isinstance(count, str) else count for count in counts]
+        super().__init__(sizes)
+        self.runs = Runs(max(1, *sizes), _LANES)
+
+    def scene(self, index: int) -> Scene:
+        shard, number = self.locate(index)
+        images, cameras = _batch(self._paths[shard], file_stamp(self._paths[shard]))[number]
+        return scene_of(self.name(index), cameras, images)
+
+    def name(self, index: int) -> str:
+        shard, number = self.locate(index)
+        return f"{self._paths[shard]}, scene {number}"
+
+
+def open_torch_files(paths: Sequence[Path], reading: Reading) -> Scenes:
+    """The first file that opens tells which form they have."""
+    for path in paths[:20]:
+        try:
+            if _is_batch(read_torch_file(path, _ALLOWED)):
+                return BatchedScenes(paths)
+            break
+        except UserError:
+            continue  # it is named when its turn comes
+    return SceneFiles(paths, partial(_read_scene, reading))
+
+
+def _read_scene(reading: Reading, path: Path) -> Scene:
+    stored, name = read_torch_file(path, _ALLOWED), str(path)
+    try:
+        if isinstance(stored, _StoredScene):
+            frames = [*stored.frames] if np.ndim(stored.frames) == 1 else stored.frames
+            return scene_of(name, stored.cameras, frames, partial(decode, name))
+        [sketches], [renders] = stored
+        sketches, renders, cameras = (
+            torch.cat([pair[part] for pair in pairs]).float().numpy()
+            for pairs, part in [(sketches, 0), (renders, 0), (renders, 1)]
+        )
+        cameras[:, 5:] *= _CLASS_SCALE
+        images = renders[:, : reading.channels or 1].transpose(0, 2, 3, 1)
+        context = sketches[:, : reading.context_channels or 1].transpose(0, 2, 3, 1)
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        raise UserError(
+            f"{path} holds no scene: expected a Scene of frames and cameras, or lists of "
+            "sketches and renders."
+        ) from error
+    return scene_of(name, cameras, images, context_images=context)
+
+
+def _is_batch(stored: Any) -> bool:
+    return isinstance(stored, list) and all(
+        isinstance(item, list | tuple) and len(item) == 2 and hasattr(item[0], "shape")
+        for item in stored
+    )
+
+
+@lru_cache(maxsize=2 * _LANES + 2)  # a lane's run may straddle two files
+def _batch(path: Path, stamp: str) -> list[Any]:
+    stored: list[Any] = read_torch_file(path, _ALLOWED)
+    if not (_is_batch(stored) and stored):
+        raise UserError(f"{path} should hold a list of (images, cameras), as the others do.")
+    return stored
+
+
+def _count(path: Path) -> int | str:
+    try:
+        return len(_batch(path, file_stamp(path)))
+    except UserError as error:
+        return str(error)

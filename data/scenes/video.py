@@ -1,0 +1,57 @@
+"""Video as scenes, for JUMP's Narratives: a frame is a view, and its time is the camera."""
+
+from typing import Literal, cast
+
+import numpy as np
+
+from common.errors import UserError
+from common.randomness import keyed_rng
+from data.scenes.base import Reading, Scene, Scenes
+from data.scenes.discover import Found
+from data.video.dataset import ClipData, Clips
+
+
+def times(frames: int) -> np.ndarray:
+    """The cameras of a clip: (frames, 1), from 0 to 1."""
+    return np.linspace(0, 1, frames, dtype=np.float32)[:, None]
+
+
+class ClipScenes(Scenes):
+    """A scene a clip."""
+
+    def __init__(self, clips: Clips) -> None:
+        self._clips = clips
+
+    def __len__(self) -> int:
+        return len(self._clips)
+
+    def scene(self, index: int) -> Scene:
+        return self.draw(index, keyed_rng("clip", index))
+
+    def draw(self, index: int, rng: np.random.Generator) -> Scene:
+        frames = self._clips.sample(index, rng).movedim(1, -1).numpy()
+        return Scene(times(len(frames)), frames, in_sequence=True)
+
+    def name(self, index: int) -> str:
+        return self._clips.name(index)
+
+
+def find_clips(
+    data: str | None, val_data: str | None, reading: Reading, frames: int, stride: int
+) -> Found:
+    """Whatever train_vae.py reads, with its splits; without `data`, moving digits."""
+    if reading.channels not in (None, 1, 3):
+        raise UserError(f"--channels is {reading.channels}, but video has 1 or 3.")
+    clips = ClipData(
+        data,
+        val_data,
+        frames,
+        reading.size,
+        stride,
+        force_channels=cast(Literal[1, 3] | None, reading.channels),
+        digits=1,
+        columns=reading.columns,
+    )
+    origin = f"{frames} frames of {data or 'built-in digits'}"
+    held_out = f"{frames} frames of {val_data}" if val_data else ""
+    return Found(origin, lambda: ClipScenes(clips.train), lambda: ClipScenes(clips.val), held_out)

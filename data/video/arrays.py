@@ -1,0 +1,153 @@
+"""Clips stored as arrays in `.npy`, `.npz` and HDF5 files."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError, reason
+from common.files import natural_key
+from common.impostors import unreadable
+from common.limits import FRAME
+from common.loading import check_stored_size, read_arrays
+from common.messages import log
+from data.cache import file_stamp
+from data.images import to_bytes_factor
+from data.video.sources import Reader, Source
+
+ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
+_CHANNELS = (1, 3, 4)
+_READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # HDF5's
+
+Array = Any  # a NumPy array or an HDF5 data set: both read only what is sliced
+
+
+def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, Source]]:
+    """Each clip in the file, with the key of the array that holds it."""
+    try:
+        clips = [
+            (key, source)
+            for key, array in _arrays(path)
+            if _holds_frames(array)
+            for source in _sources(path, key, array, time_axis)
+        ]
+    except _READ_ERRORS as error:
+        raise unreadable(path, error, "an array file") from error
+    if not clips:
+        raise UserError(
+            f"{path} has no array of frames. Expected numbers of shape (clips, time, height, "
+            "width), with or without a channel axis; one video needs no clip axis."
+        )
+    return clips
+
+
+def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
+    if path.suffix.lower() in (".h5", ".hdf5"):
+        import h5py
+
+        file = h5py.File(path, "r", locking=False)
+        keys: list[str] = []
+        file.visit(keys.append)
+        items = ((key, file[key]) for key in sorted(keys, key=natural_key))
+        for key, item in items:
+            if isinstance(item, h5py.Dataset):
+                check_stored_size(item, path)
+                yield key, item
+        return
+    stored = read_arrays(path, mapped=True)
+    yield from [("", stored)] if isinstance(stored, np.ndarray) else stored.items()
+
+
+def _holds_frames(array: Array) -> bool:
+    """Tells pictures from the actions, labels and states that are often stored with them."""
+    if array.dtype.kind not in "buif" or not 3 <= array.ndim <= 5 or not array.size:
+        return False
+    channels_last = array.ndim > 3 and array.shape[-1] in _CHANNELS
+    return bool(min(array.shape[-3:-1] if channels_last else array.shape[-2:]) >= 16)
+
+
+def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[Source]:
+    name = f"{path}:{key}" if key else str(path)
+    axes = _axes(name, array, time_axis)
+    FRAME.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
+    scale = _scale(name, array)
+    grey = "c" not in axes or array.shape[axes.index("c")] == 1
+    stamp = f"{file_stamp(path)} {key} {axes}"
+    read = partial(_readers, name, array, axes, scale)
+    if "n" not in axes:
+        return [Source(name, stamp, partial(read, 0), grey)]
+    count = array.shape[axes.index("n")]
+    return [Source(f"{name}[{n}]", stamp, partial(read, n), grey) for n in range(count)]
+
+
+def _axes(name: str, array: Array, time_axis: int | None) -> str:
+    """A letter an axis: n for clips, t for time, and c, h and w."""
+    shape = array.shape
+    if array.ndim == 3:
+        return "thw"
+    frame = "hwc" if shape[-1] in _CHANNELS else "chw" if shape[-3] in _CHANNELS else "hw"
+    if array.ndim == 4 and frame == "chw" and (time_axis is not None or shape[1] == 4):
+        frame = "hw"  # short grey clips
+    if array.ndim == len(frame) + 1:
+        if frame == "chw" and shape[1] == 3:
+            log.info(f"{name}: reading {shape} as one RGB video; --time-axis 1 says grey clips")
+        return "t" + frame
+    if array.ndim == len(frame) + 2:
+        if time_axis is None and _time_comes_first(array):
+            log.info(f"{name}: reading {shape} as time first; --time-axis 1 says otherwise")
+            time_axis = 0
+        if shape[0] == 3 and frame == "hw" and time_axis is None:
+            log.warning(
+                f"{name}: reading {shape} as 3 grey clips. If it is one RGB video with the "
+                "channels before time, store it with a clip axis in front"
+            )
+        return ("tn" if time_axis == 0 else "nt") + frame
+    if shape[1] in _CHANNELS:
+        return "ncthw"
+    raise UserError(f"{name} has shape {shape}, with no axis of 1, 3 or 4 channels.")
+
+
+def _time_comes_first(array: Array) -> bool:
+    """Neighbours in time are more alike than neighbouring clips; failing that, clips are many."""
+    first, second = array.shape[:2]
+    if min(first, second) == 1:
+        return bool(second == 1)
+    corner = np.asarray(array[:6, :6], np.float32)
+    along_first, along_second = (np.abs(np.diff(corner, axis=a)).mean() for a in (0, 1))
+    if min(along_first, along_second) < 0.9 * max(along_first, along_second):
+        return bool(along_first < along_second)
+    return bool(first <= 30 < second)
+
+
+def _scale(name: str, array: Array) -> float:
+    """What brings the values to 0..255, judged from a few evenly spaced slices."""
+    if array.dtype == np.uint8:
+        return 1.0
+    slices = (array[i] for i in range(0, len(array), -(-len(array) // 8)))
+    bounds = np.array([(part.min(), part.max()) for part in slices], np.float64)
+    try:
+        return to_bytes_factor(array.dtype, bounds.min(), bounds.max())
+    except ValueError as error:
+        raise UserError(f"{name} holds {error}.") from error
+
+
+def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[Reader]:
+    times = range(array.shape[axes.index("t")])
+    return [partial(_frame, name, array, axes, scale, clip, time) for time in times]
+
+
+def _frame(name: str, array: Array, axes: str, scale: float, clip: int, time: int) -> np.ndarray:
+    at, where = {"n": clip, "t": time}, f"{name}: frame {time} of clip {clip}"
+    try:
+        frame = np.asarray(array[tuple(at.get(axis, slice(None)) for axis in axes)])
+    except _READ_ERRORS as error:
+        raise UserError(f"{where} cannot be read: {reason(error)}.") from error
+    frame = np.moveaxis(frame, 0, -1) if "c" in axes[:-1] else np.atleast_3d(frame)
+    if frame.dtype == np.uint8:
+        return frame[..., :3]
+    levels = frame[..., :3].astype(np.float32) * scale
+    if not (levels.min() > -32 and levels.max() < 384):  # true for NaN too
+        raise UserError(f"{where} is not within 0..{255 / scale:g}.")
+    return levels.round().clip(0, 255).astype(np.uint8)

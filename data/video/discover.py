@@ -1,0 +1,208 @@
+"""Recognises the clips in a file or a folder tree."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NoReturn
+
+from common.errors import UserError
+from common.files import list_folder
+from common.impostors import impostor_under
+from common.messages import counted, log
+from data.cache import file_stamp
+from data.images import IMAGE_SUFFIXES
+from data.splits import own_split, split_word
+from data.video.arrays import ARRAY_SUFFIXES, array_sources
+from data.video.sources import VIDEO_SUFFIXES, Footage, Source, frames_source, video_source
+from data.video.synthetic import Digits, is_idx_images, read_idx_images
+
+Part = Callable[[], Footage | Digits]
+"""One split of the data, which is listed only if it is asked for."""
+
+_BAIR_FOLDER = re.compile(r"traj_\d+_to_\d+")
+_CITYSCAPES_FRAME = re.compile(r"(.+_\d{6})_(\d{6})_leftImg8bit")
+_CITYSCAPES_SNIPPET = 30
+_CITYSCAPES_EPOCH = 45_000
+
+
+def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, Part | None]:
+    """The data at `path` and, if it has a split of its own, the held-out part."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a video, an array file, a folder or hf:NAME.")
+    if path.is_file():
+        return _in_file(path, time_axis)
+
+    entries = list_folder(path)
+    if idx_files := [entry for entry in entries if is_idx_images(entry)]:
+        train, val = own_split((split_word(f.name), f) for f in idx_files) or (idx_files, [])
+        return partial(_digits, train[0]), partial(_digits, val[0]) if val else None
+
+    # The original prepares Cityscapes as train_64, test_64, train_128 and test_128.
+    for stored in (64, 128) if side <= 64 else (128, 64):
+        if (prepared := path / f"train_{stored}").is_dir():
+            test = path / f"test_{stored}"
+            listed = partial(_footage, time_axis=time_axis, cityscapes=True)
+            return partial(listed, [prepared]), partial(listed, [test]) if test.is_dir() else None
+
+    usable = [
+        e for e in entries if e.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES or e.is_dir()
+    ]
+    train, val = own_split((entry.stem, entry) for entry in usable) or ([], [])
+    if val:  # without it, a `train` among others is more likely a railway
+        if unused := [entry.name for entry in usable if entry not in train + val]:
+            log.info(f"{path} has its own split; not used: {', '.join(unused)}")
+        return partial(_footage, train, time_axis), partial(_footage, val, time_axis)
+    if len(usable) == 1 and not _frame_runs(entries):  # a folder that only wraps the data
+        return find_in_files(usable[0], side, time_axis)
+    return partial(_footage, [path], time_axis), None
+
+
+def sources_at(path: Path, time_axis: int | None = None) -> list[Source]:
+    """Every video in a file or under a folder, in natural path order."""
+    if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
+        return [video_source(path)]  # named on its own, it is tried whatever its suffix
+    others: list[Path] = []
+    sources = list(_walk(path, time_axis, set(), others))
+    if sources and others:
+        log.info(f"passed over {counted(len(others), 'file')} of other kinds, such as {others[0]}")
+    return sources
+
+
+def single_source(path: Path) -> Source:
+    """The one video at `path`."""
+    sources = sources_at(path)
+    if len(sources) != 1:
+        raise UserError(
+            f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
+            "numbered frames, or an array of one clip; several can follow one another."
+            + ("" if sources else impostor_under(path))
+        )
+    return sources[0]
+
+
+def _in_file(path: Path, time_axis: int | None) -> tuple[Part, Part | None]:
+    if is_idx_images(path):
+        return partial(_digits, path), None
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
+        return partial(_footage, [path], time_axis), None
+    clips = array_sources(path, time_axis)
+    split = own_split((split_word(key), source) for key, source in clips)
+    train, val = split or ([source for _, source in clips], [])
+    return partial(Footage, str(path), train), partial(Footage, str(path), val) if val else None
+
+
+def _digits(path: Path) -> Digits:
+    return Digits(str(path), read_idx_images(path))
+
+
+def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False) -> Footage:
+    sources = [source for path in paths for source in sources_at(path, time_axis)]
+    if not sources:
+        files = (file for file in paths[0].rglob("*") if file.is_file())
+        found = f"such as {other.name}" if (other := next(files, None)) else ""
+        raise UserError(
+            f"{paths[0]} holds no clips: it {'only has other files, ' if found else 'is empty'}"
+            f"{found}. Expected videos, folders of numbered frames, .npy, .npz or HDF5 arrays, "
+            f"or MNIST's idx files.{impostor_under(paths[0])}"
+        )
+    first = Path(sources[0].name)
+    if cityscapes or _CITYSCAPES_FRAME.fullmatch(first.stem):
+        origin = f"Cityscapes at {paths[0]}"
+        return Footage(origin, sources, antialias=False, epoch=_CITYSCAPES_EPOCH)
+    if _BAIR_FOLDER.fullmatch(first.parent.name):
+        return Footage(f"BAIR at {paths[0]}", sources, antialias=False)
+    return Footage(str(paths[0]), sources)
+
+
+def _walk(
+    path: Path, time_axis: int | None, seen: set[Path], others: list[Path]
+) -> Iterator[Source]:
+    suffix = path.suffix.lower()
+    if suffix in IMAGE_SUFFIXES:
+        return  # a frame: its folder has dealt with it
+    if path.is_dir():
+        if (real := path.resolve()) in seen:  # links can form a loop
+            return
+        seen.add(real)
+        entries = list_folder(path)
+        if {path / "config.yaml", path / "train.log"} <= set(entries):
+            return  # a run folder, whose pictures are not data
+        runs = _frame_runs(entries)
+        for files in runs:
+            alone = len(runs) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
+            yield frames_source(str(path if alone else files[0]), files)
+        for entry in entries:
+            yield from _walk(entry, time_axis, seen, others)
+    elif suffix in VIDEO_SUFFIXES:
+        yield video_source(path)
+    elif suffix in ARRAY_SUFFIXES:
+        try:
+            yield from (source for _, source in array_sources(path, time_axis))
+        except UserError as error:
+            yield Source(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
+    else:
+        others.append(path)
+
+
+def _unreadable(error: UserError) -> NoReturn:
+    raise error
+
+
+def _frame_runs(entries: list[Path]) -> list[list[Path]]:
+    """A folder's pictures as clips: those whose names differ only in their numbers form one."""
+    groups: dict[str, list[Path]] = {}
+    snippets: list[list[Path]] = []
+    expected = None
+    for file in entries:
+        if file.suffix.lower() not in IMAGE_SUFFIXES:
+            continue
+        if frame := _CITYSCAPES_FRAME.fullmatch(file.stem):
+            # A Cityscapes sequence can hold several snippets, so a jump in the numbers starts one.
+            if (frame[1], int(frame[2])) != expected or len(snippets[-1]) == _CITYSCAPES_SNIPPET:
+                snippets.append([])
+            snippets[-1].append(file)
+            expected = (frame[1], int(frame[2]) + 1)
+        elif re.search(r"\d", file.stem):
+            groups.setdefault(re.sub(r"\d+", "#", file.stem), []).append(file)
+    return snippets + [files for files in groups.values() if len(files) > 1]
+
+
+@dataclass
+class Places:
+    """Looks at each place on first use, so that scoring a model needs no training data."""
+
+    data: str | tuple[Part, Part]
+    """A file, a folder or `hf:NAME`; or the two parts of built-in data."""
+    val_data: str | None
+    side: int
+    """The frame size that is wanted, where the data comes in several."""
+    time_axis: int | None = None
+    columns: Sequence[str] = ()
+
+    @cached_property
+    def training(self) -> Footage | Digits:
+        """The training split, or all of the data if it has no split."""
+        return self._parts[0]()
+
+    @property
+    def is_split(self) -> bool:
+        """Whether there is held-out data. If not, it has to come out of `training`."""
+        return self.val_data is not None or self._parts[1] is not None
+
+    def held_out(self) -> Footage | Digits:
+        """`val_data`, else the data's own held-out split."""
+        everything, held_out = self._find(self.val_data) if self.val_data else self._parts
+        return (held_out or everything)()
+
+    @cached_property
+    def _parts(self) -> tuple[Part, Part | None]:
+        return self._find(self.data) if isinstance(self.data, str) else self.data
+
+    def _find(self, spec: str) -> tuple[Part, Part | None]:
+        if spec.startswith("hf:"):
+            from data.video.hub import find_in_hub  # `datasets` takes a second to import
+
+            return find_in_hub(spec, self.columns)
+        return find_in_files(Path(spec).expanduser(), self.side, self.time_axis)
