@@ -21,10 +21,11 @@ from common.messages import log
 from data.land.dataset import LandData, SceneOptions
 from evaluation.frechet import PretrainedFeatures
 from evaluation.gan import ImageScorer
-from models.averaging import update_average
-from models.spade import SPADE, SPADEConfig
-from models.spade_discriminator import Discriminator, Judgement
-from models.spade_import import load_discriminator, load_spade, load_unet
+from models.gan.convert import load_discriminator, load_spade
+from models.gan.discriminator import Discriminator, Judgement
+from models.gan.spade import SPADE, SPADEConfig
+from models.layers import update_average
+from models.segment.convert import load_unet
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

@@ -23,9 +23,9 @@ from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_in
 from data.pairs.pairing import Choice
 from data.pairs.sift import Sift
 from evaluation.matching import PoseScorer
-from models.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
-from models.sganet_import import load_sganet
-from models.sganet_pose import PoseRecovery
+from models.matching.convert import load_sganet
+from models.matching.pose import PoseRecovery
+from models.matching.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

@@ -21,12 +21,12 @@ from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_images, training_views
 from evaluation.disentanglement import Regressor
 from evaluation.objects import ObjectScorer
-from models.iodine import IODINE, IODINEConfig
-from models.mulmon import MulMON, MulMONConfig, Terms
-from models.objects_import import load_slot_model
-from models.objects_init import tune_slot_weights
-from models.recompute import checkpoint_activations
-from models.slot_model import Refinement, Sigma
+from models.layers import checkpoint_activations
+from models.objects.base import Refinement, Sigma
+from models.objects.convert import load_slot_model
+from models.objects.initialisation import tune_slot_weights
+from models.objects.iodine import IODINE, IODINEConfig
+from models.objects.mulmon import MulMON, MulMONConfig, Terms
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

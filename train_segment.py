@@ -19,8 +19,8 @@ from common.land import Raster, as_floats
 from common.messages import log
 from data.land.dataset import LandData, SceneOptions
 from evaluation.segment import ClassScorer
-from models.spade_import import load_unet
-from models.unet import UNet, UNetConfig
+from models.segment.convert import load_unet
+from models.segment.unet import UNet, UNetConfig
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

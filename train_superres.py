@@ -25,9 +25,9 @@ from data.images import write_frames
 from data.video.sources import Cut
 from data.video.windows import WindowData
 from evaluation.superres import SharpnessScorer
-from models.resampling import SCALE, Shrink, inside, luma, shrink, warp
-from models.vsrnet import Flow, Head, VSRNet, VSRNetConfig
-from models.vsrnet_import import check_flow_unit, import_flownet, load_vsrnet
+from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
+from models.superres.resampling import SCALE, Shrink, inside, luma, shrink, warp
+from models.superres.vsrnet import Flow, Head, VSRNet, VSRNetConfig
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

@@ -23,9 +23,9 @@ from data.images import write_frames
 from data.video.dataset import ClipData
 from data.video.synthetic import MovingDigits
 from evaluation.vae import FutureScorer
-from models.recompute import checkpoint_activations
-from models.vrnn import VRNN, PixelLoss, VRNNConfig
-from models.vrnn_import import load_vrnn
+from models.layers import checkpoint_activations
+from models.vae.convert import load_vrnn
+from models.vae.vrnn import VRNN, PixelLoss, VRNNConfig
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

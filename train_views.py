@@ -21,12 +21,12 @@ from data.scenes.base import Reading
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
-from models.gqn import GQN, Encoder, GQNConfig
-from models.jump import JUMP, JUMPConfig
-from models.recompute import checkpoint_activations
-from models.view_model import gaussian_nll
-from models.views_import import load_view_model
-from models.views_init import tune_weights
+from models.layers import checkpoint_activations
+from models.views.base import gaussian_nll
+from models.views.convert import load_view_model
+from models.views.gqn import GQN, Encoder, GQNConfig
+from models.views.initialisation import tune_weights
+from models.views.jump import JUMP, JUMPConfig
 from training.adam import fused_adam
 from training.batches import Step
 from training.best import Best

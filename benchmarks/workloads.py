@@ -19,15 +19,15 @@ from common.land import Encoding, LandClass, Scaling
 from common.viewpoints import POSE, Views
 from data.pairs.synthetic import SyntheticPairs
 from data.video.sources import Window
-from models.gqn import GQN, GQNConfig
-from models.jump import JUMP, JUMPConfig
-from models.mulmon import MulMON, MulMONConfig
-from models.recompute import checkpoint_activations
-from models.sganet import SGANet, SGANetConfig
-from models.spade import SPADE, SPADEConfig
-from models.spade_discriminator import Discriminator
-from models.vrnn import VRNN, VRNNConfig
-from models.vsrnet import VSRNet, VSRNetConfig
+from models.gan.discriminator import Discriminator
+from models.gan.spade import SPADE, SPADEConfig
+from models.layers import checkpoint_activations
+from models.matching.sganet import SGANet, SGANetConfig
+from models.objects.mulmon import MulMON, MulMONConfig
+from models.superres.vsrnet import VSRNet, VSRNetConfig
+from models.vae.vrnn import VRNN, VRNNConfig
+from models.views.gqn import GQN, GQNConfig
+from models.views.jump import JUMP, JUMPConfig
 from training.adam import fused_adam
 from training.batches import Step
 from training.figures import Figures

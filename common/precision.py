@@ -18,12 +18,3 @@ def full_precision(device: torch.device) -> Iterator[None]:
     finally:
         if rounding:
             matmul.allow_tf32 = True
-
-
-def is_eager_cpu(x: torch.Tensor) -> bool:
-    """Whether `x` is worked on by a CPU, in full precision and uncompiled.
-
-    The faster forms that we write by hand are for this case. Elsewhere, the plain form is left to
-    cuDNN or to the compiler.
-    """
-    return x.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))

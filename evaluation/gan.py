@@ -12,8 +12,8 @@ from common.pictures import Picture, panel
 from data.land.drawing import visible, with_legend
 from evaluation.class_scores import class_scores, confusion
 from evaluation.frechet import PretrainedFeatures, frechet_distance
-from models.spade import SPADE
-from models.unet import UNet
+from models.gan.spade import SPADE
+from models.segment.unet import UNet
 
 # The paper's pairings: what is scored, and against what.
 _PAIRINGS = {"real": ("real", "labels"), "fake": ("fake", "labels"), "agreement": ("fake", "real")}

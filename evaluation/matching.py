@@ -10,14 +10,13 @@ from torch import Tensor
 from common.batch import Batch
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.pictures import Picture, line_plot
-from common.pose import Pose, pose_errors, robust_pose
 from data.pairs.base import Pair, Pairs
 from data.pairs.drawing import blank_views, draw_matches, tiled
 from data.pairs.sift import read_photograph
 from evaluation.naming import score_name
 from evaluation.pose_scores import pose_auc, pose_map, precision_recall_f
-from models.sganet import Estimate, SGANet
-from models.sganet_pose import PoseRecovery
+from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
+from models.matching.sganet import Estimate, SGANet
 
 _RATIO_TEST = 0.8  # the baseline's, whatever the model does with ratios
 _FAILED = 180.0  # degrees, the error of no pose at all

@@ -15,9 +15,9 @@ from evaluation.disentanglement import Regressor, dci
 from evaluation.image_scores import colour_rmse
 from evaluation.naming import score_name
 from evaluation.segmentation import ari, foreground_ari, iou, matched_miou, original_miou, overlaps
-from models.iodine import IODINE
-from models.mulmon import MulMON
-from models.slot_mixture import Slots
+from models.objects.iodine import IODINE
+from models.objects.mixture import Slots
+from models.objects.mulmon import MulMON
 
 _RULES = {
     "fg_ari": foreground_ari,

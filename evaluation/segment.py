@@ -10,7 +10,7 @@ from common.land import UNLABELLED
 from common.pictures import Picture, panel
 from data.land.drawing import visible, with_legend
 from evaluation.class_scores import class_scores, confusion
-from models.unet import UNet
+from models.segment.unet import UNet
 
 
 @dataclass

@@ -11,9 +11,9 @@ from common.batch import Batch
 from common.pictures import Picture, panel
 from evaluation.image_scores import psnr, ssim
 from evaluation.naming import score_name
-from models.flow import centre_and_neighbours
-from models.resampling import SCALE, enlarge, inside, luma, shrink, warp
-from models.vsrnet import VSRNet
+from models.superres.flow import centre_and_neighbours
+from models.superres.resampling import SCALE, enlarge, inside, luma, shrink, warp
+from models.superres.vsrnet import VSRNet
 
 _BORDER = 12  # pixels on each side that are not scored
 _FLOW_PATCH = 256  # pixels a side, at the centre, on which the flow is judged

@@ -14,7 +14,7 @@ from common.pictures import Picture, continuation, line_plot
 from data.images import write_frames
 from evaluation.image_scores import psnr, ssim
 from evaluation.naming import score_name
-from models.vrnn import VRNN, PixelLoss
+from models.vae.vrnn import VRNN, PixelLoss
 
 _FUTURES_SHOWN = 5
 

@@ -11,7 +11,7 @@ from common.pictures import Picture, panel
 from common.viewpoints import Views
 from evaluation.image_scores import MAX_PSNR, colour_rmse
 from evaluation.naming import score_name
-from models.view_model import ViewModel, gaussian_nll
+from models.views.base import ViewModel, gaussian_nll
 
 _CONTEXT_SHOWN = 4
 _SAMPLES_SHOWN = 3

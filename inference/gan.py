@@ -18,7 +18,7 @@ from data.land.raster import Box, boxes
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.setting import best_device
-from models.spade import SPADE
+from models.gan.spade import SPADE
 
 _BLOCK = 64  # pixels a side that are drawn from one key
 

@@ -14,7 +14,6 @@ from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count
 from common.messages import log
-from common.pose import robust_pose, rotation_angle
 from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, read_matches
@@ -22,8 +21,8 @@ from data.pairs.sift import Matches, Sift, find_features, match_features, normal
 from inference.intrinsics import Calibrated, calibrated, from_flag
 from inference.setting import best_device, check_paths
 from inference.two_views import Motion, best_pose, find_motion
-from models.sganet import Estimate, SGANet
-from models.sganet_pose import PoseRecovery
+from models.matching.pose import PoseRecovery, robust_pose, rotation_angle
+from models.matching.sganet import Estimate, SGANet
 
 
 @dataclass(kw_only=True)

@@ -26,11 +26,11 @@ from data.scenes.sampling import ViewFormat
 from inference.animation import write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
 from inference.setting import best_device
-from models.gaussian import Gaussian
-from models.iodine import IODINE
-from models.mulmon import MulMON
-from models.objects_import import load_slot_model
-from models.slot_mixture import Slots
+from models.layers import Gaussian
+from models.objects.convert import load_slot_model
+from models.objects.iodine import IODINE
+from models.objects.mixture import Slots
+from models.objects.mulmon import MulMON
 
 _SHIFTS = torch.linspace(-4, 4, 41)
 _LONGEST_SIDE = 2048  # of the masks and cut-outs

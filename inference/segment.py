@@ -12,7 +12,7 @@ from common.messages import log
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.setting import best_device
-from models.unet import UNet
+from models.segment.unet import UNet
 
 
 @dataclass(kw_only=True)

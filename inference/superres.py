@@ -21,7 +21,7 @@ from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
 from data.video.sources import Frames, past_damage
 from inference.setting import best_device, check_paths
-from models.vsrnet import VSRNet
+from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
 _PICTURE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")

@@ -8,7 +8,7 @@ import torch
 
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.errors import UserError
-from common.pose import Pose, rotation_angle
+from models.matching.pose import Pose, rotation_angle
 
 _CLOSE = 2e-3  # in normalised coordinates: about two pixels
 _MOST = 0.9  # of the matches that a pose explains: what a simpler motion must explain to replace it

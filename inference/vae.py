@@ -20,7 +20,7 @@ from data.images import fit, write_frames
 from data.video.discover import single_source
 from inference.animation import ANIMATIONS, write_animation
 from inference.setting import best_device, check_paths
-from models.vrnn import VRNN, VRNNConfig
+from models.vae.vrnn import VRNN, VRNNConfig
 
 
 @dataclass

@@ -25,9 +25,9 @@ from data.video.sources import VIDEO_SUFFIXES
 from inference.animation import ANIMATIONS, write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
 from inference.setting import best_device, check_paths
-from models.jump import JUMP
-from models.view_model import ViewModel
-from models.views_import import load_view_model
+from models.views.base import ViewModel
+from models.views.convert import load_view_model
+from models.views.jump import JUMP
 
 _AT_ONCE = 12  # cameras
 _CONTEXT_SHOWN = 5

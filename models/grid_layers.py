@@ -10,8 +10,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.convolution import Conv2d
-from models.gaussian import Gaussian
+from models.fast_paths import Conv2d
+from models.layers import Gaussian
 
 Sides = int | tuple[int, int]
 

@@ -1,9 +1,13 @@
 """Model folders: `config.json`, `model.safetensors` and a model card."""
 
 import dataclasses
+import inspect
 import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, get_args, get_type_hints
 
 import torch
 from safetensors import SafetensorError
@@ -13,6 +17,7 @@ from torch import Tensor, nn
 from common.errors import UserError, reason
 from common.files import whole_or_absent, write_text
 from common.impostors import refuse_impostor
+from common.loading import read_torch_file
 from common.model_folder import (
     CONFIG,
     FORMAT_VERSION,
@@ -21,7 +26,7 @@ from common.model_folder import (
     locate_model,
     read_model_config,
 )
-from models.card import write_card
+from common.randomness import keyed_seed
 
 _DAMAGE = (
     LookupError,
@@ -33,6 +38,50 @@ _DAMAGE = (
     RuntimeError,
     SafetensorError,
 )
+
+CARD = "README.md"
+
+# JSON keeps a string on one line, so no name in the config can close the block that holds it.
+_TEXT = """\
+---
+library_name: visionloops
+tags:
+- visionloops
+- {task}
+---
+
+# {model}
+
+{summary}
+
+`MODEL` below is this folder, or its name on the Hub.
+
+```python
+from {package}.models import {model}
+
+model = {model}.from_pretrained("MODEL")
+```
+
+`visionloops predict MODEL --help` lists the ways to apply it to your own files.
+
+## Configuration
+
+```json
+{config}
+```
+
+## Training
+
+A model folder does not record its data or its scores. Before you share it, add them here from the
+run's `config.yaml` and `metrics.jsonl`, with the licence that the data allows.
+
+"""
+_MARK = "<!-- {:x}: saving the model again keeps this card, once it has been edited. -->\n"
+
+Importer = TypeVar("Importer", bound=Callable[..., Any])
+
+_MISFITS = (LookupError, ValueError, TypeError, ArithmeticError, RuntimeError)
+_USUAL_NAMES = ("state_dict", "model_state_dict", "model")
 
 
 class Pretrained(nn.Module):
@@ -130,3 +179,73 @@ def _rebuilt(hint: Any, value: Any) -> Any:
     if isinstance(value, list):
         return tuple(_rebuilt(next(iter(get_args(hint)), Any), item) for item in value)
     return value
+
+
+def write_card(folder: Path, kind: type, stored: dict[str, Any]) -> None:
+    """From the content of `config.json`. A card that someone else wrote or changed stays."""
+    path = folder / CARD
+    if path.exists():
+        text, start, rest = path.read_text("utf-8", "replace").rpartition("<!--")
+        if start + rest != _MARK.format(keyed_seed(text)):
+            return
+    text = _TEXT.format(
+        package="visionloops",  # spelt out above, it would be taken for an import of ours
+        task=stored["task"],
+        model=stored["model"],
+        summary=(inspect.getdoc(inspect.getmodule(kind)) or "").partition("\n")[0],
+        config=json.dumps(stored["config"], indent=2),
+    )
+    write_text(path, text + _MARK.format(keyed_seed(text)))
+
+
+def importer(expected: str) -> Callable[[Importer], Importer]:
+    """For a function of a checkpoint's path: tensors that it cannot work with get a message."""
+
+    def guard(function: Any) -> Any:
+        @wraps(function)
+        def guarded(path: str | Path, *args: Any, **options: Any) -> Any:
+            try:
+                return function(path, *args, **options)
+            except (UserError, *_MISFITS) as error:
+                folder = Path(path).expanduser().parent
+                if isinstance(error, UserError) and str(folder) in str(error):
+                    raise  # one that names no file is a config's, made from the tensors' shapes
+                raise UserError(
+                    f"{path} is not a checkpoint of {expected}: it fails at {reason(error)}."
+                ) from error
+
+        return guarded
+
+    return guard
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """The tensors of a `torch.save` file, bare or under a usual name, without DDP's prefix."""
+    if path.suffix == ".safetensors":
+        raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
+    stored = read_torch_file(path)
+    if isinstance(stored, dict):
+        stored = next((stored[name] for name in _USUAL_NAMES if name in stored), stored)
+    if not (isinstance(stored, dict) and all(isinstance(v, Tensor) for v in stored.values())):
+        raise UserError(f"{path} is not a state dict: it should hold named tensors only.")
+    return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
+
+
+def renamed(weights: Mapping[str, Tensor], rules: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
+    """`weights`, with each (pattern, replacement) of `rules` applied in turn to every name."""
+    result = {}
+    for name, tensor in weights.items():
+        for pattern, replacement in rules:
+            name = re.sub(pattern, replacement, name)
+        result[name] = tensor
+    return result
+
+
+def check_fit(path: Path, weights: Mapping[str, Tensor], model: nn.Module, expected: str) -> None:
+    """Refuse weights that are not, name for name and shape for shape, those of `model`."""
+    ours, found = ({k: v.shape for k, v in d.items()} for d in (model.state_dict(), weights))
+    if odd := sorted(name for name in ours | found if ours.get(name) != found.get(name)):
+        raise UserError(
+            f"{path} does not fit {expected}: {len(odd)} tensors are missing, extra or of "
+            f"another shape, such as the one that we call {odd[0]}."
+        )

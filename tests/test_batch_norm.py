@@ -3,8 +3,8 @@ import time
 import torch
 from torch import distributed, multiprocessing, nn
 
-from models.batch_norm import SyncedBatchNorm
-from models.context_norm import ContextNorm
+from models.layers import SyncedBatchNorm
+from models.matching.blocks import ContextNorm
 
 SHARES = [slice(0, 2), slice(2, 5)]  # of different sizes
 

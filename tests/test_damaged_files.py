@@ -12,14 +12,14 @@ from common.errors import UserError
 from data.colmap import read_reconstruction
 from data.scenes.tfrecord import RecordScenes
 from data.video.synthetic import read_idx_images
-from models.importing import read_state_dict
-from models.objects_import import import_iodine, import_mulmon
-from models.pretrained import Pretrained
-from models.sganet_import import import_sganet
-from models.spade_import import import_spade, import_unet
-from models.views_import import import_gqn, import_jump
-from models.vrnn_import import import_vrnn
-from models.vsrnet_import import import_vsrnet
+from models.gan.convert import import_spade
+from models.matching.convert import import_sganet
+from models.objects.convert import import_iodine, import_mulmon
+from models.pretrained import Pretrained, read_state_dict
+from models.segment.convert import import_unet
+from models.superres.convert import import_vsrnet
+from models.vae.convert import import_vrnn
+from models.views.convert import import_gqn, import_jump
 from tests import media, posed, scenes
 from tests.parity_cases import Case
 

@@ -9,21 +9,21 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.viewpoints import POSE, Views
-from models import JUMP, JUMPConfig, convolution, slot_layers
-from models.context_norm import ContextNorm
-from models.convolution import Conv2d, recurring
-from models.recompute import checkpoint_activations
-from models.sganet_blocks import _take_each, take
-from models.slot_layers import BroadcastDecoder
-from models.spade_blocks import LabelMaps, Norm, SpectralConv, Style
-from models.vrnn_blocks import ConvLSTM, LSTMState
-from models.vsrnet import VSRNet, VSRNetConfig
+from models import JUMP, JUMPConfig, fast_paths
+from models.fast_paths import Conv2d, recurring
+from models.gan.blocks import LabelMaps, Norm, SpectralConv, Style
+from models.layers import checkpoint_activations
+from models.matching.blocks import ContextNorm, take, take_each
+from models.objects import blocks as slot_blocks
+from models.objects.blocks import BroadcastDecoder
+from models.superres.vsrnet import VSRNet, VSRNetConfig
+from models.vae.blocks import ConvLSTM, LSTMState
 from training.adam import fused_adam
 
 
 @pytest.fixture(autouse=True)
 def every_layer_is_heavy(monkeypatch):
-    monkeypatch.setattr(convolution, "_HEAVY", 0)
+    monkeypatch.setattr(fast_paths, "_HEAVY", 0)
     torch.manual_seed(0)
 
 
@@ -103,7 +103,7 @@ def test_a_model_has_the_same_gradients_by_products(recompute, monkeypatch):
     views = Views(torch.randint(256, (1, 2, 3, 16, 16), dtype=torch.uint8), torch.randn(1, 2, POSE))
     gradients = []
     for heavy in (0, 2**40):
-        monkeypatch.setattr(convolution, "_HEAVY", heavy)
+        monkeypatch.setattr(fast_paths, "_HEAVY", heavy)
         torch.manual_seed(1)
         out = model(views, views, torch.randn)
         loss = out.squared_error(views) + out.kl()
@@ -157,7 +157,7 @@ def test_pieces_are_normalised_as_if_they_were_stacked():
 
 def test_ranks_taken_together_equal_each_taken_alone():
     x, ranks = random(7, 2, 4), torch.randint(7, (3, 7, 2))
-    assert_same(torch.stack([y.relu_() for y in _take_each(x, ranks)]), take(x, ranks).relu(), [x])
+    assert_same(torch.stack([y.relu_() for y in take_each(x, ranks)]), take(x, ranks).relu(), [x])
 
 
 def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
@@ -179,7 +179,7 @@ def test_slots_decoded_in_pieces_equal_one_call(monkeypatch):
     decoder = BroadcastDecoder(3, 4, [3, 3, 1], False, nn.ReLU(inplace=True))
     latents = torch.randn(2, 5, 3, requires_grad=True)
     whole = decoder(latents, (4, 4))
-    monkeypatch.setattr(slot_layers, "_CACHED", 3 * 8 * 8 * 4)
+    monkeypatch.setattr(slot_blocks, "_CACHED", 3 * 8 * 8 * 4)
     assert_same(decoder(latents, (4, 4)), whole, [latents, *decoder.parameters()])
 
 

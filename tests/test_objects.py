@@ -17,7 +17,7 @@ from data.scenes.synthetic import KINDS, ScenePool, render
 from evaluation.disentanglement import dci
 from evaluation.segmentation import foreground_ari, matched_miou, original_miou, overlaps
 from models import IODINE, IODINEConfig, MulMON, MulMONConfig
-from models.slot_mixture import Mixture, Slots
+from models.objects.mixture import Mixture, Slots
 from tests import posed
 from tests.test_scenes import everything
 

@@ -10,7 +10,7 @@ from common.viewpoints import Views
 from evaluation import segmentation
 from evaluation.image_scores import colour_rmse
 from models import MulMON
-from models.objects_import import import_iodine, import_mulmon
+from models.objects.convert import import_iodine, import_mulmon
 from tests.parity_cases import Case
 from tests.running import options
 from train_objects import iodine_loss, mulmon_loss

@@ -17,7 +17,7 @@ from data.pairs.hdf5 import write_pairs
 from data.pairs.pairing import Choice
 from data.pairs.sift import Sift, find_features
 from data.pairs.synthetic import SyntheticPairs
-from models.sganet import SGANetConfig
+from models.matching.sganet import SGANetConfig
 from tests.scenes import colmap_scene, pose, raw_scene, render
 
 SYNTHETIC = SyntheticPairs("test", 18, 100)

@@ -9,12 +9,12 @@ from scipy.spatial.transform import Rotation
 
 import predict
 from common.errors import UserError
-from common.pose import Pose, pose_errors, rotation_angle
 from data.colmap import read_reconstruction
 from data.pairs.match_files import read_matches
 from data.pairs.synthetic import SyntheticPairs
 from inference.intrinsics import calibrated
 from models import SGANet, SGANetConfig
+from models.matching.pose import Pose, pose_errors, rotation_angle
 from tests.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render, write_model
 
 ROTATION = pose(2)[0] @ pose(0)[0].T

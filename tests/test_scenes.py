@@ -156,7 +156,7 @@ def test_in_a_large_set_damage_is_found_on_reading_and_is_not_scored(tmp_path, c
 def test_the_index_is_made_once_and_again_when_a_file_changes(tmp_path, monkeypatch):
     posed.tfrecords(tmp_path, rooms(5))
     assert len(everything(tmp_path)) == 5
-    scanned, scan = [], scene_records.scan
+    scanned, scan = [], tfrecord.scan
     monkeypatch.setattr(tfrecord, "scan", lambda p, w: scanned.append(p.name) or scan(p, w))
     posed.write(tmp_path / "2-of-2.tfrecord", posed.records_of(rooms(1))[0])
     assert len(everything(tmp_path)) == 3

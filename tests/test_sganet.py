@@ -15,14 +15,13 @@ from common.epipolar import (
     weighted_eight_point,
 )
 from common.errors import UserError
-from common.pose import Pose, pose_errors, recover_pose, robust_pose
 from data.pairs.base import stack_pairs
 from data.pairs.synthetic import SyntheticPairs
 from evaluation.pose_scores import precision_recall_f
-from models.sganet import Estimate, SGANet, SGANetConfig
-from models.sganet_blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take
-from models.sganet_import import import_sganet
-from models.sganet_pose import PoseRecovery
+from models.matching.blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take
+from models.matching.convert import import_sganet
+from models.matching.pose import Pose, PoseRecovery, pose_errors, recover_pose, robust_pose
+from models.matching.sganet import Estimate, SGANet, SGANetConfig
 from tests.parity_cases import Case
 from train_matching import classification_loss, essential_loss
 

@@ -8,10 +8,10 @@ from common.epipolar import epipolar_distance, essential_from_pose, virtual_matc
 from data.pairs.base import Pair
 from evaluation.matching import PoseScorer
 from evaluation.pose_scores import pose_auc, pose_map
-from models.sganet import Estimate
-from models.sganet_blocks import nearest_neighbours
-from models.sganet_import import import_sganet
-from models.sganet_pose import PoseRecovery
+from models.matching.blocks import nearest_neighbours
+from models.matching.convert import import_sganet
+from models.matching.pose import PoseRecovery
+from models.matching.sganet import Estimate
 from tests.parity_cases import Case
 from tests.running import options
 from train_matching import classification_loss, essential_loss, essential_weight

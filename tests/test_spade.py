@@ -14,8 +14,8 @@ from common.land_sets import GEONRW, METRES
 from evaluation.class_scores import class_scores, confusion
 from evaluation.frechet import frechet_distance
 from models import SPADE, SPADEConfig, UNet, UNetConfig
-from models.averaging import update_average
-from models.spade_import import import_spade
+from models.gan.convert import import_spade
+from models.layers import update_average
 from tests.parity_cases import Case
 from tests.test_spade_parity import original_run
 

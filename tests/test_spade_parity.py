@@ -11,7 +11,8 @@ from torch import nn
 
 from common.batch import Batch
 from common.errors import UserError
-from models.spade_import import import_spade, import_unet, load_discriminator
+from models.gan.convert import import_spade, load_discriminator
+from models.segment.convert import import_unet
 from tests.parity_cases import Case
 from tests.running import options
 from train_gan import generator_losses, hinge_loss, train_step

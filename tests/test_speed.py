@@ -17,7 +17,7 @@ from common.precision import full_precision
 from common.randomness import Noise
 from common.viewpoints import POSE, Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig, MulMON, MulMONConfig, SGANet, SGANetConfig
-from models.vrnn import VRNN, VRNNConfig
+from models.vae.vrnn import VRNN, VRNNConfig
 from tests.running import ROOT, call, launch, series
 from tests.test_promises import SCRIPTS
 from training.run import Run

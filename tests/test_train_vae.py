@@ -11,7 +11,7 @@ from common.errors import UserError
 from evaluation.image_scores import MAX_PSNR, psnr, ssim
 from evaluation.vae import FutureScorer
 from models import VRNN, VRNNConfig
-from models.vrnn_import import import_vrnn
+from models.vae.convert import import_vrnn
 from tests.media import drifting, save_frames, save_video
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series

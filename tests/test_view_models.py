@@ -8,9 +8,9 @@ from common.errors import UserError
 from common.randomness import Noise
 from common.viewpoints import Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig
-from models.gqn import Canvas
 from models.grid_layers import Conv, Upsample
-from models.views_init import tune_weights
+from models.views.gqn import Canvas
+from models.views.initialisation import tune_weights
 
 SIZES = {"size": (16, 32), "width": 6, "inference_width": 5, "canvas_width": 4, "kernel": 3}
 SIZES |= {"layers": 3, "encoder_widths": (4, 4, 6, 8)}

@@ -5,8 +5,8 @@ import torch
 
 from common.errors import UserError
 from common.viewpoints import Views
-from models.view_model import gaussian_nll
-from models.views_import import import_gqn, import_jump, load_view_model
+from models.views.base import gaussian_nll
+from models.views.convert import import_gqn, import_jump, load_view_model
 from tests.parity_cases import Case
 
 pytestmark = pytest.mark.xdist_group("views_parity")  # an unshared GQN takes a gigabyte

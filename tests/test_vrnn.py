@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from common.errors import UserError
 from common.randomness import Noise
 from models import VRNN, VRNNConfig
-from models.gaussian import Gaussian, kl, kl_at, log_softplus
-from models.vrnn_blocks import LatentBranch, LSTMState, conv3
-from models.vrnn_import import load_vrnn
+from models.layers import Gaussian, kl, kl_at, log_softplus
+from models.vae.blocks import LatentBranch, LSTMState, conv3
+from models.vae.convert import load_vrnn
 from tests.parity_cases import Case
 
 TINY = VRNNConfig(size=(32, 32), width=4)

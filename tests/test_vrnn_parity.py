@@ -4,7 +4,7 @@ import torch
 
 from data.video.synthetic import Digits, MovingDigits, bounce
 from evaluation.image_scores import psnr, ssim
-from models.vrnn_import import load_vrnn
+from models.vae.convert import load_vrnn
 from tests.parity_cases import Case
 
 PARTS = {

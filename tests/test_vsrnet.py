@@ -6,9 +6,9 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from models import VSRNet, VSRNetConfig
-from models.flow import DISFlow, SelfSupervisedFlow
-from models.resampling import enlarge, inside, luma, shrink, warp
-from models.vsrnet_import import check_flow_unit, import_flownet, load_vsrnet
+from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
+from models.superres.flow import DISFlow, SelfSupervisedFlow
+from models.superres.resampling import enlarge, inside, luma, shrink, warp
 
 TINY = VSRNetConfig(widths=(4, 4), flow_width=2)
 FLOWS = ["none", "dis", "self-supervised", "flownet"]

@@ -3,8 +3,8 @@ import torch
 from torch.nn.utils import get_total_norm
 
 from evaluation.image_scores import psnr
-from models.resampling import enlarge, inside, luma, shrink, warp
-from models.vsrnet_import import import_flownet, load_vsrnet
+from models.superres.convert import import_flownet, load_vsrnet
+from models.superres.resampling import enlarge, inside, luma, shrink, warp
 from tests.parity_cases import Case
 
 FUSION = {

@@ -1,0 +1,213 @@
+"""The norms of SGA-Net, on (points, ..., batch, channels)."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import cycle
+from typing import cast
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.precision import full_precision
+from models.fast_paths import (
+    _BothNorms,
+    _moments,
+    _Statistics,
+    _TakeEach,
+    as_columns,
+    flat_rows,
+    is_eager_cpu,
+)
+from models.layers import SyncedBatchNorm, sum_over_processes
+
+RING = 3
+"""Neighbours of consecutive rank that the annular convolution takes together."""
+_AT_ONCE = 512  # points whose distances to all others are held
+
+
+class BatchNorm(SyncedBatchNorm):
+    """Over every axis but the last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(0, -2)).view_as(x)
+
+
+class ContextNorm(BatchNorm):
+    """Standardises each channel over the points of one pair (Yi et al., 2018). Then batch norm."""
+
+    def __init__(self, channels: int, context_eps: float = 1e-5) -> None:
+        super().__init__(channels)
+        self.context_eps = context_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and is_eager_cpu(x):
+            return self._both_at_once([x])[0]
+        context = F.batch_norm(as_columns(x), None, None, training=True, eps=self.context_eps)
+        return super().forward(context.view_as(x))
+
+    def together(self, pieces: list[Tensor]) -> Sequence[Tensor]:
+        """As if `pieces`, which have one shape, were stacked."""
+        if self.training and is_eager_cpu(pieces[0]):
+            return self._both_at_once(pieces)
+        return [x.clone() for x in self.forward(torch.stack(pieces))]  # to be changed in place
+
+    def _both_at_once(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The second norm's mean is 0, and its variance follows from the first's."""
+        add_up = sum_over_processes if self.is_shared else torch.clone
+        with torch.no_grad():
+            mean, variance = _moments(pieces)
+            first = (variance + self.context_eps).rsqrt()
+            left = variance * first.square()
+            points = len(pieces) * pieces[0].numel() // mean.numel()
+            totals = add_up(points * F.pad(left, (0, 1), value=1).sum(0))
+            pooled, count = totals[:-1] / totals[-1], totals[-1]
+            self._remember(torch.zeros_like(pooled), pooled * count / (count - 1))
+            second = (pooled + self.eps).rsqrt()
+        found = _Statistics(mean, first, left, second, points, lambda x: add_up(x) / count)
+        result: Sequence[Tensor] = _BothNorms.apply(found, self.weight, self.bias, *pieces)
+        return result
+
+
+def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
+    """A linear map of each point, normalised."""
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
+
+
+def _through(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
+    """A `unit` of all ranks' edges."""
+    linear, norm = layers
+    return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
+
+
+class Residual(nn.Module):
+    """Two units and a skip, which is projected only if the width changes."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.second = unit(inputs, outputs), unit(outputs, outputs)
+        self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.second(self.first(x).relu_()) + self.skip(x)).relu_()
+
+
+@torch.no_grad()
+def nearest_neighbours(x: Tensor, count: int) -> Tensor:
+    """(points, count, batch) indices, nearest first, so that each point's first is itself."""
+    with full_precision(x.device):
+        x = x.float().transpose(0, 1)
+        # Less the point's own squared norm, this is the negative squared distance.
+        norms = -x.square().sum(-1)[:, None]
+        parts = [x] if torch.compiler.is_compiling() else x.split(_AT_ONCE, dim=1)
+        found = [torch.baddbmm(norms, part, x.mT, alpha=2).topk(count).indices for part in parts]
+    return rearrange(torch.cat(found, dim=1), "b n k -> n k b")
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """The points of (points, batch, channels) that (..., batch) indices name."""
+    return F.embedding(flat_rows(indices), x.flatten(0, 1))
+
+
+def take_each(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
+    """`take` for each of (ranks, points, batch) indices."""
+    if not is_eager_cpu(x):
+        return [take(x, rank) for rank in ranks]
+    taken: Sequence[Tensor] = _TakeEach.apply(x.flatten(0, 1), flat_rows(ranks))
+    return taken
+
+
+class GraphAttention(nn.Module):
+    """Edge features [point, point - neighbour], with a learned gate for each rank of neighbour."""
+
+    def __init__(self, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.neighbours = neighbours
+        self.edge, self.edge_norm = nn.Linear(2 * width, width, bias=False), ContextNorm(width)
+        self.summary = unit(width, width)
+        self.gate = nn.Sequential(
+            nn.Linear(neighbours, neighbours // RING),
+            nn.ReLU(),
+            nn.Linear(neighbours // RING, neighbours),
+            nn.Sigmoid(),
+        )
+        self.widen = unit(width, 2 * width)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)
+        # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
+        p, q = self.edge.weight.chunk(2, dim=1)
+        own, theirs = F.linear(x, p + q), F.linear(x, -q)
+        edges = [neighbour.add_(own) for neighbour in take_each(theirs, ranks)]
+        edges = [edge.relu_() for edge in self.edge_norm.together(edges)]
+
+        summary = [edge.relu_().sum(dim=0) / len(x) for edge in _through(self.summary, edges)]
+        gates = self.gate(torch.stack(summary, dim=-1)).movedim(-1, 0).contiguous()
+        edges = _through(self.widen, [edge * gate for edge, gate in zip(edges, gates, strict=True)])
+        twice, minus = torch.cat([x, x], dim=-1), F.pad(-x, (x.shape[-1], 0))
+        return [
+            edge.to(x.dtype).add_(twice).add_(neighbour).relu_()
+            for edge, neighbour in zip(edges, take_each(minus, ranks), strict=True)
+        ]
+
+
+class Annular(nn.Module):
+    """From edges back to points: over each ring of neighbours, then over the rings."""
+
+    def __init__(self, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.within = unit(RING * 2 * width, width, BatchNorm)
+        self.across = unit(neighbours // RING * width, width, BatchNorm)
+
+    def forward(self, edges: list[Tensor]) -> Tensor:
+        # A linear map of a ring's edges side by side is a sum of one map of each.
+        linear, norm = self.within
+        weights = cycle(cast(Tensor, linear.weight).chunk(RING, dim=1))
+        terms = list(map(F.linear, edges, weights))
+        rings = [reduce(Tensor.add, terms[i : i + RING]) for i in range(0, len(terms), RING)]
+        return self.across(norm(torch.stack(rings, dim=2)).relu_().flatten(2)).relu_()
+
+
+class ClusterTransformer(nn.Module):
+    """Pools the points into soft clusters, relates those, and hands the result back."""
+
+    def __init__(self, width: int, clusters: int, heads: int) -> None:
+        super().__init__()
+        # A softmax over the points removes a bias, and one over the clusters does not.
+        self.pool, self.unpool = (
+            nn.Sequential(ContextNorm(width, 1e-3), nn.ReLU(), nn.Linear(width, clusters, bias))
+            for bias in (False, True)
+        )
+        self.layer = nn.TransformerEncoderLayer(clusters, heads, 2 * clusters, 0, batch_first=True)
+        attention = self.layer.self_attn
+        for tensor in (attention.in_proj_weight, attention.in_proj_bias, attention.out_proj.bias):
+            nn.init.uniform_(tensor, -(clusters**-0.5), clusters**-0.5)  # as in a Linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = einsum(x, self.pool(x).softmax(dim=0), "n b c, n b k -> b c k")
+        pooled = pooled + self.layer(pooled)  # the tokens are the channels, not the clusters
+        return einsum(self.unpool(x).softmax(dim=-1), pooled, "n b k, b c k -> n b c")
+
+
+class Fusion(nn.Module):
+    """Mixes four feature maps, stacked on the last axis, by four mixers and then a fifth."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixers = unit(4, 16, BatchNorm)  # the four side by side
+        self.weight = nn.Parameter(torch.empty(4, 4).uniform_(-0.5, 0.5))
+        self.bias = nn.Parameter(torch.empty(4).uniform_(-0.5, 0.5))
+        self.last = nn.Sequential(*unit(4, 2, BatchNorm), nn.Linear(2, 1))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if self.training:
+            return self._mix(maps)
+        # With fixed statistics and no activation, it is affine: its values at 5 points give it.
+        with full_precision(maps.device):
+            values = self._mix(torch.eye(5, 4, device=maps.device))
+        return maps @ (values[:4] - values[4]) + values[4]
+
+    def _mix(self, maps: Tensor) -> Tensor:
+        mixed = F.linear(self.mixers(maps), torch.block_diag(*self.weight), self.bias)
+        return self.last(mixed).squeeze(-1)

@@ -1,0 +1,105 @@
+"""Imports FlowNet2-SD's published checkpoint, and state dicts of NVVL's VSRNet."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.errors import UserError
+from common.messages import log
+from models.pretrained import check_fit, importer, read_state_dict, renamed
+from models.superres.flow import PretrainedFlow
+from models.superres.vsrnet import VSRNet, VSRNetConfig
+
+_FLOW_PREFIX = "FlowNetSD_network."
+_FLOWNET_RENAMES = [
+    (r"^conv0", "stem"),
+    (r"^conv(\d)\.0", lambda m: f"encoder.{int(m[1]) - 1}.0"),
+    (r"^conv(\d)_1\.0", lambda m: f"encoder.{int(m[1]) - 1}.2"),
+    (r"^predict_flow6", "predict"),
+    (r"^deconv(\d)", lambda m: f"decoder.{5 - int(m[1])}.features"),
+    (r"^upsampled_flow\d_to_(\d)", lambda m: f"decoder.{5 - int(m[1])}.flow"),
+    (r"^inter_conv(\d)\.0", lambda m: f"decoder.{5 - int(m[1])}.mix"),
+    (r"^predict_flow(\d)", lambda m: f"decoder.{5 - int(m[1])}.predict"),
+]
+_FUSION_RENAMES = [
+    (r"^conv1\.0", "extract"),
+    (r"^conv1\.1", "extract_norm"),
+    (r"^conv2\.0", "fuse"),
+    (r"^conv2\.1", "fuse_norm"),
+    (r"^conv3", "to_luma"),
+]
+_TEST_SHIFT = 2  # pixels
+
+
+def load_vsrnet(path: Path) -> VSRNet:
+    """One of our model or run folders, or a state dict of the original."""
+    return import_vsrnet(path) if path.is_file() else VSRNet.from_pretrained(path)
+
+
+@importer("the original VSRNet")
+def import_vsrnet(path: str | Path) -> VSRNet:
+    """The original saves nothing; this reads the `state_dict()` of a user who added that."""
+    path = Path(path).expanduser()
+    stored = read_state_dict(path)
+    flow = {
+        k.removeprefix(_FLOW_PREFIX): v for k, v in stored.items() if k.startswith(_FLOW_PREFIX)
+    }
+    fusion = {k: v for k, v in stored.items() if not k.startswith(_FLOW_PREFIX)}
+    weights = renamed(fusion, _FUSION_RENAMES) | _flow_weights(flow, "flow.network.")
+    if not ({"extract.weight", "fuse.weight"} <= weights.keys() and flow):
+        hint = " It looks like FlowNet2-SD: give it as --flow." if "conv0.0.bias" in stored else ""
+        raise UserError(f"{path} is not a state dict of the original VSRNet.{hint}")
+    for norm in ("extract_norm", "fuse_norm"):  # torch had no such counter in the original's day
+        weights.setdefault(f"{norm}.num_batches_tracked", torch.tensor(0))
+
+    first, (second, joined) = len(weights["extract.weight"]), weights["fuse.weight"].shape[:2]
+    config = VSRNetConfig(joined // first, (first, second), head="sigmoid", flow="flownet")
+    with torch.device("meta"):
+        check_fit(path, weights, VSRNet(config), "the original VSRNet")
+    return VSRNet.from_weights(config, weights)
+
+
+@importer("FlowNet2-SD")
+def import_flownet(path: str | Path, divisor: float = 20.0) -> PretrainedFlow:
+    """The network in `FlowNet2-SD_checkpoint.pth.tar`. See `check_flow_unit` for `divisor`."""
+    path = Path(path).expanduser()
+    weights = _flow_weights(read_state_dict(path), "network.")
+    with torch.device("meta"):
+        flow = PretrainedFlow(64, divisor)
+    check_fit(path, weights, flow, "FlowNet2-SD without batch norm")
+    flow.to_empty(device="cpu").load_state_dict(weights)
+    return flow
+
+
+def check_flow_unit(flow: PretrainedFlow, insist: bool = False) -> None:
+    """Shift a texture by 2 pixels and see whether the network, over its divisor, says so.
+
+    The sources disagree on the unit of the published weights. With `insist`, a miss only warns.
+    """
+    noise = torch.rand(1, 3, 24, 24, generator=torch.Generator().manual_seed(0))
+    texture = F.interpolate(noise, size=(192, 192), mode="bicubic")[0].clamp(0, 1)
+    window = torch.stack([texture.roll(step * _TEST_SHIFT, dims=-1) for step in (-1, 0, 1)])
+    with torch.no_grad():
+        backward, forward = flow(window[None])[0, :, 0].flatten(1).median(dim=1).values.tolist()
+
+    found = f"the flow network reads shifts of -2 and 2 pixels as {backward:.3g} and {forward:.3g}"
+    if max(abs(backward + _TEST_SHIFT), abs(forward - _TEST_SHIFT)) < 0.3 * _TEST_SHIFT:
+        log.info(f"{found}, with the divisor {flow.divisor:g}")
+        return
+    if insist:
+        log.warning(f"{found}; going on with --flow-divisor {flow.divisor:g} as told")
+    elif backward < 0 < forward and 0.5 < -backward / forward < 2:
+        fitting = flow.divisor * (forward - backward) / (2 * _TEST_SHIFT)
+        raise UserError(f"{found}, so its unit is another. Add --flow-divisor {fitting:.3g}.")
+    else:
+        raise UserError(
+            f"{found}, so it does not seem to be trained. Use --flow dis or self-supervised, "
+            f"or insist on it with --flow-divisor {flow.divisor:g}."
+        )
+
+
+def _flow_weights(stored: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in renamed(stored, _FLOWNET_RENAMES).items()}
