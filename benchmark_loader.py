@@ -12,16 +12,15 @@ import torch
 import tyro
 from tyro.conf import Positional
 
-from common.batch import Runs
 from common.errors import UserError, exit_on_user_error
 from common.flags import Count, check_bounds
-from common.messages import print_messages, progress
-from common.pictures import to_image
-from common.randomness import keyed_rng
+from common.logging import print_messages, progress
+from common.panels import to_image
+from common.sampling import Runs, keyed_rng
 from data.video.discover import sources_at
 from data.video.sources import Cut, past_damage
 from data.video.windows import WindowData
-from training.order import sample_at
+from training.loader import sample_at
 
 
 @dataclass

@@ -15,7 +15,7 @@ import tyro
 
 from common.errors import UserError, exit_on_user_error
 from common.flags import check_bounds
-from common.messages import PREDICT, print_messages
+from common.logging import PREDICT, print_messages
 from common.model_folder import CONFIG, locate_model, read_model_config
 from inference import __name__ as inference
 

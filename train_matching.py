@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from common.epipolar import epipolar_distance, essential_from_pose, virtual_matches
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
-from common.messages import log
+from common.logging import log
 from common.precision import full_precision
 from data.pairs.base import Pair, stack_pairs
 from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_inputs
@@ -26,20 +26,15 @@ from evaluation.matching import PoseScorer
 from models.matching.convert import load_sganet
 from models.matching.pose import PoseRecovery
 from models.matching.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import parse
-from training.eval_only import score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import parse
+from training.distributed import least
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import closing_fall, fused_adam, guarded
 from training.options import LeavesTrainingAlone, Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.schedules import closing_fall
-from training.scoring import evaluate
-from training.together import least
+from training.validation import Best, evaluate, score_stored_model
 
 
 @dataclass

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from common.errors import exit_on_user_error
 from common.flags import Amount, Count, Whole, height_and_width
-from common.messages import log
+from common.logging import log
 from common.viewpoints import POSE, Encoding
 from data.scenes.base import Reading
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_images, training_views
-from evaluation.disentanglement import Regressor
+from evaluation.object_metrics import Regressor
 from evaluation.objects import ObjectScorer
 from models.layers import checkpoint_activations
 from models.objects.base import Refinement, Sigma
@@ -27,19 +27,14 @@ from models.objects.convert import load_slot_model
 from models.objects.initialisation import tune_slot_weights
 from models.objects.iodine import IODINE, IODINEConfig
 from models.objects.mulmon import MulMON, MulMONConfig, Terms
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import for_arch, parse
-from training.eval_only import baseline_data, score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import for_arch, parse
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import RateOptions, fused_adam, guarded, learning_rate
 from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.schedules import RateOptions, learning_rate
-from training.scoring import evaluate
+from training.validation import Best, baseline_data, evaluate, score_stored_model
 
 
 @dataclass

@@ -16,24 +16,19 @@ from torch.optim import Optimizer
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, Whole
 from common.land import Raster, as_floats
-from common.messages import log
+from common.logging import log
 from data.land.dataset import LandData, SceneOptions
 from evaluation.segment import ClassScorer
 from models.segment.convert import load_unet
 from models.segment.unet import UNet, UNetConfig
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import parse
-from training.eval_only import score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import parse
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import closing_fall, fused_adam, guarded
 from training.options import LeavesTrainingAlone, Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.schedules import closing_fall
-from training.scoring import evaluate
+from training.validation import Best, evaluate, score_stored_model
 
 
 @dataclass

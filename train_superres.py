@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.batch import Runs
 from common.errors import UserError, exit_on_user_error
 from common.files import whole_or_absent
 from common.flags import Amount, Count, Whole, height_and_width
-from common.messages import log
-from common.randomness import Noise, keyed_rng
+from common.logging import log
+from common.sampling import Noise, Runs, keyed_rng
 from data.images import write_frames
 from data.video.sources import Cut
 from data.video.windows import WindowData
@@ -28,18 +27,14 @@ from evaluation.superres import SharpnessScorer
 from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
 from models.superres.resampling import SCALE, Shrink, inside, luma, shrink, warp
 from models.superres.vsrnet import Flow, Head, VSRNet, VSRNetConfig
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import parse
-from training.eval_only import score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import parse
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import fused_adam, guarded
 from training.options import Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.scoring import evaluate
+from training.validation import Best, evaluate, score_stored_model
 
 
 @dataclass

@@ -17,8 +17,8 @@ from tyro.conf import DisallowNone
 from common.errors import UserError, exit_on_user_error
 from common.files import require_unused, whole_or_absent
 from common.flags import Amount, Count, height_and_width
-from common.messages import log
-from common.randomness import keyed_rng
+from common.logging import log
+from common.sampling import keyed_rng
 from data.images import write_frames
 from data.video.dataset import ClipData
 from data.video.synthetic import MovingDigits
@@ -26,19 +26,14 @@ from evaluation.vae import FutureScorer
 from models.layers import checkpoint_activations
 from models.vae.convert import load_vrnn
 from models.vae.vrnn import VRNN, PixelLoss, VRNNConfig
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import parse
-from training.eval_only import score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import parse
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import closing_fall, fused_adam, guarded
 from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.schedules import closing_fall
-from training.scoring import evaluate
+from training.validation import Best, evaluate, score_stored_model
 
 
 @dataclass

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
 from common.flags import Amount, Count, height_and_width
-from common.messages import log
+from common.logging import log
 from common.viewpoints import POSE, Encoding
 from data.scenes.base import Reading
 from data.scenes.dataset import BuiltInOptions, SceneData
@@ -27,19 +27,14 @@ from models.views.convert import load_view_model
 from models.views.gqn import GQN, Encoder, GQNConfig
 from models.views.initialisation import tune_weights
 from models.views.jump import JUMP, JUMPConfig
-from training.adam import fused_adam
-from training.batches import Step
-from training.best import Best
-from training.command_line import for_arch, parse
-from training.eval_only import baseline_data, score_stored_model
-from training.figures import Figures, mean_of
-from training.guard import guarded
+from training.cli import for_arch, parse
+from training.loader import Step
+from training.metrics import Figures, mean_of
+from training.optim import RateOptions, fused_adam, guarded, learning_rate
 from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
-from training.process import set_up
-from training.run import Run
+from training.run import Run, set_up
 from training.run_folder import print_next_command, starting_model
-from training.schedules import RateOptions, learning_rate
-from training.scoring import evaluate
+from training.validation import Best, baseline_data, evaluate, score_stored_model
 
 
 @dataclass

@@ -15,11 +15,11 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
-from training.batches import HostBatch, Step
-from training.command_line import parse
-from training.guard import Guard
-from training.process import set_up
-from training.speed import peak_memory
+from training.cli import parse
+from training.loader import HostBatch, Step
+from training.metrics import peak_memory
+from training.optim import Guard
+from training.run import set_up
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:

@@ -28,9 +28,9 @@ from models.superres.vsrnet import VSRNet, VSRNetConfig
 from models.vae.vrnn import VRNN, VRNNConfig
 from models.views.gqn import GQN, GQNConfig
 from models.views.jump import JUMP, JUMPConfig
-from training.adam import fused_adam
-from training.batches import Step
-from training.figures import Figures
+from training.loader import Step
+from training.metrics import Figures
+from training.optim import fused_adam
 from training.options import pick
 
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from common.errors import UserError, reason
-from common.limits import NESTING
+from common.file_checks import NESTING_LIMIT, is_hidden
 
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 _NUMBERS = re.compile(r"(\d+)")
 _PAPERS = re.compile(
     r"^(readme|licen[cs]e|citation)(\.\w+)?$|\.(md|pdf|zip|tar|tgz|tar\.gz)$", re.I
@@ -97,11 +96,6 @@ def unused(path: Path) -> Path:
     return path
 
 
-def is_hidden(name: str) -> bool:
-    """Whether a file is hidden, or one that the system leaves in folders."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
-
-
 def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
     """A sort key under which `2.png` comes before `10.png`, in every part of a path."""
     return [_name_key(part) for part in Path(path).parts]
@@ -109,7 +103,7 @@ def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
 
 def list_folder(folder: Path) -> list[Path]:
     """A folder's entries in natural order, without hidden and system files."""
-    NESTING.check(len(folder.parts), folder, at_least=True)
+    NESTING_LIMIT.check(len(folder.parts), folder, at_least=True)
     try:
         names = os.listdir(folder)
     except OSError as error:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common.errors import UserError, reason
-from common.impostors import impostor_under
-from common.text_files import read_json
+from common.file_checks import impostor_under
+from common.safe_load import read_json
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"

@@ -9,9 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from common.errors import UserError, reason
-from common.impostors import refuse_impostor
-from common.limits import RECORD
-from common.text_files import text_lines
+from common.file_checks import RECORD_LIMIT, refuse_impostor
+from common.safe_load import text_lines
 from data.cameras import Camera, View
 
 # By number: the name, and the parameters in OpenCV's terms. A fisheye has k1 to k4.
@@ -193,7 +192,7 @@ def _binary_image(file: BinaryIO) -> _Image:
     _, *pose, camera = _unpack(file, "<I7dI")
     letters = islice(iter(lambda: _unpack(file, "c")[0], b"\0"), _LONGEST_NAME)
     name = b"".join(letters).decode(errors="surrogateescape")
-    if (size := _unpack(file, "<Q")[0] * _POINT.itemsize) > RECORD.most:
+    if (size := _unpack(file, "<Q")[0] * _POINT.itemsize) > RECORD_LIMIT.most:
         raise OverflowError
     (points,) = _unpack(file, f"{size}s")
     return _Image(name, camera, pose, np.frombuffer(points, _POINT)["point"])

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.errors import UserError, reason
-from common.impostors import impostor
-from common.limits import FRAME
-from common.messages import log
-from common.pictures import to_image, to_pixels
+from common.file_checks import FRAME_LIMIT, impostor
+from common.logging import log
+from common.panels import to_image, to_pixels
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
@@ -50,12 +49,12 @@ def opened_image(file: Path | BinaryIO, name: str | None = None) -> Iterator[Ima
     called = name or str(file)
     try:
         with Image.open(file) as image:
-            FRAME.check(image.width * image.height, called)
+            FRAME_LIMIT.check(image.width * image.height, called)
             if image.format in ("GIF", "WEBP", "PNG") and getattr(image, "is_animated", False):
                 log.warning(f"{called} is animated: its first frame is taken")
             yield image
     except Image.DecompressionBombError:
-        FRAME.check(FRAME.most + 1, called, at_least=True)
+        FRAME_LIMIT.check(FRAME_LIMIT.most + 1, called, at_least=True)
     except Image.UnidentifiedImageError as error:
         raise UserError(
             impostor(file) or f"{called} is not a picture in a known format."

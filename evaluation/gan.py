@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from common.batch import Batch
 from common.errors import UserError
 from common.land import Encoding, Scaling
-from common.pictures import Picture, panel
+from common.panels import Picture, panel
+from common.sampling import Batch
 from data.land.drawing import visible, with_legend
-from evaluation.class_scores import class_scores, confusion
+from evaluation.class_metrics import class_scores, confusion
 from evaluation.frechet import PretrainedFeatures, frechet_distance
 from models.gan.spade import SPADE
 from models.segment.unet import UNet

@@ -7,14 +7,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common.batch import Batch
 from common.epipolar import epipolar_distance, essential_from_pose
-from common.pictures import Picture, line_plot
+from common.panels import Picture, line_plot
+from common.sampling import Batch
 from data.pairs.base import Pair, Pairs
 from data.pairs.drawing import blank_views, draw_matches, tiled
 from data.pairs.sift import read_photograph
-from evaluation.naming import score_name
-from evaluation.pose_scores import pose_auc, pose_map, precision_recall_f
+from evaluation.metrics import score_name
 from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
 from models.matching.sganet import Estimate, SGANet
 
@@ -137,3 +136,25 @@ def _ratio_test(pair: Pair) -> np.ndarray:
 def _errors(pose: Pose | None, pair: Pair) -> list[float]:
     truth = Pose(*(x.cpu().double().numpy() for x in (pair.rotation, pair.translation)))
     return [min(error, _FAILED) for error in pose_errors(pose, truth)]
+
+
+def pose_auc(errors: np.ndarray, limit: float) -> float:
+    """The trapezoid area under the share of pairs within an error, from 0 to `limit` degrees."""
+    below = np.sort(errors[errors < limit])
+    recall = np.arange(len(below) + 1) / len(errors)
+    return 100 * float(np.trapezoid([*recall, recall[-1]], [0, *below, limit])) / limit
+
+
+def pose_map(errors: np.ndarray, limit: int) -> float:
+    """The share of pairs within 5, 10, ... `limit` degrees, averaged. It runs above the AUC."""
+    return 100 * float(np.mean([errors < degrees for degrees in range(5, limit + 1, 5)]))
+
+
+def precision_recall_f(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """Of one pair's inliers. Where there are none to divide by, the score is 0."""
+    hits, claimed, present = (predicted & true).sum(), predicted.sum(), true.sum()
+    return {
+        "precision": 100 * hits / max(claimed, 1),
+        "recall": 100 * hits / max(present, 1),
+        "f_score": 200 * hits / max(claimed + present, 1),
+    }

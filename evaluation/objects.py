@@ -7,14 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.batch import Batch
-from common.pictures import Picture, panel
+from common.panels import Picture, panel
+from common.sampling import Batch
 from common.viewpoints import Views
 from data.scenes.drawing import coloured, slot_columns
-from evaluation.disentanglement import Regressor, dci
-from evaluation.image_scores import colour_rmse
-from evaluation.naming import score_name
-from evaluation.segmentation import ari, foreground_ari, iou, matched_miou, original_miou, overlaps
+from evaluation.metrics import colour_rmse, score_name
+from evaluation.object_metrics import (
+    Regressor,
+    ari,
+    dci,
+    foreground_ari,
+    iou,
+    matched_miou,
+    original_miou,
+    overlaps,
+)
 from models.objects.iodine import IODINE
 from models.objects.mixture import Slots
 from models.objects.mulmon import MulMON

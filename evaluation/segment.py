@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from common.batch import Batch
 from common.land import UNLABELLED
-from common.pictures import Picture, panel
+from common.panels import Picture, panel
+from common.sampling import Batch
 from data.land.drawing import visible, with_legend
-from evaluation.class_scores import class_scores, confusion
+from evaluation.class_metrics import class_scores, confusion
 from models.segment.unet import UNet
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.batch import Batch
-from common.pictures import Picture, panel
-from evaluation.image_scores import psnr, ssim
-from evaluation.naming import score_name
+from common.panels import Picture, panel
+from common.sampling import Batch
+from evaluation.metrics import psnr, score_name, ssim
 from models.superres.flow import centre_and_neighbours
 from models.superres.resampling import SCALE, enlarge, inside, luma, shrink, warp
 from models.superres.vsrnet import VSRNet

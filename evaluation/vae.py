@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.batch import Batch
 from common.files import whole_or_absent
-from common.pictures import Picture, continuation, line_plot
+from common.panels import Picture, continuation, line_plot
+from common.sampling import Batch
 from data.images import write_frames
-from evaluation.image_scores import psnr, ssim
-from evaluation.naming import score_name
+from evaluation.metrics import psnr, score_name, ssim
 from models.vae.vrnn import VRNN, PixelLoss
 
 _FUTURES_SHOWN = 5

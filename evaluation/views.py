@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from common.batch import Batch
-from common.pictures import Picture, panel
+from common.panels import Picture, panel
+from common.sampling import Batch
 from common.viewpoints import Views
-from evaluation.image_scores import MAX_PSNR, colour_rmse
-from evaluation.naming import score_name
+from evaluation.metrics import MAX_PSNR, colour_rmse, score_name
 from models.views.base import ViewModel, gaussian_nll
 
 _CONTEXT_SHOWN = 4

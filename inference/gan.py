@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from common.flags import Whole
-from common.messages import log
-from common.pictures import to_pixels
-from common.randomness import keyed_rng
+from common.logging import log
+from common.panels import to_pixels
+from common.sampling import keyed_rng
 from data.land.drawing import visible
 from data.land.raster import Box, boxes
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
-from inference.setting import best_device
+from inference.outputs import best_device
 from models.gan.spade import SPADE
 
 _BLOCK = 64  # pixels a side that are drawn from one key

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from common.errors import UserError
-from common.messages import log
+from common.logging import log
 from data.cameras import Camera, View
 from data.colmap import find_reconstruction, read_reconstruction, reconstruction_around
 from data.images import read_image

@@ -13,13 +13,13 @@ from common.epipolar import epipolar_distance
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count
-from common.messages import log
+from common.logging import log
 from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, read_matches
 from data.pairs.sift import Matches, Sift, find_features, match_features, normalised
 from inference.intrinsics import Calibrated, calibrated, from_flag
-from inference.setting import best_device, check_paths
+from inference.outputs import best_device, check_paths
 from inference.two_views import Motion, best_pose, find_motion
 from models.matching.pose import PoseRecovery, robust_pose, rotation_angle
 from models.matching.sganet import Estimate, SGANet

@@ -16,16 +16,15 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.files import require_unused, whole_or_absent
 from common.flags import Count, Whole
-from common.messages import counted, log
-from common.pictures import Picture, panel, to_image, to_pixels
-from common.randomness import Noise
+from common.logging import counted, log
+from common.panels import Picture, panel, to_image, to_pixels
+from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import centre_crop, resize
 from data.scenes.drawing import PALETTE, coloured, slot_columns
 from data.scenes.sampling import ViewFormat
-from inference.animation import write_animation
+from inference.outputs import best_device, write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
-from inference.setting import best_device
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model
 from models.objects.iodine import IODINE

@@ -9,8 +9,8 @@ import torch
 
 from common.errors import UserError, reason
 from common.flags import Amount, Count, Whole
-from common.messages import counted, log
-from common.text_files import text_lines
+from common.logging import counted, log
+from common.safe_load import text_lines
 from common.viewpoints import POSE, Views, orbit
 from data.scenes.base import Reading, Scene, World
 from data.scenes.discover import find_scenes

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from common.land import LandClass, rgb
-from common.messages import log
+from common.logging import log
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
-from inference.setting import best_device
+from inference.outputs import best_device
 from models.segment.unet import UNet
 
 

@@ -15,12 +15,12 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Count, Whole
-from common.messages import log, progress
-from common.pictures import to_image, to_pixels
+from common.logging import log, progress
+from common.panels import to_image, to_pixels
 from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
 from data.video.sources import Frames, past_damage
-from inference.setting import best_device, check_paths
+from inference.outputs import best_device, check_paths
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")

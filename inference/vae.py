@@ -13,13 +13,12 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count, Whole
-from common.messages import counted, log
-from common.pictures import continuation
-from common.randomness import Noise
+from common.logging import counted, log
+from common.panels import continuation
+from common.sampling import Noise
 from data.images import fit, write_frames
 from data.video.discover import single_source
-from inference.animation import ANIMATIONS, write_animation
-from inference.setting import best_device, check_paths
+from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
 
 

@@ -12,9 +12,9 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.files import whole_or_absent
 from common.flags import Amount, Count
-from common.messages import counted, log
-from common.pictures import panel
-from common.randomness import Noise
+from common.logging import counted, log
+from common.panels import panel
+from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import write_frames
 from data.scenes.base import Lazy, Scene
@@ -22,9 +22,8 @@ from data.scenes.sampling import ViewFormat
 from data.scenes.video import times
 from data.video.discover import single_source
 from data.video.sources import VIDEO_SUFFIXES
-from inference.animation import ANIMATIONS, write_animation
+from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
 from inference.scene_inputs import GivenScene, SceneChoice, read_scene
-from inference.setting import best_device, check_paths
 from models.views.base import ViewModel
 from models.views.convert import load_view_model
 from models.views.jump import JUMP

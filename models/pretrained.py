@@ -15,9 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from common.errors import UserError, reason
+from common.file_checks import refuse_impostor
 from common.files import whole_or_absent, write_text
-from common.impostors import refuse_impostor
-from common.loading import read_torch_file
 from common.model_folder import (
     CONFIG,
     FORMAT_VERSION,
@@ -26,7 +25,8 @@ from common.model_folder import (
     locate_model,
     read_model_config,
 )
-from common.randomness import keyed_seed
+from common.safe_load import read_torch_file
+from common.sampling import keyed_seed
 
 _DAMAGE = (
     LookupError,

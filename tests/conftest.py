@@ -20,7 +20,7 @@ if Path("/sys/class/net/lo").exists():
 
 @pytest.fixture(autouse=True)
 def messages_reach_caplog():
-    from common.messages import log
+    from common.logging import log
 
     log.handlers, log.propagate = [], True
     log.setLevel("INFO")

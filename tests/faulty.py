@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from common import files
-from training import checkpoints, logs, process, run, scoring, stopping
+from training import checkpoints, logs, preemption, run, validation
 
 FAULTS = {}
 now = {"step": 0}
@@ -88,7 +88,7 @@ def wait_for_a_signal(number):
     def wait(step):
         if step == int(number):
             print("waiting", flush=True)
-            while not stopping.Stops._listening._signals:
+            while not preemption.Stops._listening._signals:
                 time.sleep(0.01)
 
     follow_steps(wait)
@@ -100,7 +100,7 @@ def slow_evaluation():
         print("evaluating", flush=True)
         time.sleep(3)
 
-    before(scoring, "read_batch", linger)
+    before(validation, "read_batch", linger)
 
 
 @fault
@@ -134,7 +134,7 @@ def busy_at_exit():
         for handler in [*handlers, [exchange]]:
             atexit.register(*handler)
 
-    process.atexit = SimpleNamespace(register=lambda *handler: handlers.append(handler))
+    run.atexit = SimpleNamespace(register=lambda *handler: handlers.append(handler))
     before(run.Run, "__exit__", ours_alone)
 
 

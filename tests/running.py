@@ -40,7 +40,7 @@ def launch(script, *flags, succeeds=True, **how):
 
 
 def options(script, *flags):
-    from training.command_line import parse
+    from training.cli import parse
 
     return parse(importlib.import_module(script).PRESETS, [*map(str, flags)])
 

@@ -24,8 +24,8 @@ from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
 from tests import media, posed, rasters, scenes
 from tests.running import ROOT, call
+from training.metrics import peak_memory
 from training.run import Run
-from training.speed import peak_memory
 
 STEPS = 12
 SMALL, LARGE = (32, 32), (96, 96)

@@ -19,7 +19,7 @@ from common import model_folder
 from common.files import discard, whole_or_absent
 from models.pretrained import stored_class
 from tests.running import ROOT, call, series
-from training import config_file
+from training import run_folder
 
 STORED = ROOT / "tests" / "stored"
 STOPPED = "--steps 4 --stop-at 2 --eval-every 2 --val-samples 2 --batch-size 4 --log-with none"
@@ -56,7 +56,7 @@ def figures(stored, scratch):
 
 
 def main(scratch):
-    folder = STORED / f"v{max(config_file.FORMAT_VERSION, model_folder.FORMAT_VERSION)}"
+    folder = STORED / f"v{max(run_folder.FORMAT_VERSION, model_folder.FORMAT_VERSION)}"
     for name in (name for name in RUNS if not (folder / name).exists()):
         call(*RUNS[name].split(), *STOPPED.split(), "--out", run := scratch / name)
         for part in ("train.log", "samples", ".lock"):

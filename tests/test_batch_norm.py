@@ -34,7 +34,7 @@ def one_of_two(rank, folder):
     results = [train(kind(3), SHARES[rank]) for kind in (SyncedBatchNorm, OverPoints)]
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
-    time.sleep(0.5)  # as training/process.py does at exit
+    time.sleep(0.5)  # as training/run.py does at exit
 
 
 def test_two_processes_normalise_as_one_does(tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 import data.video.dataset
 from common.errors import UserError
-from common.randomness import keyed_rng
+from common.sampling import keyed_rng
 from data.video.dataset import ClipData
 from tests.media import drifting, ramp, save_frames, save_idx, save_video
 from tests.running import snapshot

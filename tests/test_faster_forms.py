@@ -18,7 +18,7 @@ from models.objects import blocks as slot_blocks
 from models.objects.blocks import BroadcastDecoder
 from models.superres.vsrnet import VSRNet, VSRNetConfig
 from models.vae.blocks import ConvLSTM, LSTMState
-from training.adam import fused_adam
+from training.optim import fused_adam
 
 
 @pytest.fixture(autouse=True)

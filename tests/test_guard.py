@@ -14,7 +14,7 @@ import train_vae
 from common.errors import UserError
 from models import VRNN
 from tests.running import call, metrics, outcome, series
-from training.guard import Guard, guarded
+from training.optim import Guard, guarded
 
 OPTIMIZERS = {"fused": partial(torch.optim.Adam, fused=True), "plain": torch.optim.RMSprop}
 

@@ -13,7 +13,7 @@ import yaml
 from common.errors import UserError
 from tests.jobs import Job
 from tests.running import ACCELERATE, ROOT, call, launch, outcome, script_words, series
-from training.launch import own_cores
+from training.distributed import own_cores
 
 RUN = ("--steps", 3, "--size", 16)
 WORKING_CONFIG = "accelerate_configs/cpu_2_processes.yaml"

@@ -16,8 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
-from common.loading import read_torch_file
-from common.text_files import read_json, read_yaml, text_lines
+from common.safe_load import read_json, read_torch_file, read_yaml, text_lines
 from data.colmap import read_reconstruction
 from data.images import read_image
 from data.land.scan import survey

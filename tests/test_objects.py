@@ -8,14 +8,13 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
-from common.randomness import Noise, keyed_rng
+from common.sampling import Noise, keyed_rng
 from common.viewpoints import Views
 from data.scenes.base import Reading
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_views
 from data.scenes.synthetic import KINDS, ScenePool, render
-from evaluation.disentanglement import dci
-from evaluation.segmentation import foreground_ari, matched_miou, original_miou, overlaps
+from evaluation.object_metrics import dci, foreground_ari, matched_miou, original_miou, overlaps
 from models import IODINE, IODINEConfig, MulMON, MulMONConfig
 from models.objects.mixture import Mixture, Slots
 from tests import posed

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from common.viewpoints import Views
-from evaluation import segmentation
-from evaluation.image_scores import colour_rmse
+from evaluation import object_metrics
+from evaluation.metrics import colour_rmse
 from models import MulMON
 from models.objects.convert import import_iodine, import_mulmon
 from tests.parity_cases import Case
@@ -156,12 +156,12 @@ def test_the_segmentation_scores_match_the_originals_and_the_libraries():
     scenes = zip(
         *(case.tensors[f"input/{x}"] for x in ("true", "predicted", "components")), strict=True
     )
-    tables = [segmentation.overlaps(true, ours, int(count), 7) for true, ours, count in scenes]
+    tables = [object_metrics.overlaps(true, ours, int(count), 7) for true, ours, count in scenes]
     rules = {
-        "miou_original": segmentation.original_miou,
-        "miou_hungarian": segmentation.matched_miou,
+        "miou_original": object_metrics.original_miou,
+        "miou_hungarian": object_metrics.matched_miou,
     }
-    rules |= {"ari": segmentation.ari, "ari_foreground": segmentation.foreground_ari}
+    rules |= {"ari": object_metrics.ari, "ari_foreground": object_metrics.foreground_ari}
     for name, rule in rules.items():
         ours = torch.tensor(np.stack([*map(rule, tables)]))
         case.check(name, ours.to(case.tensors[f"output/{name}"]))

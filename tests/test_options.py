@@ -4,9 +4,8 @@ import pytest
 
 from common.errors import UserError
 from tests.running import options
-from training.config_file import write_config
 from training.options import plain_values
-from training.run_folder import run_folder
+from training.run_folder import run_folder, write_config
 
 
 def parse(*flags):

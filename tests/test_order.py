@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from common.batch import Runs
-from common.randomness import Noise
-from training.order import sample_at
-from training.scoring import evenly_spaced
+from common.sampling import Noise, Runs
+from training.loader import sample_at
+from training.validation import evenly_spaced
 
 
 def epoch(number, size, seed=0, runs=Runs()):

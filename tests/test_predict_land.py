@@ -7,10 +7,9 @@ from PIL import Image
 
 import predict
 from common.errors import UserError
-from common.land import Encoding, LandClass, Scaling
-from common.land_sets import DFC2020
+from common.land import DFC2020, Encoding, LandClass, Scaling
 from data.land.raster import gdal
-from inference.tiling import tiled
+from inference.land_inputs import tiled
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from tests.rasters import COLOURS, PLACE, classes, looks, read, write, write_palette
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import predict
 from common.errors import UserError
-from common.pictures import CONTEXT_COLOUR
+from common.panels import CONTEXT_COLOUR
 from data.video.codec import read_video
 from models import VRNN, VRNNConfig
 from tests.media import ramp, save_frames, save_video

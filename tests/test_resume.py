@@ -17,7 +17,7 @@ from data.video.synthetic import MovingDigits
 from tests.media import drifting, save_frames
 from tests.running import call, metrics, outcome, series, snapshot
 from tests.soak import jump_to
-from training import inventory, run, stopping
+from training import manifest, preemption, run
 
 pytestmark = pytest.mark.xdist_group("resume")
 
@@ -194,7 +194,7 @@ def test_only_the_data_counts_in_a_folder_with_runs_loops_and_held_out_files(tmp
         cfg = SimpleNamespace(
             data=str(tmp_path), val_data=str(tmp_path / val), init_from=None, accept_changed_data=0
         )
-        return inventory.take_inventory(cfg, tmp_path / "run", "samples", resuming)
+        return manifest.take_inventory(cfg, tmp_path / "run", "samples", resuming)
 
     for name in ("train", "val", "test"):
         save_frames(tmp_path / name, drifting(1))
@@ -208,16 +208,16 @@ def test_only_the_data_counts_in_a_folder_with_runs_loops_and_held_out_files(tmp
 
 
 def test_of_much_data_only_a_part_is_read_and_every_size_is_known(tmp_path, monkeypatch):
-    monkeypatch.setattr(inventory, "_BUDGET", 4 * inventory._BLOCK)
+    monkeypatch.setattr(manifest, "_BUDGET", 4 * manifest._BLOCK)
     for number in range(10):
-        (tmp_path / f"{number}.bin").write_bytes(bytes(3 * inventory._BLOCK))
+        (tmp_path / f"{number}.bin").write_bytes(bytes(3 * manifest._BLOCK))
     cfg = SimpleNamespace(data=str(tmp_path), val_data=None, init_from=None, accept_changed_data=0)
-    taken = inventory.take_inventory(cfg, tmp_path / ".run", "samples", False)
+    taken = manifest.take_inventory(cfg, tmp_path / ".run", "samples", False)
     assert sum(file.blocks for file in taken.files.values()) == 4
     taken.write(tmp_path / ".run")
     cut(tmp_path / "1.bin")
     with pytest.raises(UserError, match=r"1 file \(1.bin\) altered"):
-        inventory.take_inventory(cfg, tmp_path / ".run", "samples", True)
+        manifest.take_inventory(cfg, tmp_path / ".run", "samples", True)
 
 
 def test_a_file_system_without_locks_gets_a_warning(stopped, monkeypatch, capsys):
@@ -242,7 +242,7 @@ def minute_a_step(monkeypatch):
             yield step
 
     monkeypatch.setattr(run, "load_steps", load_steps)
-    for module in (run, stopping):
+    for module in (run, preemption):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -15,7 +15,7 @@ from common.files import whole_or_absent
 from models import VRNN, VRNNConfig
 from tests.media import drifting, save_frames
 from tests.running import call, metrics, series, snapshot, weights
-from training.best import Best
+from training.validation import Best
 
 pytestmark = pytest.mark.xdist_group("run")
 

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from common.errors import UserError
-from common.randomness import keyed_rng
+from common.sampling import keyed_rng
 from common.viewpoints import camera_axes, encode_cameras, looking, orbit
 from data.scenes import dataset, tfrecord
 from data.scenes.base import Reading

@@ -17,7 +17,7 @@ from common.epipolar import (
 from common.errors import UserError
 from data.pairs.base import stack_pairs
 from data.pairs.synthetic import SyntheticPairs
-from evaluation.pose_scores import precision_recall_f
+from evaluation.matching import precision_recall_f
 from models.matching.blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take
 from models.matching.convert import import_sganet
 from models.matching.pose import Pose, PoseRecovery, pose_errors, recover_pose, robust_pose

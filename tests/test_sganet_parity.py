@@ -6,8 +6,7 @@ import torch
 
 from common.epipolar import epipolar_distance, essential_from_pose, virtual_matches
 from data.pairs.base import Pair
-from evaluation.matching import PoseScorer
-from evaluation.pose_scores import pose_auc, pose_map
+from evaluation.matching import PoseScorer, pose_auc, pose_map
 from models.matching.blocks import nearest_neighbours
 from models.matching.convert import import_sganet
 from models.matching.pose import PoseRecovery
@@ -15,7 +14,7 @@ from models.matching.sganet import Estimate
 from tests.parity_cases import Case
 from tests.running import options
 from train_matching import classification_loss, essential_loss, essential_weight
-from training.batches import Step
+from training.loader import Step
 
 CASE, METRICS = Case("sganet"), Case("sganet-metrics")
 VERDICTS = ["local0", "global0", "local1", "global1", "final"]

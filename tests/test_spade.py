@@ -9,9 +9,8 @@ import torch
 import yaml
 
 from common.errors import UserError
-from common.land import Encoding, LandClass
-from common.land_sets import GEONRW, METRES
-from evaluation.class_scores import class_scores, confusion
+from common.land import GEONRW, METRES, Encoding, LandClass
+from evaluation.class_metrics import class_scores, confusion
 from evaluation.frechet import frechet_distance
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from models.gan.convert import import_spade

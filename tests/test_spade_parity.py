@@ -2,6 +2,7 @@
 
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -9,15 +10,15 @@ import yaml
 from accelerate import Accelerator
 from torch import nn
 
-from common.batch import Batch
 from common.errors import UserError
+from common.sampling import Batch
 from models.gan.convert import import_spade, load_discriminator
 from models.segment.convert import import_unet
 from tests.parity_cases import Case
 from tests.running import options
 from train_gan import generator_losses, hinge_loss, train_step
 from train_segment import segmentation_loss
-from training.batches import Step
+from training.loader import Step
 
 
 def original_run(folder, *cases):
@@ -135,9 +136,9 @@ def test_the_scripts_step_is_the_originals(tmp_path):
 
 def pickled_unet(folder, state, zipped=True):
     """A whole module of a class that is then gone, with its tensors in torch's own layers."""
-    module = sys.modules["models.unet"]
+    module = types.ModuleType("models.unet")  # the original's
     theirs = types.new_class("UNet", (nn.Module,))
-    theirs.__module__, ours = module.__name__, module.UNet
+    theirs.__module__ = module.__name__
     net = theirs()
     for key, tensor in state.items():
         *path, kind = key.split(".")
@@ -151,10 +152,8 @@ def pickled_unet(folder, state, zipped=True):
         setattr(owner, kind, nn.Parameter(tensor))
     net.pool, net.relu = nn.MaxPool2d(2), nn.ReLU()
     module.UNet = theirs
-    try:
+    with mock.patch.dict(sys.modules, {module.__name__: module}):
         torch.save(net, folder / "nrw_unet.pt", _use_new_zipfile_serialization=zipped)
-    finally:
-        module.UNet = ours
     (folder / "config.yml").write_text("dataset: {name: nrw, input: rgb}")
     return folder
 

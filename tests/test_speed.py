@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import benchmark
 from common.errors import UserError
 from common.precision import full_precision
-from common.randomness import Noise
+from common.sampling import Noise
 from common.viewpoints import POSE, Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig, MulMON, MulMONConfig, SGANet, SGANetConfig
 from models.vae.vrnn import VRNN, VRNNConfig

@@ -10,7 +10,7 @@ from common.errors import UserError
 from console.tasks import tasks
 from tests.running import call, snapshot
 from tests.stored_runs import STORED, figures
-from training import checkpoints, config_file
+from training import checkpoints, run_folder
 
 RUNS = sorted(path.parent for path in STORED.glob("v*/*/config.yaml"))
 
@@ -26,7 +26,7 @@ def test_a_stored_run_resumes_and_its_model_computes_as_it_did(run, tmp_path):
 
 
 def test_every_task_is_stored_in_the_newest_format():
-    newest = f"v{max(config_file.FORMAT_VERSION, model_folder.FORMAT_VERSION)}"
+    newest = f"v{max(run_folder.FORMAT_VERSION, model_folder.FORMAT_VERSION)}"
     assert {run.name.split("-")[0] for run in RUNS if run.parent.name == newest} == set(tasks())
 
 

@@ -12,7 +12,7 @@ from models import SGANet
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series, weights
 from tests.scenes import colmap_scene
-from training.batches import Step
+from training.loader import Step
 
 SCRIPT = "train_matching"
 

@@ -15,7 +15,7 @@ from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series
 from tests.test_objects_parity import original_file
 from tests.test_train_views import at, run_predict
-from training.schedules import learning_rate
+from training.optim import learning_rate
 
 
 def scored(out, *flags, script="train_objects"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from common.batch import Batch
 from common.errors import UserError
+from common.sampling import Batch
 from data.video.sources import Window
 from evaluation.superres import SharpnessScorer
 from models import VSRNet, VSRNetConfig

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from common.batch import Batch
 from common.errors import UserError
-from evaluation.image_scores import MAX_PSNR, psnr, ssim
+from common.sampling import Batch
+from evaluation.metrics import MAX_PSNR, psnr, ssim
 from evaluation.vae import FutureScorer
 from models import VRNN, VRNNConfig
 from models.vae.convert import import_vrnn

@@ -17,8 +17,8 @@ from tests import posed
 from tests.media import drifting, save_video
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series, weights
-from training.batches import Step
-from training.schedules import learning_rate
+from training.loader import Step
+from training.optim import learning_rate
 
 
 def at(done, total=2_000_000):

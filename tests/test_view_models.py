@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from common.errors import UserError
-from common.randomness import Noise
+from common.sampling import Noise
 from common.viewpoints import Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig
 from models.grid_layers import Conv, Upsample

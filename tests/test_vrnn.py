@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import UserError
-from common.randomness import Noise
+from common.sampling import Noise
 from models import VRNN, VRNNConfig
 from models.layers import Gaussian, kl, kl_at, log_softplus
 from models.vae.blocks import LatentBranch, LSTMState, conv3

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from data.video.synthetic import Digits, MovingDigits, bounce
-from evaluation.image_scores import psnr, ssim
+from evaluation.metrics import psnr, ssim
 from models.vae.convert import load_vrnn
 from tests.parity_cases import Case
 

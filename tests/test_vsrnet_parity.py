@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.utils import get_total_norm
 
-from evaluation.image_scores import psnr
+from evaluation.metrics import psnr
 from models.superres.convert import import_flownet, load_vsrnet
 from models.superres.resampling import enlarge, inside, luma, shrink, warp
 from tests.parity_cases import Case

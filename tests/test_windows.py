@@ -8,13 +8,12 @@ import torch
 
 import benchmark_loader
 import data.video.codec
-from common.batch import Runs
 from common.errors import UserError
-from common.randomness import keyed_rng
+from common.sampling import Runs, keyed_rng
 from data.video.sources import Cut
 from data.video.windows import WindowData
 from tests.media import drifting, ramp, save_frames, save_video, spoil_packet, tinted
-from training.order import sample_at
+from training.loader import sample_at
 
 FRAMES = tinted(30, (40, 56))
 GROUPS = {"g": "8", "bf": "2"}

@@ -5,9 +5,9 @@ import json
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import xxhash
 from accelerate import Accelerator
@@ -15,9 +15,13 @@ from safetensors import SafetensorError
 
 from common.errors import UserError, reason
 from common.files import cannot_write, discard, publish, staging_path, unused, write_text
+from common.logging import log
 from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
-from training.config_file import FORMAT_VERSION
-from training.together import on_each, on_main
+from common.sampling import Samples
+from training.distributed import on_each, on_main
+from training.manifest import Inventory, take_inventory
+from training.options import Options
+from training.run_folder import FORMAT_VERSION, check_folder, shown, write_config
 
 _PROGRESS_FILE = "progress.json"
 
@@ -183,3 +187,69 @@ def _read_progress(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise _Damaged(f"{_PROGRESS_FILE} is cut short or altered")
+
+
+def take_up(
+    accelerator: Accelerator, folder: Path, cfg: Options, train_set: Samples, total: int
+) -> Progress:
+    """Restore the newest whole checkpoint, and ready the folder. A refusal changes nothing."""
+    inventory: Inventory  # it may be large, and so stays on the main process
+
+    def check() -> Newest:
+        nonlocal inventory
+        check_folder(folder, cfg)
+        newest = find_newest(folder)
+        _check_length(folder, newest.progress, total)
+        inventory = take_inventory(cfg, folder, train_set, resuming=bool(newest.progress))
+        return newest
+
+    def write() -> None:
+        write_config(folder, cfg)
+        inventory.write(folder)
+        for step, damage in damaged.items():
+            bad = checkpoint_folder(folder, step)
+            moved = bad.rename(aside(folder, step, "damaged"))
+            log.warning(f"{shown(bad)} is damaged: {damage}. It is set aside as {moved.name}")
+        if damaged and not stored:
+            log.warning("no checkpoint is whole, so the run starts again")
+        if (final := folder / "final").exists():  # the run is extended, or its end taken again
+            final.rename(unused(final.with_name(f"final-step-{progress.total:08d}")))
+
+    stored, damaged = on_main(accelerator, check)
+    progress = stored or Progress()
+    if stored:
+        on_each(lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step)))
+    if progress.step < total or progress.open_line is not None or damaged:
+        on_main(accelerator, write)
+    return replace(progress, total=total)
+
+
+def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
+    if stored and total <= stored.step and not total == stored.step == stored.total:
+        raise UserError(
+            f"{folder} has reached step {stored.step}, and --steps or --epochs now asks "
+            f"for {total}. Ask for more, or choose another --out."
+        )
+    if not stored and (folder / "final").exists():
+        raise UserError(
+            f"{folder} holds a finished run without checkpoints that are whole, so it cannot be "
+            "continued. To train on from its weights, give it as --init-from, with another --out."
+        )
+
+
+def give_up(
+    accelerator: Accelerator, run: Path, model: Storable, progress: Progress, why: str
+) -> NoReturn:
+    """Keep the weights that fail, but not as the checkpoint to go on from: they may be to blame."""
+    updated = progress.step - progress.skipped_in_a_row
+    saved, kept = on_main(accelerator, lambda: (saved_steps(run), aside(run, updated, "diverged")))
+    if saved and saved[-1] >= updated:
+        kept = checkpoint_folder(run, saved[-1])
+        then = "goes on from them or, if you move that folder away, from the checkpoint before"
+    else:
+        save_checkpoint(accelerator, kept, model, progress)
+        then = f"goes on from the checkpoint of step {saved[-1]}" if saved else "starts again"
+    raise UserError(
+        f"{why}. The weights of the last update are in {shown(kept)}. Check the data, or "
+        f"lower --lr: with --out {shown(run)}, the run {then}."
+    )

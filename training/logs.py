@@ -1,11 +1,16 @@
 """A run's figures and pictures: `metrics.jsonl`, `samples/` and Accelerate's trackers."""
 
 import json
+import logging
 import math
 import os
+import shlex
+import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -13,10 +18,13 @@ from accelerate.tracking import TensorBoardTracker, filter_trackers, get_availab
 
 from common.errors import UserError
 from common.files import whole_or_absent
-from common.pictures import Picture, encode
+from common.logging import Formatter, log, print_messages
+from common.panels import Picture, encode
 from training.checkpoints import Progress
-from training.config_file import CONFIG_FILE
 from training.options import Options, plain_values
+from training.run_folder import CONFIG_FILE
+
+_held = MemoryHandler(capacity=1)  # keeps its records until it is given a target
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -114,3 +122,45 @@ class Logs:
         # TensorBoard raises its writer's error again, in the thread that logs.
         if not type(failure.thread).__module__.startswith("tensorboard"):
             self._thread_hook(failure)
+
+
+def start_transcript(main_process: bool) -> None:
+    """Print messages and Python's warnings, and hold them for the run's file."""
+    print_messages(main_process)
+    _held.buffer.clear()
+    if main_process:
+        log.addHandler(_held)
+        logging.captureWarnings(True)
+        logging.getLogger("py.warnings").handlers = list(log.handlers)
+
+
+@contextmanager
+def transcript_in(path: Path) -> Iterator[None]:
+    """Append the held messages, the coming ones and any error that ends the block to `path`."""
+    file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(Formatter())
+    command = f"$ {shlex.join(sys.argv)}"
+    file.handle(logging.makeLogRecord({"msg": command, "levelno": logging.INFO}))
+    _held.setTarget(file)
+    _held.flush()
+    try:
+        yield
+    except Exception as error:
+        trace = None if isinstance(error, UserError) else sys.exc_info()
+        file.handle(log.makeRecord(log.name, logging.ERROR, "", 0, str(error), (), trace))
+        raise
+    finally:
+        _held.setTarget(None)
+        with suppress(OSError):
+            file.close()
+
+
+def note_error(path: Path, process: int) -> None:
+    """Append the error that is being handled, from a process that keeps no transcript."""
+    with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"error in process {process}: {traceback.format_exc()}")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the next write that the run depends on."""

@@ -1,43 +1,97 @@
-"""A run: it resumes, hands out steps, logs, saves and stops. The training stays in the script."""
+"""Readies a process for a run: checks of the launch, threads, seed and messages."""
 
+import atexit
 import math
 import os
+import re
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import NoReturn, Self
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.distributed import DistNetworkError
 
-from common.batch import Samples
-from common.errors import UserError
-from common.messages import counted, log, progress
+from common.errors import UserError, reason
+from common.files import cannot_write, says_disk_is_full
+from common.logging import counted, log, progress
 from common.model_folder import Storable, checkpoint_folder
-from training.batches import Step, load_steps
-from training.best import Best
-from training.checkpoints import prune, save_checkpoint
-from training.failures import explained, give_up
-from training.figures import Figures, Tally
-from training.guard import Guard
-from training.logs import Logs, check_trackers
+from common.sampling import Samples
+from training.checkpoints import give_up, prune, save_checkpoint, take_up
+from training.distributed import agree, check_launch, on_main, own_cores
+from training.loader import Step, load_steps
+from training.logs import Logs, check_trackers, note_error, start_transcript, transcript_in
+from training.metrics import Figures, Speed, Tally
+from training.optim import Guard
 from training.options import Options
-from training.resume import locked, take_up
-from training.run_folder import run_folder, shown
-from training.scoring import Report
-from training.speed import Speed
-from training.stopping import OUT_OF_TIME, CutShort, Stops
-from training.together import agree, on_main
-from training.transcript import note_error, transcript_in
+from training.preemption import OUT_OF_TIME, CutShort, Stops
+from training.run_folder import locked, run_folder, shown
+from training.validation import Best, Report
+
+_TO_SETTLE = 0.5  # seconds
+_ONE_BY_ONE = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
 
 _STOPPED = 75  # EX_TEMPFAIL: it has moved on and saved, so slurm/job.sh requeues it
 _PATIENCE = 10  # skipped steps in a row that end a run
 _PATIENCE_IN_FP16 = 40  # its scale may have to halve many times before the first step fits
 _SLOW_DISK = 50e6  # bytes a second, until a checkpoint has been timed
+
+_NO_MEMORY = re.compile(r"can't allocate memory|out of memory|not enough memory")
+_NO_PEER = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited"
+)
+
+
+def set_up(accelerator: Accelerator, cfg: Options) -> None:
+    """Call this first, before the data is opened or the model built."""
+    start_transcript(accelerator.is_main_process)
+    Stops.start_clock(cfg)
+    check_launch(accelerator)
+    _check_batch(accelerator.num_processes, cfg)
+    if accelerator.num_processes > 1:
+        # gloo's threads outlive their group, and need Python to free the last tensors that they
+        # exchanged. One that asks for it once it is shutting down aborts a finished run.
+        atexit.register(time.sleep, _TO_SETTLE)
+        warnings.filterwarnings("ignore", _ONE_BY_ONE)  # such a kernel lies alike in either layout
+
+    torch.set_num_threads(cfg.threads or own_cores(accelerator))
+    torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
+    torch.backends.cudnn.benchmark = not cfg.deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = cfg.tf32
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    # An environment variable would otherwise override the constructor's argument.
+    accelerator.gradient_accumulation_steps = cfg.grad_accum
+
+    device = accelerator.device.type
+    precision = "float32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+    if precision == "fp16" and device == "cpu":
+        log.warning("fp16 needs a GPU: this run is in float32")
+        precision = "float32"
+    log.info(
+        f"device {device}, {counted(accelerator.num_processes, 'process')} of "
+        f"{counted(torch.get_num_threads(), 'thread')}, precision {precision}, "
+        f"global batch {cfg.batch_size}"
+    )
+
+
+def _check_batch(processes: int, cfg: Options) -> None:
+    parts = processes * cfg.grad_accum
+    if cfg.batch_size % parts and not cfg.eval_only:
+        raise UserError(
+            f"--batch-size {cfg.batch_size} cannot be shared evenly among "
+            f"{counted(processes, 'process')} with --grad-accum {cfg.grad_accum}. "
+            f"It is the global batch: make it a multiple of {parts}."
+        )
 
 
 class Run:
@@ -289,3 +343,32 @@ class Run:
         for name in state.pictures:
             log.info(f"picture: {shown(self.folder / 'samples' / name)}")
         log.info(f"model: {shown(final)}")
+
+
+def explained(error: BaseException, cfg: Options, folder: Path, scoring: bool) -> UserError | None:
+    """A message in place of a traceback, for a full disk, a lack of memory or a lost process."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, OSError) and says_disk_is_full(error):
+        return cannot_write(Path(error.filename or folder), error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(text):
+        advice = _scoring_advice(cfg) if scoring else _training_advice(cfg)
+        return UserError(f"out of memory. {advice} ({reason(error)}.)")
+    if isinstance(error, DistNetworkError) or _NO_PEER.search(text):
+        return UserError(
+            "another process of this run has ended, or does not answer: look for its error. "
+            "The same command goes on from the last checkpoint."
+        )
+    return None
+
+
+def _scoring_advice(cfg: Options) -> str:
+    return f"An evaluation was running: lower --eval-batch-size, which is {cfg.eval_batch_size}."
+
+
+def _training_advice(cfg: Options) -> str:
+    unused = getattr(cfg, "activation_checkpointing", None) is False
+    also = ", or add --activation-checkpointing, which gives the same gradients" if unused else ""
+    return (
+        f"Raise --grad-accum, which is {cfg.grad_accum}: the batch stays, and is taken in "
+        f"smaller parts{also}. The run may be resumed with that."
+    )

@@ -1,25 +1,42 @@
 """Which folder a run belongs in, and whether it may write there."""
 
 import json
+import platform
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from common.errors import UserError
+import yaml
+from filelock import FileLock, Timeout
+
+from common.errors import UserError, reason
+from common.files import cannot_write, write_text
 from common.flags import flag
-from common.messages import PREDICT, log
-from common.model_folder import WEIGHTS, checkpoint_folder, saved_steps
-from common.randomness import keyed_seed
-from training.config_file import CONFIG_FILE, is_run_folder, read_config
+from common.logging import PREDICT, log
+from common.model_folder import WEIGHTS, check_format, checkpoint_folder, saved_steps
+from common.safe_load import read_yaml
+from common.sampling import keyed_seed
 from training.options import Options, plain_values
 
+CONFIG_FILE = "config.yaml"
+FORMAT_VERSION = 1
+"""Of the run folder, its checkpoints included."""
 INVENTORY_FILE = "data.json"
 _WRITTEN = (
     *(CONFIG_FILE, INVENTORY_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
 )
 _MAY_BE_REVISED = ("steps", "epochs", "lr")  # in the folder's name, so this takes an --out
+
+
+_OF_ONE_START = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
+_LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
+
+_LOCK_WAIT = 3  # seconds, for a job that is just ending
 
 
 def run_folder(cfg: Options) -> Path:
@@ -88,3 +105,59 @@ def check_folder(folder: Path, cfg: Options) -> None:
             f"{folder} holds another run: {'; '.join(changed)}. Choose another --out for a new "
             f"run, or continue this one with {flags}."
         )
+
+
+def write_config(folder: Path, cfg: Options) -> None:
+    """Record every resolved option, the format version and the libraries' versions."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "task": cfg.task,
+        **plain_values(cfg),
+        "versions": {"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}},
+    }
+    write_text(folder / CONFIG_FILE, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+
+def read_config(path: Path, task: str, as_text: bool = False) -> dict[str, Any]:
+    """The options in a YAML file. A run's own file says what to train, not where or how far."""
+    content = read_yaml(path)
+    options = read_yaml(path, as_text) if as_text else content
+    if "format_version" in content:
+        check_format(path, content["format_version"], FORMAT_VERSION)
+        if content.get("task") != task:
+            raise UserError(f"{path} belongs to a {content.get('task')} run, not a {task} run.")
+        for key in ("format_version", "task", "versions", *_OF_ONE_START):
+            options.pop(key, None)
+    return {str(key).lstrip("-").replace("-", "_"): value for key, value in options.items()}
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether one of our scripts made this folder."""
+    path = folder / CONFIG_FILE
+    return path.is_file() and {"format_version", "task"} <= read_yaml(path).keys()
+
+
+@contextmanager
+def locked(folder: Path, cfg: Options) -> Iterator[None]:
+    """Keep other jobs out. The system holds the lock, and drops it however this process ends."""
+    check_folder(folder, cfg)  # so that not even the lock is left in a folder that is not ours
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".lock").touch()
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    lock = FileLock(folder / ".lock", _LOCK_WAIT, fallback_to_soft=False, preserve_lock_file=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"{folder} is in use by a run that is still alive; its train.log names the machine "
+            "and the process. Wait for that one, stop it, or choose another --out. If one launch "
+            "started both, its processes are not connected: see docs/clusters.md."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        log.warning(f"{folder} cannot be locked ({reason(error)}): take care to start it only once")
+    try:
+        yield
+    finally:
+        lock.release()

@@ -11,7 +11,7 @@ import numpy as np
 
 from common.errors import UserError
 from common.land import NO_CLASS, UNLABELLED, LandClass, rgb
-from common.messages import counted, log
+from common.logging import counted, log
 from data.land.raster import COLOUR, Box, RasterFile, colour_codes
 from data.land.scan import Surveyed
 from data.soft_edges import BLURRED, NEAR, is_blurred

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.land import NO_CLASS, Encoding
-from common.messages import counted
-from common.randomness import keyed_seed
+from common.logging import counted
+from common.sampling import keyed_seed
 from data.land.classes import Legend
 from data.land.raster import Box, gdal
 from data.land.scaling import read_scaled

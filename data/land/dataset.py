@@ -10,11 +10,10 @@ from typing import cast
 import torch
 
 from common.errors import UserError, did_you_mean
+from common.file_checks import impostor_under
 from common.flags import Count, Whole, height_and_width
-from common.impostors import impostor_under
-from common.land import UNLABELLED, Encoding, LandClass, Raster
-from common.land_sets import DFC2020
-from common.messages import counted, log, progress
+from common.land import DFC2020, UNLABELLED, Encoding, LandClass, Raster
+from common.logging import counted, log, progress
 from data.land.classes import Legend, class_table, find_classes, never_seen, with_shares
 from data.land.crops import GridCrops, Place, RandomCrops
 from data.land.discover import Collection, Scene, find_in_folder

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
+from common.file_checks import refuse_impostor
 from common.files import list_folder, natural_key, unwrapped
-from common.impostors import refuse_impostor
-from common.land import Encoding
-from common.land_sets import DFC2020, GEONRW
+from common.land import DFC2020, GEONRW, Encoding
 from data.land.raster import RASTER_SUFFIXES
 from data.splits import split_of
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import whole_or_absent
-from common.messages import progress
-from common.randomness import keyed_seed
+from common.logging import progress
+from common.sampling import keyed_seed
 from data.cache import cache_root, one_at_a_time
 from data.hub import cell_file, named_splits
 from data.land.discover import LAYER_OF, Collection, Scene

@@ -12,9 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from common.errors import UserError, reason
-from common.impostors import refuse_impostor
-from common.limits import FRAME, RASTER, expansion
-from common.loading import read_arrays
+from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, expansion, refuse_impostor
+from common.safe_load import read_arrays
 from data.images import as_bytes, opened_image
 
 RASTER_SUFFIXES = {
@@ -224,10 +223,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def check_size(dataset: Any, path: Path) -> None:
     """A GeoTIFF is read by its blocks. Any other format is unpacked whole, once."""
-    RASTER.check(dataset.height * dataset.width, path)
+    RASTER_LIMIT.check(dataset.height * dataset.width, path)
     if dataset.driver == "GTiff":
         height, width = dataset.block_shapes[0] if dataset.count else (0, 0)
-        FRAME.check(height * width // 8, f"a block of {path}")
+        FRAME_LIMIT.check(height * width // 8, f"a block of {path}")
     elif dataset.driver != "VRT":
         expansion(path).check(dataset.height * dataset.width * dataset.count, path)
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import whole_or_absent, write_text
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.images import read_image
 from data.land.raster import (

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from common.files import whole_or_absent
-from common.land import Encoding
-from common.land_sets import numbered_classes
-from common.randomness import keyed_rng
+from common.land import Encoding, numbered_classes
+from common.sampling import keyed_rng
 from data.cache import cache_root, one_at_a_time
 from data.land.discover import Collection, find_in_folder
 from data.land.raster import gdal

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from common.files import whole_or_absent
-from common.messages import log
+from common.logging import log
 from data.land.raster import Box, gdal
 
 Window = tuple[Box, np.ndarray, np.ndarray]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.errors import UserError
-from common.limits import MATCHES
-from common.messages import counted
-from common.randomness import keyed_seed
+from common.file_checks import MATCHES_LIMIT
+from common.logging import counted
+from common.sampling import keyed_seed
 from data.cameras import View
 
 _BY_MATCH = ("matches", "distances", "ratios", "mutuals")
@@ -161,7 +161,7 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
             raise UserError(f"{name}: Rs is not a rotation: {rotation.tolist()}.")
         if not 0 < np.linalg.norm(translation) < np.inf:
             raise UserError(f"{name}: ts is {translation.tolist()}, which has no direction.")
-    MATCHES.check(len(matches), name)
+    MATCHES_LIMIT.check(len(matches), name)
     sizes = np.abs(matches)
     usable = sizes < 1e4  # unlike NaN, or the largest float
     if 2 * np.count_nonzero(sizes[usable] > 5) > np.count_nonzero(usable):

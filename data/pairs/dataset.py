@@ -13,7 +13,7 @@ from torch import Tensor
 from common.epipolar import homogeneous
 from common.errors import UserError, did_you_mean
 from common.files import natural_key, require_unused, whole_or_absent
-from common.messages import log, progress
+from common.logging import log, progress
 from data.colmap import reconstruction_around
 from data.pairs.base import Pair, Pairs, Part, labelled
 from data.pairs.discover import Scene, files_beside, find_scenes

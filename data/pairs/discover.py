@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
+from common.file_checks import impostor_under
 from common.files import list_folder
-from common.impostors import impostor_under
-from common.messages import log
+from common.logging import log
 from data.colmap import find_reconstruction, scene_folder
 from data.pairs.base import Part
 from data.pairs.oanet import is_raw_scene, published_list, raw_pairing

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from common.pictures import to_image
+from common.panels import to_image
 
 _RIGHT, _WRONG = (0, 210, 130), (255, 60, 40)
 _HEIGHT = 280

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 
 from common.errors import UserError, reason
+from common.file_checks import MATCHES_LIMIT, unreadable
 from common.files import discard, whole_or_absent
-from common.impostors import unreadable
-from common.limits import MATCHES
-from common.messages import counted, log, progress
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import counted, log, progress
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.cameras import Camera, View
 from data.pairs.base import NAMES, REQUIRED, Pair, from_record, labelled, to_record
@@ -82,7 +81,7 @@ class PairFile:
 def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
     """As `group[str(index)][()]` in float32, which spends longer on wrappers than on reading."""
     stored = h5py.h5d.open(group.id, b"%d" % index)
-    MATCHES.check(math.prod(stored.shape) // 4, path)
+    MATCHES_LIMIT.check(math.prod(stored.shape) // 4, path)
     if stored.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):  # such as booleans
         return np.asarray(group[str(index)])
     values = np.empty(stored.shape, np.float32)

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from common.errors import UserError, reason
-from common.limits import MATCH_FILE
-from common.loading import read_arrays
-from common.messages import counted
-from common.text_files import text_lines
+from common.file_checks import MATCH_FILE_LIMIT
+from common.logging import counted
+from common.safe_load import read_arrays, text_lines
 from data.pairs.sift import Matches
 
 MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
@@ -28,7 +27,7 @@ def read_matches(path: Path) -> Matches:
         stored = read_arrays(path, mapped=True)
         try:
             table = stored if isinstance(stored, np.ndarray) else _from_archive(stored)
-            MATCH_FILE.check(max(table.shape, default=0), path)
+            MATCH_FILE_LIMIT.check(max(table.shape, default=0), path)
             table = np.array(table, float)
         except (ValueError, IndexError, TypeError) as error:
             raise UserError(f"cannot read matches from {path}: {reason(error)}.") from error
@@ -88,7 +87,7 @@ def _from_text(path: Path) -> np.ndarray:
             while not cells[-1] and len(cells) > len(titles):
                 cells.pop()
             rows[number] = cells
-            MATCH_FILE.check(len(rows), path, at_least=True)
+            MATCH_FILE_LIMIT.check(len(rows), path, at_least=True)
     width = mode(map(len, rows.values())) if rows else len(titles) or 4
     if titles and width - len(titles) not in (0, 1):
         raise UserError(f"{path} has {len(titles)} titles, but {width} cells in a line.")

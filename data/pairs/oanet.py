@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reason
-from common.impostors import refuse_impostor
-from common.loading import read_plain_pickle
-from common.text_files import text_lines
+from common.file_checks import refuse_impostor
+from common.safe_load import read_plain_pickle, text_lines
 from data.cameras import Camera, View
 from data.pairs.pairing import Choice, Pairing
 from data.splits import split_word, usual_name

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UserError, did_you_mean
-from common.messages import counted, log
-from common.randomness import keyed_rng
-from common.text_files import text_lines
+from common.logging import counted, log
+from common.safe_load import text_lines
+from common.sampling import keyed_rng
 from data.cameras import View
 from data.colmap import image_folder, read_reconstruction, scene_folder
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from common.randomness import keyed_rng
+from common.sampling import keyed_rng
 from data.pairs.base import Pair, labelled
 
 _MIDDLE = np.array([0, 0, 4.0])  # of the surface, in the first camera

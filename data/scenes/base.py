@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from common.batch import Runs
 from common.errors import UserError, reason
-from common.messages import counted, log
+from common.logging import counted, log
+from common.sampling import Runs
 from common.viewpoints import focus, looking
 from data.images import as_bytes, centre_crop, channels_last, fit
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.flags import Count
-from common.messages import counted, log, progress
-from common.randomness import keyed_rng, keyed_seed
+from common.logging import counted, log, progress
+from common.sampling import keyed_rng, keyed_seed
 from data.scenes.base import Part, Reading, Scene, Scenes, first_readable, gather
 from data.scenes.discover import Found, OnlyVideo, find_scenes, one_scene
 from data.scenes.synthetic import Generated, ScenePool

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
+from common.file_checks import impostor_under
 from common.files import list_folder, unwrapped
-from common.impostors import impostor_under
-from common.messages import counted, log
+from common.logging import counted, log
 from data.colmap import find_reconstruction
 from data.images import IMAGE_SUFFIXES
 from data.scenes.base import Reading, Scenes

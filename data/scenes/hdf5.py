@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reason
-from common.impostors import unreadable
-from common.limits import SCENE
-from common.loading import check_stored_size
-from common.messages import counted, log
+from common.file_checks import SCENE_LIMIT, unreadable
+from common.logging import counted, log
+from common.safe_load import check_stored_size
 from data.cache import file_stamp
 from data.scenes.base import Scene, Shards, scene_of
 
@@ -70,6 +69,6 @@ def _arrays(path: Path, stamp: str, process: int) -> dict[str, Any]:
         found = ", ".join(f"{name} {x.shape}" for name, x in held.items()) or "no arrays"
         raise UserError(f"{path} should have images and viewpoints, a row a scene; it has {found}.")
     for array in arrays.values():
-        SCENE.check(array.nbytes // max(1, len(array)), path)
+        SCENE_LIMIT.check(array.nbytes // max(1, len(array)), path)
         check_stored_size(array, path)
     return arrays

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ImageOps
 
 from common.errors import UserError
-from common.messages import counted, log
+from common.logging import counted, log
 from data.images import opened_image, read_image
 from data.scenes.base import Scene, Scenes
 from data.soft_edges import BLURRED, JPEG_MASK, NEAR, is_blurred, on_slopes, sharpened, tally

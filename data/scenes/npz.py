@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, reason
-from common.limits import JSON
-from common.loading import read_arrays
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.file_checks import JSON_LIMIT
+from common.safe_load import read_arrays, read_json
+from common.sampling import keyed_seed
 from common.viewpoints import looking
 from data.images import channels_last
 from data.scenes.base import Scene, Scenes, scene_of
@@ -27,7 +26,7 @@ class _Entry(NamedTuple):
 def is_scene_list(path: Path) -> bool:
     """Whether a JSON file has a list called `scenes`."""
     try:
-        JSON.check(path.stat().st_size, path)
+        JSON_LIMIT.check(path.stat().st_size, path)
         return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
     except OSError:
         return False

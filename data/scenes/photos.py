@@ -12,9 +12,9 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import list_folder, whole_or_absent
-from common.messages import counted, log
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import counted, log
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.colmap import find_reconstruction, read_reconstruction
 from data.images import fit, read_image

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from common.batch import Runs
 from common.errors import UserError
 from common.files import whole_or_absent
-from common.messages import log
-from common.pictures import to_image
-from common.randomness import keyed_rng
+from common.logging import log
+from common.panels import to_image
+from common.sampling import Runs, keyed_rng
 from common.viewpoints import POSE, Views
 from data.scenes.base import Scene, Scenes, first_readable, gather, gather_masks, report_damage
 from data.scenes.dataset import SceneData, Split, Survey, spaced, survey

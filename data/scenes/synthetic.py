@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from common.files import whole_or_absent
-from common.messages import progress
-from common.randomness import keyed_rng
+from common.logging import progress
+from common.sampling import keyed_rng
 from common.viewpoints import camera_axes, looking
 from data.cache import cache_root, one_at_a_time
 from data.scenes.base import Scene, Scenes

@@ -13,12 +13,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from common.errors import UserError, reason
+from common.file_checks import RECORD_LIMIT, impostor, refuse_impostor
 from common.files import whole_or_absent, write_text
-from common.impostors import impostor, refuse_impostor
-from common.limits import RECORD
-from common.messages import counted, log, progress
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import counted, log, progress
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.images import read_image
 from data.scenes.base import Scene, Shards, scene_of
@@ -115,8 +114,8 @@ def scan(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
                     problems.append(f"{where} is corrupt or cut short, up to byte {offset:,}.")
                     continue
                 end = offset + _HEADER + length + _FOOTER
-                if length > RECORD.most:
-                    problems.append(f"{where} is over the limit of {RECORD.most:,} bytes.")
+                if length > RECORD_LIMIT.most:
+                    problems.append(f"{where} is over the limit of {RECORD_LIMIT.most:,} bytes.")
                 elif end > size:
                     problems.append(f"{where} is cut short.")
                 elif check_payloads and _payload(file, length) is None:
@@ -134,7 +133,9 @@ def read_record(path: Path, offset: int) -> bytes:
     try:
         with path.open("rb", buffering=0) as file:
             length = _length_at(file, offset)
-            payload = None if length is None or length > RECORD.most else _payload(file, length)
+            payload = (
+                None if length is None or length > RECORD_LIMIT.most else _payload(file, length)
+            )
     except OSError as error:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error
     if payload is None:

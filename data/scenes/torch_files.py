@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.batch import Runs
 from common.errors import UserError
 from common.files import write_text
-from common.loading import read_torch_file
-from common.messages import counted, log, progress
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import counted, log, progress
+from common.safe_load import read_json, read_torch_file
+from common.sampling import Runs, keyed_seed
 from data.cache import cache_root, file_stamp, one_at_a_time
 from data.scenes.base import Reading, Scene, Scenes, Shards, scene_of
 from data.scenes.tfrecord import decode

@@ -5,7 +5,7 @@ from typing import Literal, cast
 import numpy as np
 
 from common.errors import UserError
-from common.randomness import keyed_rng
+from common.sampling import keyed_rng
 from data.scenes.base import Reading, Scene, Scenes
 from data.scenes.discover import Found
 from data.video.dataset import ClipData, Clips

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, reason
+from common.file_checks import FRAME_LIMIT, unreadable
 from common.files import natural_key
-from common.impostors import unreadable
-from common.limits import FRAME
-from common.loading import check_stored_size, read_arrays
-from common.messages import log
+from common.logging import log
+from common.safe_load import check_stored_size, read_arrays
 from data.cache import file_stamp
 from data.images import to_bytes_factor
 from data.video.sources import Reader, Source
@@ -71,7 +70,7 @@ def _holds_frames(array: Array) -> bool:
 def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[Source]:
     name = f"{path}:{key}" if key else str(path)
     axes = _axes(name, array, time_axis)
-    FRAME.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
+    FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
     scale = _scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
     stamp = f"{file_stamp(path)} {key} {axes}"

@@ -12,11 +12,10 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from common.errors import UserError, reason
-from common.impostors import refuse_impostor
-from common.limits import FRAME
+from common.file_checks import FRAME_LIMIT, refuse_impostor
 
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_BOUND = {"max_pixels": str(FRAME.most)}
+_BOUND = {"max_pixels": str(FRAME_LIMIT.most)}
 
 KeyFrame = Sequence[int]
 """A key frame's number and its timestamp."""
@@ -48,9 +47,9 @@ class VideoFile:
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self.container.close()
             raise UserError(f"{self.name} has no video stream that can be decoded.")
-        if (pixels := stream.codec_context.width * stream.codec_context.height) > FRAME.most:
+        if (pixels := stream.codec_context.width * stream.codec_context.height) > FRAME_LIMIT.most:
             self.container.close()
-            FRAME.check(pixels, self.name)
+            FRAME_LIMIT.check(pixels, self.name)
         stream.codec_context.options = dict(_BOUND)
         self.stream = stream
         self._mirrored: bool | None = None

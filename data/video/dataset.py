@@ -19,9 +19,9 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import discard, whole_or_absent
-from common.messages import counted, log, progress
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import counted, log, progress
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, one_at_a_time
 from data.images import fit
 from data.splits import every_ninth

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from common.errors import UserError
+from common.file_checks import impostor_under
 from common.files import list_folder
-from common.impostors import impostor_under
-from common.messages import counted, log
+from common.logging import counted, log
 from data.cache import file_stamp
 from data.images import IMAGE_SUFFIXES
 from data.splits import own_split, split_word

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
-from common.messages import log
+from common.logging import log
 from data.hub import cell_file, find_column, load_splits
 from data.images import fit, read_image
 from data.video.discover import Part

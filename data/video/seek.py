@@ -18,9 +18,9 @@ import torch
 
 from common.errors import UserError
 from common.files import write_text
-from common.messages import progress
-from common.randomness import keyed_seed
-from common.text_files import read_json
+from common.logging import progress
+from common.safe_load import read_json
+from common.sampling import keyed_seed
 from data.cache import cache_root, one_at_a_time
 from data.video.sources import Footage, Reader, Source, Survey
 

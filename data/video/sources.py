@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import UserError
-from common.messages import counted, log
-from common.randomness import keyed_seed
+from common.logging import counted, log
+from common.sampling import keyed_seed
 from data.cache import file_stamp
 from data.images import read_image
 from data.splits import every_ninth

@@ -15,10 +15,10 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from common.errors import UserError
-from common.impostors import refuse_impostor, unreadable
-from common.loading import read_unpacked
-from common.messages import counted
-from common.randomness import keyed_rng
+from common.file_checks import refuse_impostor, unreadable
+from common.logging import counted
+from common.safe_load import read_unpacked
+from common.sampling import keyed_rng
 from data.video.sources import Cut, Window
 
 _SPEED = 4  # pixels a frame, at most

@@ -12,7 +12,7 @@ import numpy as np
 from av.container import InputContainer, OutputContainer
 
 from common.errors import UserError, reason
-from common.messages import log
+from common.logging import log
 from data.video.codec import UNTAGGED, Colours, VideoFile, VideoWriter, address, quarter_turns
 from data.video.sources import past_damage
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.batch import Runs
 from common.errors import UserError
+from common.sampling import Runs
 from data.images import resize
 from data.video.discover import Places
 from data.video.seek import Cursor, survey_all

@@ -6,7 +6,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from common.impostors import unreadable
+from common.file_checks import unreadable
 from common.model_folder import checkpoint_folder, saved_steps
 from models.gan.discriminator import Discriminator
 from models.gan.spade import SPADE, SPADEConfig

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from common.land import Encoding, Layer, Sensor
-from common.randomness import NoiseSource
+from common.sampling import NoiseSource
 from models.gan.blocks import Down, LabelMaps, Residual, SpectralConv, Style, mirrored
 from models.pretrained import Pretrained
 

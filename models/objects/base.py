@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.private_apis import uncompiled
-from common.randomness import NoiseSource
+from common.sampling import NoiseSource
 from models.layers import Gaussian, Recomputing
 from models.objects.blocks import Refiner
 from models.objects.mixture import Mixture, Slots

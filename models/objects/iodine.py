@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.randomness import NoiseSource, or_fresh
+from common.sampling import NoiseSource, or_fresh
 from models.layers import Gaussian, kl
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
 from models.objects.blocks import BroadcastDecoder, Refiner, halvings

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.private_apis import uncompiled
-from common.randomness import NoiseSource, or_fresh
+from common.sampling import NoiseSource, or_fresh
 from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
 from models.layers import Gaussian, kl_at
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError, reason
-from common.land import Encoding
-from common.land_sets import DFC2020, GEONRW, METRES
-from common.loading import read_pickled_module
-from common.text_files import read_yaml
+from common.land import DFC2020, GEONRW, METRES, Encoding
+from common.safe_load import read_pickled_module, read_yaml
 from models.pretrained import check_fit, importer, renamed
 from models.segment.unet import UNet, UNetConfig
 

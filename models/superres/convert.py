@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.errors import UserError
-from common.messages import log
+from common.logging import log
 from models.pretrained import check_fit, importer, read_state_dict, renamed
 from models.superres.flow import PretrainedFlow
 from models.superres.vsrnet import VSRNet, VSRNetConfig

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.text_files import read_json
+from common.safe_load import read_json
 from models.pretrained import check_fit, importer, read_state_dict, renamed
 from models.vae.vrnn import VRNN, VRNNConfig
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.errors import UserError
-from common.randomness import NoiseSource
+from common.sampling import NoiseSource
 from models.layers import Gaussian, kl, kl_at
 from models.pretrained import Pretrained
 from models.vae.blocks import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.randomness import NoiseSource, or_fresh
+from common.sampling import NoiseSource, or_fresh
 from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
 from models.layers import Gaussian, Recomputing, kl
 from models.pretrained import Pretrained

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.randomness import NoiseSource
+from common.sampling import NoiseSource
 from common.viewpoints import Views
 from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back, upsample
 from models.views.base import Rendering, ViewModel, ViewModelConfig

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.randomness import NoiseSource
+from common.sampling import NoiseSource
 from common.viewpoints import Encoding, Views
 from models.fast_paths import recurring
 from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from common.errors import UserError
 from common.files import require_unused
-from common.messages import PREDICT
+from common.logging import PREDICT
+from common.panels import Picture, encode
+
+ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 
 
 def best_device() -> torch.device:
@@ -34,3 +38,15 @@ def check_paths(
         require_unused(out, "--out")
     elif not overwrite:
         raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
+
+
+def write_animation(path: Path, picture: Picture, fps: int) -> None:
+    """In the format that the suffix names, which is one of `ANIMATIONS`."""
+    if path.suffix.lower() != ".gif":
+        from data.video.codec import write_video
+
+        write_video(path, map(np.asarray, picture), fps)
+    elif len(picture) == 1:
+        picture[0].save(path)
+    else:
+        path.write_bytes(encode(picture, fps)[0])

@@ -1,4 +1,4 @@
-"""Files that are not what their names promise, because a download or a clone went wrong."""
+"""How much a file may ask for. Each limit is far above real data."""
 
 import os
 import re
@@ -6,9 +6,12 @@ import zipfile
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from common.errors import UserError, reason
-from common.files import is_hidden
+
+_EXPANDS_FREELY = 2**29  # bytes
+_TIMES = 200
 
 _LFS = b"version https://git-lfs."
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error>)", re.I)
@@ -24,6 +27,39 @@ _ARCHIVES = {
 }
 _READ_GZIPPED = (".pt.gz", ".pth.gz", "ubyte.gz")
 _LOOKED_AT = 500  # files of a folder
+
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+
+
+class Limit(NamedTuple):
+    """The most of something."""
+
+    most: int
+    what: str
+
+    def check(self, found: int, where: str | Path, at_least: bool = False) -> None:
+        """Refuse more. `at_least` says that the counting stopped there."""
+        if found > self.most:
+            count = "more" if at_least else f"{found:,}"
+            raise UserError(f"{where}: the limit is {self.most:,} {self.what}, and it has {count}.")
+
+
+FRAME_LIMIT = Limit(2**27, "pixels in a picture or a frame")
+RASTER_LIMIT = Limit(2**35, "pixels in a raster")
+MATCHES_LIMIT = Limit(100_000, "matches in a pair")
+MATCH_FILE_LIMIT = Limit(2_000_000, "matches in a file")
+SCENE_LIMIT = Limit(2**31, "bytes in a scene")
+RECORD_LIMIT = Limit(2**28, "bytes in a record or a line")
+JSON_LIMIT = Limit(2**30, "bytes in a JSON file")
+YAML_LIMIT = Limit(2**20, "bytes in a YAML file")
+YAML_VALUES_LIMIT = Limit(100_000, "values in a YAML file, with its aliases written out")
+NESTING_LIMIT = Limit(200, "levels of nesting")
+
+
+def expansion(path: Path) -> Limit:
+    """Of what a compressed file holds."""
+    most = max(_EXPANDS_FREELY, _TIMES * path.stat().st_size)
+    return Limit(most, "bytes that a file of this size may expand to")
 
 
 def impostor(file: object) -> str | None:
@@ -84,3 +120,8 @@ def _is_read_packed(path: Path, kind: str) -> bool:
         arrays = all(name.endswith(".npy") for name in names) and path.suffix.lower() != ".zip"
         return arrays or any(name.endswith("/data.pkl") for name in names)
     return path.suffix.lower() != ".zip"
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file is hidden, or one that the system leaves in folders."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES

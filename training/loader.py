@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,13 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from common.batch import Batch, Runs, Samples
 from common.errors import UserError, stop_signals
-from common.randomness import Key, Noise, keyed_rng
+from common.sampling import Batch, Key, Noise, Runs, Samples, keyed_rng, keyed_seed
 from training.options import Options
-from training.order import sample_at
 
 _AHEAD = 12  # steps that workers read in advance, so that a slow one, such as a seek, is hidden
+
+_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -138,3 +139,43 @@ def _tie_to_parent(worker: int) -> None:
             os._exit(1)
 
     threading.Thread(target=follow, daemon=True).start()
+
+
+def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
+    """The sample at a position in a run's endless stream of shuffled epochs.
+
+    Each epoch holds every sample once. It is shuffled as whole runs of neighbours, and then cut
+    into as many lanes as are read side by side.
+    """
+    epoch, offset = divmod(position, size)
+    shift, rounds = _hashes(seed, epoch)
+    turn, lane = divmod(offset, runs.lanes)
+    offset = lane * (size // runs.lanes) + min(lane, size % runs.lanes) + turn
+    run, within = divmod(offset, runs.length)
+    if run < size // runs.length:  # a shorter run is left over, and comes last
+        offset = _shuffled(run, size // runs.length, rounds) * runs.length + within
+    # Turning the whole order gives the runs other ends in each epoch.
+    return (offset + shift) % size
+
+
+@lru_cache(2)
+def _hashes(seed: int, epoch: int) -> tuple[int, list[Callable[[int], int]]]:
+    """An epoch's shift and rounds. A round keeps its results: about the root of the size."""
+    rounds = (partial(keyed_seed, "order", seed, epoch, turn) for turn in range(_ROUNDS))
+    return keyed_seed("turn", seed, epoch), [*map(cache, rounds)]
+
+
+def _shuffled(index: int, size: int, rounds: list[Callable[[int], int]]) -> int:
+    """Where a keyed permutation of `range(size)` sends `index`, without building the permutation.
+
+    A Feistel network permutes the next power of four; results outside the range are fed in again.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for hashed in rounds:
+            left, right = right, left ^ (hashed(right) & mask)
+        index = left << half | right
+        if index < size:
+            return index

@@ -5,17 +5,23 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, make_dataclass, replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import tyro
 
 from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
-from training.config_file import CONFIG_FILE, as_flags, is_run_folder, read_config
-from training.launch import refuse_sharding
+from training.distributed import refuse_sharding
 from training.options import C, Options, groups, plain_values
+from training.run_folder import CONFIG_FILE, is_run_folder, read_config
+
+_PLACES = ("data", "val_data", "init_from", "out")
+
+_NULLS = ("null", "Null", "NULL", "~", "None")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
@@ -57,9 +63,6 @@ def for_arch(cfg: C, presets: Mapping[str, C], arch: str) -> C:
         cfg,
         **{k: new[k] for k, v in vars(cfg).items() if k not in chosen and v == old[k] != new[k]},
     )
-
-
-_PLACES = ("data", "val_data", "init_from", "out")
 
 
 def _absolute(place: str | Path) -> str | Path:
@@ -150,3 +153,36 @@ def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
         console_outputs=os.environ.get("RANK", "0") == "0",
     )
     return {name: value for title in titled for name, value in vars(getattr(parsed, title)).items()}
+
+
+def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
+    """A value that was read as text, as it would be typed; or None, if it unsets its option."""
+    kinds, words = _kinds(hint), value if isinstance(value, list) else [value]
+    if not all(isinstance(word, str) for word in words):
+        raise UserError(f"{path}: {name} takes a value or a list of them, and nothing nested.")
+    if value == "" and tuple not in kinds:
+        raise UserError(f"{path}: {name} has no value. Give one, or remove the line.")
+    if value in _NULLS and type(None) in kinds:
+        return None
+    if bool in kinds and isinstance(value, str):
+        if value.lower() not in _TRUTHS:
+            raise UserError(f"{path}: {name} is {value}, but takes true or false.")
+        return [flag(name if _TRUTHS[value.lower()] else f"no_{name}")]
+    if not kinds & {str, Path}:  # so `64 64` is two numbers, and `1e4` a whole one
+        words = [_whole(w) if int in kinds else w for w in " ".join(words).split()]
+    if tuple in kinds:
+        return [flag(name), *(word for word in words if word not in ("", *_NULLS))]
+    return [f"{flag(name)}={' '.join(words)}"]
+
+
+def _kinds(hint: Any) -> set[Any]:
+    """The types that a hint is made of."""
+    return {get_origin(hint) or hint}.union(*map(_kinds, get_args(hint)))
+
+
+def _whole(word: str) -> str:
+    try:
+        number = Decimal(word)
+        return str(int(number)) if abs(number) < 2**64 and number == int(number) else word
+    except ArithmeticError:
+        return word

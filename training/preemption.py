@@ -15,9 +15,8 @@ import psutil
 from accelerate import Accelerator
 
 from common.errors import handling, stop_signals
-from training.launch import has_launcher
+from training.distributed import agree, has_launcher
 from training.options import Options
-from training.together import agree
 
 OUT_OF_TIME = "--max-minutes"
 _ORPHANED = "the end of its launcher"

@@ -46,3 +46,8 @@ def _local_mean(x: Tensor) -> Tensor:
             total.add_(x.narrow(axis, shift, length), alpha=_WINDOW[shift])
         x = total
     return x
+
+
+def score_name(column: str) -> str:
+    """`psnr` is logged as `val/psnr`, and `baseline_psnr` as `baseline/psnr`."""
+    return column.replace("_", "/", 1) if column.startswith("baseline_") else f"val/{column}"

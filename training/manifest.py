@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 import xxhash
 
-from common.batch import Samples
 from common.errors import UserError
-from common.files import is_hidden, natural_key, write_text
-from common.messages import counted, log
-from common.text_files import read_json
+from common.file_checks import is_hidden
+from common.files import natural_key, write_text
+from common.logging import counted, log
+from common.safe_load import read_json
+from common.sampling import Samples
 from training.options import Options
 from training.run_folder import INVENTORY_FILE, is_written_by_runs
 

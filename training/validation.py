@@ -1,0 +1,227 @@
+"""Exact evaluation: each sample counts once, with the same noise, whatever the process count."""
+
+import fnmatch
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.files import write_text
+from common.logging import counted, log, progress
+from common.model_folder import WEIGHTS, Storable, find_model_folder
+from common.panels import Picture
+from common.safe_load import read_json
+from common.sampling import Batch, Key, Samples
+from training.loader import read_batch
+from training.logs import finite_or_null, save_picture
+from training.options import Options, plain_values
+from training.preemption import leave_if_stopping
+from training.run_folder import is_run_folder, run_folder, shown
+
+_PICTURED = 4  # samples in a panel, at most
+
+Table = dict[str, np.ndarray]
+"""Columns of float64, with a row a sample. `--eval-only` writes all but those named `_...`."""
+
+
+class Scorer(Protocol):
+    """What a module of `evaluation/` offers."""
+
+    @property
+    def model(self) -> nn.Module:
+        """The model itself, not its distributed wrapper."""
+
+    def score(self, batch: Batch) -> Mapping[str, Tensor]:
+        """The model's and the baseline's figures, with a row a sample."""
+
+    def summarise(self, table: Table) -> dict[str, float]:
+        """The `val/` and `baseline/` scores of all the samples."""
+
+    def panel(self, batch: Batch) -> Picture:
+        """Shows a few samples."""
+
+    def plots(self, table: Table) -> dict[str, Picture]:
+        """Shows the scores."""
+
+
+class Report(NamedTuple):
+    """One evaluation. Only the main process has the pictures."""
+
+    scores: dict[str, float]
+    pictures: dict[str, Picture]
+    indices: list[int]
+    table: Table
+
+
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """`count` positions in `range(size)`; all of them for 0, or if there are no more."""
+    count = min(count or size, size)
+    return [(2 * i + 1) * size // (2 * count) for i in range(count)]
+
+
+def evaluate(
+    accelerator: Accelerator,
+    cfg: Options,
+    scorer: Scorer,
+    held_out: Samples,
+    also_shown: Samples | None = None,
+) -> Report:
+    """Score `held_out` and draw it, and draw the training set `also_shown`. All ranks call it.
+
+    A data set too large to be checked at the start brings `usable(index)`, which leaves one out.
+    """
+
+    def batch_of(samples: Samples, indices: Sequence[int]) -> Batch:
+        # No seed and no step in the key: every evaluation of every run sees the same samples.
+        keys: list[Key] = [("held out", index) for index in indices]
+        return read_batch(samples, indices, keys).to_device(accelerator.device)
+
+    wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
+    indices = evenly_spaced(len(held_out), wanted)
+    share = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
+    longest = math.ceil(len(indices) / accelerator.num_processes)
+    starts = range(0, longest, cfg.eval_batch_size)  # as many on every process
+    usable = getattr(held_out, "usable", lambda index: True)
+
+    with _evaluating(accelerator, scorer.model):
+        rows = {}
+        for start in progress(starts, "scoring", len(starts), show=accelerator.is_main_process):
+            leave_if_stopping(accelerator)
+            if not (chosen := [*filter(usable, share[start : start + cfg.eval_batch_size])]):
+                continue
+            batch = batch_of(held_out, chosen)
+            columns = {name: x.cpu().double().numpy() for name, x in scorer.score(batch).items()}
+            for row, index in enumerate(batch.indices):
+                rows[index] = {name: column[row] for name, column in columns.items()}
+        rows = dict(gather_object(list(rows.items())))
+        if not (indices := sorted(rows)):
+            raise UserError(f"none of the samples chosen from {held_out} can be scored.")
+        table = {name: np.stack([rows[i][name] for i in indices]) for name in rows[indices[0]]}
+
+        pictures = {}
+        if accelerator.is_main_process:
+            for name, samples in [("val", held_out), ("train", also_shown)]:
+                if samples is not None:
+                    shown = evenly_spaced(len(samples), min(_PICTURED, cfg.batch_size))
+                    pictures[name] = scorer.panel(batch_of(samples, shown))
+            pictures |= scorer.plots(table)
+    return Report({"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table)
+
+
+@contextmanager
+def _evaluating(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]  # frozen parts differ
+    model.eval()
+    try:
+        with torch.no_grad(), accelerator.autocast():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@dataclass(frozen=True)
+class Best:
+    """The score that picks `best/`, and that a run prints first."""
+
+    score: str
+    higher_is_better: bool = False
+    also_shown: tuple[str, ...] = ()
+    """Patterns of further scores to print, such as `val/iou/*`."""
+
+    def summary(self, scores: Mapping[str, float]) -> str:
+        """This score, each one that has a baseline with that, and those that are also shown.
+
+        A score such as `val/auc20_ransac` shares the baseline of `val/auc20`.
+        """
+        own = self.score.replace("val/", "baseline/")
+        parts = [] if own in scores else [f"{self.score} {scores[self.score]:.5g}"]
+        if parts and (shared := own.rpartition("_")[0]) in scores:
+            parts[0] += f" (baseline {scores[shared]:.4g})"
+        for name, baseline in scores.items():
+            ours = name.replace("baseline/", "val/")
+            if name.startswith("baseline/") and ours in scores:
+                parts.append(f"{ours} {scores[ours]:.4g} (baseline {baseline:.4g})")
+        further = (name for pattern in self.also_shown for name in fnmatch.filter(scores, pattern))
+        return ", ".join([*parts, *(f"{name} {scores[name]:.4g}" for name in further)])
+
+    def offer(self, run: Path, model: Storable, step: int, value: float, test: Any) -> None:
+        """Store the model if it beats the record. Scores compare only within one `test`."""
+        record_file = run / "best" / "score.json"
+        record = read_json(record_file) if record_file.exists() else {}
+        sign = -1 if self.higher_is_better else 1
+        to_beat = sign * record["value"] if record.get("test") == test else math.inf
+        if sign * value < to_beat:
+            model.save_pretrained(run / "best")
+            record = {"step": step, "score": self.score, "value": value, "test": test}
+            write_text(record_file, json.dumps(record, indent=2) + "\n")
+
+
+def baseline_data(cfg: Options) -> str | None:
+    """`--data`, for a baseline that needs it; in scoring, `--val-data` if that is not at hand."""
+    if not (cfg.eval_only and cfg.init_from and cfg.val_data):
+        return cfg.data
+    if cfg.data:
+        at_hand = cfg.data.startswith("hf:") or "data" in cfg.given or Path(cfg.data).exists()
+    else:
+        at_hand = any(map(is_run_folder, cfg.init_from.parents[:2]))
+    if not at_hand:
+        log.warning("the training data is not at hand, so the baseline comes from --val-data")
+    return cfg.data if at_hand else cfg.val_data
+
+
+def score_stored_model(
+    accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: Samples, best: Best
+) -> None:
+    """Score the weights of `--init-from`, which the model has, or else of these options' run."""
+    folder, source = run_folder(cfg), cfg.init_from
+    if source is None:
+        if not folder.exists():
+            raise UserError(
+                f"--eval-only found no run with these options at {shown(folder)}. "
+                "Name a run folder with --out, or a model with --init-from."
+            )
+        source = find_model_folder(folder)
+        scorer.model.load_state_dict(load_file(source / WEIGHTS))
+    log.info(f"scoring {shown(source)} on {held_out}")
+    scorer.model.to(accelerator.device)
+    report = evaluate(accelerator, cfg, scorer, held_out)
+
+    if accelerator.is_main_process:
+        candidates = (folder / "eval" / f"{number:03d}.json" for number in count(1))
+        path = next(p for p in candidates if not any(p.parent.glob(f"{p.stem}[.-]*")))
+        samples = [
+            {"index": index, "name": held_out.name(index)}
+            | {
+                name: np.where(np.isfinite(column[row]), column[row], np.array(None)).tolist()
+                for name, column in report.table.items()
+                if name[0] != "_"
+            }
+            for row, index in enumerate(report.indices)
+        ]
+        result = {
+            "model": str(source),
+            "scores": finite_or_null(report.scores),
+            "options": plain_values(cfg),
+            "samples": samples,
+        }
+        write_text(path, json.dumps(result, indent=1) + "\n")
+        log.info(f"{counted(len(samples), 'sample')}: {best.summary(report.scores)}")
+        log.info(f"scores: {shown(path)}")
+        for name, picture in report.pictures.items():
+            log.info(
+                f"picture: {shown(save_picture(path.with_name(f'{path.stem}-{name}'), picture))}"
+            )
+    accelerator.end_training()
