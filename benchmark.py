@@ -19,7 +19,7 @@ from benchmarks.timing import time_model
 from benchmarks.workloads import WORKLOADS
 from common.errors import UserError, exit_on_user_error
 from common.files import write_text
-from common.flags import Count, check_bounds
+from common.flags import PositiveInt, check_bounds
 
 
 @dataclass
@@ -29,12 +29,12 @@ class Options:
     models: Positional[tuple[str, ...]] = tuple(WORKLOADS)
     json: Path | None = None
     """Also write the figures to this file."""
-    steps: Count = 7
+    steps: PositiveInt = 7
     """Steps that are timed, after one that is not. The median counts."""
-    threads: Count = 2
+    threads: PositiveInt = 2
     """On the CPU."""
     precision: Literal["float32", "bf16", "fp16"] = "float32"
-    batch_size: Count | None = None
+    batch_size: PositiveInt | None = None
     """By default each model's benchmark configuration's."""
     compile: bool = False
     """With inductor. The first step includes the compilation."""

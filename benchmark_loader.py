@@ -13,12 +13,12 @@ import tyro
 from tyro.conf import Positional
 
 from common.errors import UserError, exit_on_user_error
-from common.flags import Count, check_bounds
-from common.logging import print_messages, progress
+from common.flags import PositiveInt, check_bounds
+from common.logging import print_messages, progress_bar
 from common.panels import to_image
-from common.sampling import Runs, keyed_rng
+from common.sampling import BlockShuffle, keyed_rng
 from data.video.discover import sources_at
-from data.video.sources import Cut, past_damage
+from data.video.sources import WindowSpec, skip_damaged
 from data.video.windows import WindowData
 from training.loader import sample_at
 
@@ -29,18 +29,18 @@ class Options:
 
     videos: Positional[Path]
     """A folder of videos, without a split."""
-    windows: Count = 3000
+    windows: PositiveInt = 3000
     """Windows that are read in runs. A tenth as many are read fully shuffled."""
-    frames: Count = 3
-    crop: Count = 64
-    run_length: Count = 48
-    lanes: Count = 32
+    frames: PositiveInt = 3
+    crop: PositiveInt = 64
+    run_length: PositiveInt = 48
+    lanes: PositiveInt = 32
     """Runs that are read side by side: --interleave times --batch-size."""
 
 
-def windows_a_second(folder: Path, runs: Runs, count: int, options: Options) -> float:
+def windows_a_second(folder: Path, runs: BlockShuffle, count: int, options: Options) -> float:
     """The rate of the first `count` windows of a training run. Indexing is not timed."""
-    cut = Cut(options.frames, crop=(options.crop, options.crop))
+    cut = WindowSpec(options.frames, crop=(options.crop, options.crop))
     windows = WindowData(str(folder), str(folder), cut, runs, runs.lanes + 1).train
     start = time.perf_counter()
     for position in range(count):
@@ -60,9 +60,9 @@ def main(options: Options) -> None:
 
     with TemporaryDirectory() as temporary:
         pictures = Path(temporary)
-        for number, source in enumerate(progress(sources, "writing PNG files", len(sources))):
+        for number, source in enumerate(progress_bar(sources, "writing PNG files", len(sources))):
             (pictures / str(number)).mkdir()
-            for index, frame in enumerate(past_damage(source.frames())):
+            for index, frame in enumerate(skip_damaged(source.frames())):
                 to_image(frame).save(pictures / str(number) / f"{index}.png")
 
         print("| stored as | MB | windows a second, in runs | fully shuffled |")
@@ -70,9 +70,9 @@ def main(options: Options) -> None:
         forms = [("videos", options.videos, files), ("PNG", pictures, pictures.rglob("*.png"))]
         for name, folder, stored in forms:
             size = sum(file.stat().st_size for file in stored) / 1e6
-            runs = Runs(options.run_length, options.lanes)
+            runs = BlockShuffle(options.run_length, options.lanes)
             in_runs = windows_a_second(folder, runs, options.windows, options)
-            shuffled = windows_a_second(folder, Runs(), -(-options.windows // 10), options)
+            shuffled = windows_a_second(folder, BlockShuffle(), -(-options.windows // 10), options)
             print(f"| {name} | {size:,.1f} | {in_runs:,.0f} | {shuffled:,.0f} |")
 
 

@@ -15,25 +15,25 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
-from common.flags import Amount, Count, Whole
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.land import Layer, Sensor, as_floats
 from common.logging import log
 from data.land.dataset import LandData, SceneOptions
 from evaluation.frechet import PretrainedFeatures
 from evaluation.gan import ImageScorer
 from models.gan.convert import load_discriminator, load_spade
-from models.gan.discriminator import Discriminator, Judgement
+from models.gan.discriminator import Discriminator, DiscriminatorOutput
 from models.gan.spade import SPADE, SPADEConfig
-from models.layers import update_average
+from models.layers import update_ema
 from models.segment.convert import load_unet
 from training.cli import parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import closing_fall, fused_adam, guarded
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import fused_adam, linear_decay, skip_if_nonfinite
+from training.options import MayChangeOnResume, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, evaluate, evaluate_saved_model
 
 
 @dataclass
@@ -46,49 +46,49 @@ class ModelOptions:
     """What it makes: an optical image of any bands, or radar."""
     concat: bool = False
     """Feed the labels in beside the rasters, and not through the norms."""
-    width: Count = 16
+    width: PositiveInt = 16
     """Channels at full size. Each level has twice those of the one above."""
-    levels: Count = 2
+    levels: PositiveInt = 2
     """Halvings of the size."""
-    label_width: Count = 32
+    label_width: PositiveInt = 32
     """Hidden channels between the labels and each norm's scale and shift."""
-    body_blocks: Count = 2
+    body_blocks: PositiveInt = 2
     """Residual blocks after the encoder of the rasters."""
-    noise: Whole = 2
+    noise: NonNegativeInt = 2
     """Channels of noise for each pixel. With none, as in the paper, a wide area is flat."""
     original_padding: bool = False
     """Pad in a way that shifts the labels and frames each crop. Imported weights need it."""
     original_range: bool = False
     """Let the output span -1..1, though images lie in 0..1. Imported weights need it."""
-    d_width: Count = 16
+    d_width: PositiveInt = 16
     """Channels of the discriminator's first layer."""
-    d_scales: Count = 2
+    d_scales: PositiveInt = 2
     """Discriminators, each at half the size of the last."""
 
 
 @dataclass
-class UpdateOptions:
+class OptimiserOptions:
     """Hinge loss and feature matching. Adam updates the generator, at --lr, and then its judge."""
 
-    d_lr: Amount = 4e-4
+    d_lr: NonNegativeFloat = 4e-4
     """The discriminator's learning rate."""
-    lr_decay: Amount = 0.5
+    lr_decay: NonNegativeFloat = 0.5
     """The closing share of the run, over which both rates fall to 0. The original has none."""
-    feature_weight: Amount = 5.0
+    feature_weight: NonNegativeFloat = 5.0
     """Of the distance between the discriminator's features of the fake and of the real image."""
-    colour_weight: Amount = 100.0
+    colour_weight: NonNegativeFloat = 100.0
     """Of the squared error of each 8x8 block's mean. The original has no such term."""
-    average: Amount = 0.995
+    average: NonNegativeFloat = 0.995
     """Score and store an average of the generator's weights, with this decay; 0 for none."""
     reuse_fake: bool = True
     """Show the discriminator the fake from before the generator's update: a quarter less work."""
 
 
 @dataclass
-class ScoreOptions(LeavesTrainingAlone):
+class MetricOptions(MayChangeOnResume):
     """What is measured beside the pixels' distance and texture."""
 
-    val_stride: Whole | None = None
+    val_stride: NonNegativeInt | None = None
     """Pixels between held-out crops. None for two crops; 0 for each scene's centre alone."""
     scorer: Path | None = None
     """A run of train_segment.py, for the paper's mIoU, accuracy and U-Net FID."""
@@ -97,7 +97,7 @@ class ScoreOptions(LeavesTrainingAlone):
 
 
 @dataclass
-class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
+class Config(Options, SceneOptions, ModelOptions, OptimiserOptions, MetricOptions):
     """Train a GAN to make imagery from land-cover maps and other rasters."""
 
     task = "gan"
@@ -115,10 +115,12 @@ PAPER = Config(epochs=200, batch_size=32, lr=1e-4, crop=(256,), inputs=("dem", "
 PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/l1", also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"))
 # Far above the usual norm. A batch of one class leaves batch norm no variance, and gives 1e8.
-GRADIENT_LIMIT = 1000.0
+MAX_GRAD_NORM = 1000.0
 
 
-def generator_losses(fake: Judgement, real: Judgement | None) -> dict[str, Tensor]:
+def generator_losses(
+    fake: DiscriminatorOutput, real: DiscriminatorOutput | None
+) -> dict[str, Tensor]:
     """Sums over the scales and the layers, of means over each tensor."""
     terms = {"adversarial": -torch.stack([logits.mean() for logits in fake.logits]).sum()}
     if real:
@@ -131,7 +133,7 @@ def colour_loss(fake: Tensor, real: Tensor, valid: Tensor) -> Tensor:
     return F.avg_pool2d((fake - real) * valid[:, None], 8, ceil_mode=True).square().mean()
 
 
-def hinge_loss(real: Judgement, fake: Judgement) -> Tensor:
+def hinge_loss(real: DiscriminatorOutput, fake: DiscriminatorOutput) -> Tensor:
     """The discriminator's, summed over the scales."""
     pairs = zip(real.logits, fake.logits, strict=True)
     return torch.stack([(1 - r).relu().mean() + (1 + f).relu().mean() for r, f in pairs]).sum()
@@ -144,12 +146,12 @@ def train_step(
     optimizers: tuple[Optimizer, Optimizer],
     step: Step,
     cfg: Config,
-) -> Figures:
+) -> Metrics:
     """One update of each network on the step's batch. Returns what is logged.
 
     Under fp16 both share one scaler, so the first update ends before the second's backward pass.
     """
-    fall = closing_fall(step, cfg.lr_decay)
+    fall = linear_decay(step, cfg.lr_decay)
     g_optimizer, d_optimizer = optimizers
     g_optimizer.param_groups[0]["lr"] = cfg.lr * fall
     d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
@@ -167,10 +169,10 @@ def train_step(
             terms = generator_losses(on_fake, on_real)
             terms["colour"] = colour_loss(fake, real, layers["valid"])
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
-            accelerator.backward(guarded(g_loss))
+            accelerator.backward(skip_if_nonfinite(g_loss))
             if accelerator.sync_gradients:  # Accelerate's own clipping would unscale both networks
                 accelerator.unscale_gradients(g_optimizer)
-                nn.utils.clip_grad_norm_(generator.parameters(), GRADIENT_LIMIT)
+                nn.utils.clip_grad_norm_(generator.parameters(), MAX_GRAD_NORM)
             g_optimizer.step()
             g_optimizer.zero_grad()
         figures.append({"g_loss": g_loss, **terms})
@@ -184,25 +186,25 @@ def train_step(
             d_loss = hinge_loss(
                 discriminator(layers, layers[cfg.output]), discriminator(layers, fake)
             )
-            accelerator.backward(guarded(d_loss))
+            accelerator.backward(skip_if_nonfinite(d_loss))
             d_optimizer.step()
             d_optimizer.zero_grad()
         row |= {"d_loss": d_loss, "loss": row["g_loss"] + d_loss}
-    return {**mean_of(figures), "lr": cfg.lr * fall}
+    return {**mean_metrics(figures), "lr": cfg.lr * fall}
 
 
 def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
     """Settle the options that depend on --init-from, survey the data, and make the model."""
-    start = load_spade(path) if (path := starting_model(cfg)) else None
+    start = load_spade(path) if (path := init_from_path(cfg)) else None
     if start:
-        cfg = adopt(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
+        cfg = adopt_options(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
     layers = (*cfg.inputs, cfg.output)
     if not cfg.inputs or len(set(layers)) < len(layers) or cfg.average >= 1:
         raise UserError("--inputs and --output must all differ, and --average must be below 1.")
-    data = LandData(cfg.data, cfg.val_data, layers, pick(SceneOptions, cfg), cfg.columns)
+    data = LandData(cfg.data, cfg.val_data, layers, pick_options(SceneOptions, cfg), cfg.columns)
     data.check_size(2**cfg.levels, least=2 ** (cfg.d_scales + 1))
     encoding = data.encoding(start.config.encoding if start else None, keep=cfg.eval_only)
-    generator = SPADE(pick(SPADEConfig, cfg, encoding=encoding))
+    generator = SPADE(pick_options(SPADEConfig, cfg, encoding=encoding))
     if start:
         generator.load_state_dict(start.state_dict())
     log.info(f"{generator.config.variant} generator with {generator.parameter_count:,} parameters")
@@ -211,8 +213,8 @@ def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
 
 def build_discriminator(cfg: Config, generator: SPADEConfig) -> tuple[Config, Discriminator]:
     """That of --init-from, if its folder still has one."""
-    if (path := starting_model(cfg)) and (start := load_discriminator(path, generator)):
-        return adopt(cfg, {"d_width": start.width, "d_scales": len(start.scales)}), start
+    if (path := init_from_path(cfg)) and (start := load_discriminator(path, generator)):
+        return adopt_options(cfg, {"d_width": start.width, "d_scales": len(start.scales)}), start
     if path:
         log.warning(f"{path} has no discriminator, so a new one is trained")
     return cfg, Discriminator(generator, cfg.d_width, cfg.d_scales)
@@ -235,7 +237,7 @@ def main(cfg: Config) -> None:
     data.check_size(unet.config.multiple if unet else 1)
     val = data.val(scorer.encoding, cfg.val_stride)
     if discriminator is None:
-        score_stored_model(accelerator, cfg, scorer, val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     if cfg.average:  # the first model that is prepared is a checkpoint's model.safetensors
@@ -249,7 +251,7 @@ def main(cfg: Config) -> None:
                 train_step(accelerator, generator, judge, (g_optimizer, d_optimizer), step, cfg)
             )
             if cfg.average and not run.skipped:
-                update_average(kept, trained, cfg.average, step.number)
+                update_ema(kept, trained, cfg.average, step.number)
             if run.due(cfg.eval_every):
                 run.report(evaluate(accelerator, cfg, scorer, val))
         if run.finished and accelerator.is_main_process:

@@ -15,26 +15,26 @@ from torch.optim import Optimizer
 
 from common.epipolar import epipolar_distance, essential_from_pose, virtual_matches
 from common.errors import UserError, exit_on_user_error
-from common.flags import Amount, Count, Whole
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import log
 from common.precision import full_precision
 from data.pairs.base import Pair, stack_pairs
 from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_inputs
-from data.pairs.pairing import Choice
-from data.pairs.sift import Sift
+from data.pairs.pairing import PairSelection
+from data.pairs.sift import SiftConfig
 from evaluation.matching import PoseScorer
 from models.matching.convert import load_sganet
 from models.matching.pose import PoseRecovery
-from models.matching.sganet import Pruning, SGANet, SGANetConfig, Use, Verdict
+from models.matching.sganet import InlierLogits, SGANet, SGANetConfig, SGANetOutput, SideInputUse
 from training.cli import parse
-from training.distributed import least
+from training.distributed import min_across_ranks
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import closing_fall, fused_adam, guarded
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import fused_adam, linear_decay, skip_if_nonfinite
+from training.options import MayChangeOnResume, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, evaluate, evaluate_saved_model
 
 
 @dataclass
@@ -43,23 +43,23 @@ class PairOptions:
 
     val_scenes: tuple[str, ...] = ()
     """The scenes of --data to hold out, by name."""
-    pairs_per_scene: Count = 1000
+    pairs_per_scene: PositiveInt = 1000
     """Overlapping pairs to train on, at most, where a scene has no pair list."""
     ignore_pair_lists: bool = False
     """Choose the training pairs by overlap even where there is a list."""
-    keypoints: Count = 2000
+    keypoints: PositiveInt = 2000
     """SIFT keypoints in a photograph."""
-    max_side: Count = 2048
+    max_side: PositiveInt = 2048
     """Larger photographs are shrunk before SIFT."""
-    matches: Count | None = 256
+    matches: PositiveInt | None = 256
     """Train on at most so many matches of a pair, drawn at random. Built-in pairs have so many."""
     flip: bool = False
     """Mirror half of the pairs."""
-    roll: Amount = 0.0
+    roll: NonNegativeFloat = 0.0
     """Turn each camera about its axis by up to so many degrees."""
-    tilt: Amount = 0.0
+    tilt: NonNegativeFloat = 0.0
     """Point each camera up to so many degrees aside."""
-    spoil: Amount = 0.0
+    spoil: NonNegativeFloat = 0.0
     """Make all matches wrong in up to this share of the first view, as if it overlapped less."""
 
 
@@ -67,23 +67,23 @@ class PairOptions:
 class ModelOptions:
     """With --init-from, these are that model's."""
 
-    width: Count = 32
+    width: PositiveInt = 32
     """Channels of a match."""
-    depth: Count = 2
+    depth: PositiveInt = 2
     """Residual blocks on each side of a stage's graph attention."""
-    clusters: Count = 16
+    clusters: PositiveInt = 16
     """That the transformer pools the matches into."""
-    heads: Count = 4
+    heads: PositiveInt = 4
     """Of its attention."""
-    neighbours: tuple[Count, Count] = (9, 6)
+    neighbours: tuple[PositiveInt, PositiveInt] = (9, 6)
     """Of a match, in each stage; multiples of 3."""
-    keep_share: Amount = 0.5
+    keep_share: NonNegativeFloat = 0.5
     """Of its matches, by each of the two stages."""
-    ratio: Use = "none"
+    ratio: SideInputUse = "none"
     """Lowe's ratio: as a filter before the network, as an input to it, or both."""
-    max_ratio: Amount = 0.8
+    max_ratio: NonNegativeFloat = 0.8
     """What that filter lets through."""
-    mutual: Use = "none"
+    mutual: SideInputUse = "none"
     """The same, for whether a match is the nearest in both directions."""
     fundamental: bool = False
     """Fit a fundamental matrix to pixels, in place of an essential one."""
@@ -92,38 +92,38 @@ class ModelOptions:
 
 
 @dataclass
-class UpdateOptions:
+class OptimiserOptions:
     """Adam on five classification terms and, later, the error of the fitted matrix."""
 
-    reference_batch: Count = 8
+    reference_batch: PositiveInt = 8
     """The batch that --lr and --essential-after are for. A larger one raises the rate, and brings
     the switch forward, in proportion."""
-    essential_after: Whole = 150
+    essential_after: NonNegativeInt = 150
     """Steps without the essential loss."""
-    classification_weight: Amount = 1.0
+    classification_weight: NonNegativeFloat = 1.0
     """Of the sum of the five terms."""
-    essential_weight: Amount = 0.5
+    essential_weight: NonNegativeFloat = 0.5
     """Of the essential loss."""
-    essential_margin: Amount = 0.1
+    essential_margin: NonNegativeFloat = 0.1
     """The most that one virtual match can cost."""
-    inlier_threshold: Amount = 1e-4
+    inlier_threshold: NonNegativeFloat = 1e-4
     """The squared symmetric epipolar distance within which a match is right."""
-    weight_decay: Amount = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """Added to the gradient."""
-    lr_decay: Amount = 0.5
+    lr_decay: NonNegativeFloat = 0.5
     """The closing share of the run, over which the rate falls to 0. The original has none."""
 
 
 @dataclass
-class PoseOptions(PoseRecovery, LeavesTrainingAlone):
+class PoseOptions(PoseRecovery, MayChangeOnResume):
     """How evaluation gets a pose from what the network says."""
 
-    val_pairs_per_scene: Count = 100
+    val_pairs_per_scene: PositiveInt = 100
     """Overlapping pairs to score, at most, where a scene has no pair list."""
 
 
 @dataclass
-class ExportOptions(LeavesTrainingAlone):
+class ExportOptions(MayChangeOnResume):
     """In place of training."""
 
     export: Path | None = None
@@ -131,7 +131,7 @@ class ExportOptions(LeavesTrainingAlone):
 
 
 @dataclass
-class Config(Options, PairOptions, ModelOptions, UpdateOptions, PoseOptions, ExportOptions):
+class Config(Options, PairOptions, ModelOptions, OptimiserOptions, PoseOptions, ExportOptions):
     """Train SGA-Net to tell right matches from wrong ones, and to fit an essential matrix."""
 
     task = "matching"
@@ -153,7 +153,7 @@ BEST = Best("val/auc20_ransac", higher_is_better=True)
 def learning_rate(step: Step, cfg: Config) -> float:
     """In proportion to the global batch, and constant until the closing fall."""
     rate = cfg.lr * cfg.batch_size / cfg.reference_batch
-    return rate * closing_fall(step, cfg.lr_decay)
+    return rate * linear_decay(step, cfg.lr_decay)
 
 
 def essential_weight(step: Step, cfg: Config) -> float:
@@ -162,7 +162,7 @@ def essential_weight(step: Step, cfg: Config) -> float:
     return cfg.essential_weight if step.number > switch else 0.0
 
 
-def classification_loss(verdict: Verdict, distances: Tensor, threshold: float) -> Tensor:
+def classification_loss(verdict: InlierLogits, distances: Tensor, threshold: float) -> Tensor:
     """Cross entropy, in which a pair's inliers weigh at least as much as its outliers."""
     distances = distances.gather(1, verdict.indices)
     inlier = distances < threshold
@@ -173,7 +173,7 @@ def classification_loss(verdict: Verdict, distances: Tensor, threshold: float) -
     return torch.where(inlier, as_inlier, F.softplus(verdict.logits)).mean()
 
 
-def essential_loss(out: Pruning, pairs: Pair, margin: float) -> Tensor:
+def essential_loss(out: SGANetOutput, pairs: Pair, margin: float) -> Tensor:
     """How far exact matches, made from the true pose, lie from the fitted matrix."""
     with full_precision(out.frames.device):
         first, second = torch.linalg.inv_ex(out.frames).inverse.unbind(1)  # `inv` would read back
@@ -183,13 +183,15 @@ def essential_loss(out: Pruning, pairs: Pair, margin: float) -> Tensor:
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
     lr, weight = learning_rate(step, cfg), essential_weight(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
     # Every pair is cut to the shortest of the global batch, wherever that one has landed.
-    shortest = least(min(len(pair.matches) for batch in step.micro_batches for pair in batch.data))
+    shortest = min_across_ranks(
+        min(len(pair.matches) for batch in step.micro_batches for pair in batch.data)
+    )
     size = min(shortest, cfg.matches or shortest)
 
     figures: list[dict[str, Tensor]] = []
@@ -205,21 +207,21 @@ def train_step(
             if weight:
                 terms["essential"] = essential_loss(out, pairs, cfg.essential_margin)
                 loss = loss + weight * terms["essential"]
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()
             optimizer.zero_grad()
         right = pairs.distances.gather(1, out.verdicts[-1].indices) < cfg.inlier_threshold
         figures.append({"loss": loss, **terms, "inlier_share": right.float().mean()})
-    return {**mean_of(figures), "lr": lr, "matches": size}
+    return {**mean_metrics(figures), "lr": lr, "matches": size}
 
 
 def build_model(cfg: Config) -> tuple[Config, SGANet]:
     """Make the model, and settle the options that depend on --init-from."""
-    start = load_sganet(path) if (path := starting_model(cfg)) else None
+    start = load_sganet(path) if (path := init_from_path(cfg)) else None
     if start:
         may_differ = ["keep_share", "max_ratio", "fundamental", "original_fusion"]
-        cfg = adopt(cfg, asdict(start.config), may_differ)
-    model = SGANet(pick(SGANetConfig, cfg))
+        cfg = adopt_options(cfg, asdict(start.config), may_differ)
+    model = SGANet(pick_options(SGANetConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
     if cfg.matches and cfg.matches < (fewest := model.config.fewest_matches):
@@ -236,9 +238,9 @@ def open_pairs(cfg: Config, model: SGANetConfig) -> PairData:
         cfg.data,
         cfg.val_data,
         cfg.val_scenes,
-        Choice(cfg.pairs_per_scene, cfg.ignore_pair_lists),
-        Choice(cfg.val_pairs_per_scene),
-        Sift(cfg.keypoints, cfg.max_side),
+        PairSelection(cfg.pairs_per_scene, cfg.ignore_pair_lists),
+        PairSelection(cfg.val_pairs_per_scene),
+        SiftConfig(cfg.keypoints, cfg.max_side),
         cfg.matches or cfg.keypoints,
         cfg.columns,
         model.needs,
@@ -258,9 +260,9 @@ def main(cfg: Config) -> None:
         if accelerator.is_main_process:
             data.export(cfg.export.expanduser().absolute())
         return
-    scorer = PoseScorer(sganet, data.val, pick(PoseRecovery, cfg), cfg.inlier_threshold)
+    scorer = PoseScorer(sganet, data.val, pick_options(PoseRecovery, cfg), cfg.inlier_threshold)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     train = TrainingPairs(

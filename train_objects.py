@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common.errors import exit_on_user_error
-from common.flags import Amount, Count, Whole, height_and_width
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
 from common.logging import log
-from common.viewpoints import POSE, Encoding
-from data.scenes.base import Reading
+from common.viewpoints import POSE_ENTRIES, ViewpointEncoding
+from data.scenes.base import ReadConfig
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_images, training_views
 from evaluation.object_metrics import Regressor
@@ -24,32 +24,32 @@ from evaluation.objects import ObjectScorer
 from models.layers import checkpoint_activations
 from models.objects.base import Refinement, Sigma
 from models.objects.convert import load_slot_model
-from models.objects.initialisation import tune_slot_weights
+from models.objects.initialisation import init_slot_weights
 from models.objects.iodine import IODINE, IODINEConfig
-from models.objects.mulmon import MulMON, MulMONConfig, Terms
+from models.objects.mulmon import MulMON, MulMONConfig, MulMONOutput
 from training.cli import for_arch, parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import RateOptions, fused_adam, guarded, learning_rate
-from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import ScheduleOptions, fused_adam, scheduled_lr, skip_if_nonfinite
+from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, baseline_data, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, baseline_data, evaluate, evaluate_saved_model
 
 
 @dataclass
 class ViewOptions:
     """What a sample is. IODINE takes one picture."""
 
-    size: tuple[Count, ...] = (24,)
+    size: tuple[PositiveInt, ...] = (24,)
     """A picture's side, or its height and width. Pictures are cropped to fit."""
-    context: tuple[Count, ...] = (1, 2)
+    context: tuple[PositiveInt, ...] = (1, 2)
     """Views that MulMON observes: a number, or a range for each step to draw from."""
-    targets: Count | None = 1
+    targets: PositiveInt | None = 1
     """Other views that it predicts. None for all."""
-    jitter: Amount = 0.015
+    jitter: NonNegativeFloat = 0.015
     """Deviation of the noise on its viewpoints, in training."""
-    widen: tuple[Whole, Count] | None = None
+    widen: tuple[NonNegativeInt, PositiveInt] | None = None
     """Train on a quarter circle of cameras until the first step, and on all from the second."""
 
 
@@ -59,31 +59,31 @@ class ModelOptions:
 
     arch: Literal["mulmon", "iodine"] = "mulmon"
     """MulMON observes posed views and predicts others; IODINE explains one picture."""
-    slots: Count = 4
+    slots: PositiveInt = 4
     """One more than a scene has objects. A trained model takes any number."""
-    iterations: Count = 4
+    iterations: PositiveInt = 4
     """Decodes of a view, with an update between each two. A trained model takes any number."""
-    latent: Count = 8
+    latent: PositiveInt = 8
     """Dimensions of a slot."""
-    decoder_width: Count = 24
+    decoder_width: PositiveInt = 24
     """Channels of the decoder."""
-    decoder_layers: Count = 3
+    decoder_layers: PositiveInt = 3
     """Its layers before the output."""
-    kernel: Count = 1
+    kernel: PositiveInt = 1
     """Of those layers."""
-    refiner_widths: tuple[Count, ...] = (8, 16, 16)
+    refiner_widths: tuple[PositiveInt, ...] = (8, 16, 16)
     """Channels of the refiner's convolutions, each of which halves the size."""
     refiner_padding: bool = True
     """MulMON's are padded. The original's are not, and miss the last row and column."""
-    lstm_width: Count = 32
+    lstm_width: PositiveInt = 32
     """Of the refiner's state."""
-    viewpoint: Encoding = "azimuth"
+    viewpoint: ViewpointEncoding = "azimuth"
     """How MulMON is told of a camera. azimuth suits a ring; cos-sin, any cameras."""
-    position_scale: Amount | None = None
+    position_scale: NonNegativeFloat | None = None
     """Multiplies a camera's position. None for one over the cameras' distance from the origin."""
-    view_width: Count = 32
+    view_width: PositiveInt = 32
     """Of MulMON's view encoder."""
-    projector_width: Count = 64
+    projector_width: PositiveInt = 64
     """Of its projector."""
     tuned_init: bool = True
     """First weights that learn quickly, in place of PyTorch's."""
@@ -93,31 +93,31 @@ class ModelOptions:
 class LossOptions:
     """NLL and KL of each iteration, the later ones weighing more, and the NLL of the targets."""
 
-    sigma: Amount = 0.25
+    sigma: NonNegativeFloat = 0.25
     """Deviation of the pixel noise."""
-    background_sigma: Amount | None = None
+    background_sigma: NonNegativeFloat | None = None
     """A smaller one for the first slot, which is then a background of one colour."""
-    sigma_start: Amount = 0.0
+    sigma_start: NonNegativeFloat = 0.0
     """σ starts here, if this is larger, and falls towards 0 until it meets --sigma."""
-    sigma_steps: Count = 20_000
+    sigma_steps: PositiveInt = 20_000
     """The step at which it would reach 0."""
-    nll_weight: Amount = 1.0
+    nll_weight: NonNegativeFloat = 1.0
     """Weight of the observed views' NLL."""
-    beta: Amount = 0.5
+    beta: NonNegativeFloat = 0.5
     """Of the KL."""
-    target_weight: Amount = 1.0
+    target_weight: NonNegativeFloat = 1.0
     """Of the targets' NLL."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The original's RMSprop has a constant rate, as with --lr-floor 1."""
-    clip: Amount = 5.0
+    clip: NonNegativeFloat = 5.0
     """The largest norm of a step's gradient; 0 for any."""
 
 
 @dataclass
-class ScoreOptions(LeavesTrainingAlone):
+class MetricOptions(MayChangeOnResume):
     """MulMON observes some views of a held-out scene, and is scored on the others."""
 
-    val_context: Count = 2
+    val_context: PositiveInt = 2
     """Views observed."""
     dci_regressor: Regressor = "forest"
     """What predicts an object's factors from its latent, for the disentanglement scores."""
@@ -130,8 +130,8 @@ class Config(
     ViewOptions,
     ModelOptions,
     LossOptions,
-    RateOptions,
-    ScoreOptions,
+    ScheduleOptions,
+    MetricOptions,
     MemoryOptions,
 ):
     """Train MulMON or IODINE to explain a scene by a slot for each object."""
@@ -163,7 +163,13 @@ PRESETS = {
 }
 # fmt: on
 BEST = Best("val/rmse")
-FREE = ("slots", "iterations", "sigma", "nll_weight", "beta")  # no weight's shape depends on them
+SHAPE_INDEPENDENT = (
+    "slots",
+    "iterations",
+    "sigma",
+    "nll_weight",
+    "beta",
+)  # no weight's shape depends on them
 
 
 def pixel_sigma(step: Step, cfg: Config) -> Sigma:
@@ -175,30 +181,30 @@ def pixel_sigma(step: Step, cfg: Config) -> Sigma:
     return Sigma(sigma, sigma + narrowed * (cfg.background_sigma - sigma))
 
 
-def later_weigh_more(losses: Tensor) -> Tensor:
+def linearly_weighted_mean(losses: Tensor) -> Tensor:
     """The mean over the last axis, with weights in proportion to 1, 2, 3 and so on."""
     weights = torch.arange(1, losses.shape[-1] + 1, device=losses.device)
     return (losses * weights).sum(dim=-1) / weights.sum()
 
 
-def mulmon_loss(out: Terms, cfg: Config) -> dict[str, Tensor]:
+def mulmon_loss(out: MulMONOutput, cfg: Config) -> dict[str, Tensor]:
     """Later views weigh more, as later iterations do: both know more."""
-    by_view = later_weigh_more(cfg.nll_weight * out.nll + cfg.beta * out.kl)
+    by_view = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)
     query_nll = cfg.target_weight * out.query_nll.mean()
-    return {"neg_elbo": later_weigh_more(by_view).mean(), "query_nll": query_nll}
+    return {"neg_elbo": linearly_weighted_mean(by_view).mean(), "query_nll": query_nll}
 
 
 def iodine_loss(out: Refinement, cfg: Config) -> dict[str, Tensor]:
     """Here the weights do not sum to 1: the last iteration alone has 1."""
-    by_image = later_weigh_more(cfg.nll_weight * out.nll + cfg.beta * out.kl)
+    by_image = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)
     return {"neg_elbo": by_image.mean() * (out.nll.shape[1] + 1) / 2}
 
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
-    lr, sigma = learning_rate(step, cfg.lr, cfg), pixel_sigma(step, cfg)
+    lr, sigma = scheduled_lr(step, cfg.lr, cfg), pixel_sigma(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
@@ -213,31 +219,31 @@ def train_step(
                 out = model(targets.pixels[:, 0], batch.noise, sigma)
                 terms = iodine_loss(out, cfg)
             loss = torch.stack([*terms.values()]).sum()
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             if accelerator.sync_gradients and cfg.clip:
                 accelerator.clip_grad_norm_(model.parameters(), cfg.clip)
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, **terms, "kl": out.kl[..., -1].mean()})
-    return {**mean_of(figures), "lr": lr, "sigma": sigma.objects}
+    return {**mean_metrics(figures), "lr": lr, "sigma": sigma.objects}
 
 
 def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
     """Open the data, settle the options that depend on it or on --init-from, and make the model."""
-    start = load_slot_model(path) if (path := starting_model(cfg)) else None
+    start = load_slot_model(path) if (path := init_from_path(cfg)) else None
     if start:
         cfg = for_arch(cfg, PRESETS, type(start).__name__.lower())
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
     if start:
         stored = {k: v for k, v in asdict(start.config).items() if k in vars(cfg)}
-        free = [*FREE, "size"] if isinstance(start, IODINE) else FREE
-        cfg = adopt(cfg, stored | {"arch": type(start).__name__.lower()}, may_differ=free)
+        free = [*SHAPE_INDEPENDENT, "size"] if isinstance(start, IODINE) else SHAPE_INDEPENDENT
+        cfg = adopt_options(cfg, stored | {"arch": type(start).__name__.lower()}, may_differ=free)
 
-    reading = Reading((cfg.size[0], cfg.size[1]), 3, 3, cfg.columns, posed=cfg.arch == "mulmon")
+    reading = ReadConfig((cfg.size[0], cfg.size[1]), 3, 3, cfg.columns, posed=cfg.arch == "mulmon")
     data = SceneData(baseline_data(cfg), cfg.val_data, reading, cfg)
     model: MulMON | IODINE
     if cfg.arch == "iodine":
-        model = IODINE(pick(IODINEConfig, cfg))
+        model = IODINE(pick_options(IODINEConfig, cfg))
     else:
         entries = data.survey.cameras.shape[1]
         if isinstance(start, MulMON):
@@ -247,15 +253,15 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         cfg = replace(
             cfg,
             position_scale=data.survey.scale if cfg.position_scale is None else cfg.position_scale,
-            viewpoint=cfg.viewpoint if entries >= POSE else "raw",
+            viewpoint=cfg.viewpoint if entries >= POSE_ENTRIES else "raw",
         )
         model = MulMON(
-            pick(MulMONConfig, cfg, camera_entries=entries, context_views=cfg.val_context)
+            pick_options(MulMONConfig, cfg, camera_entries=entries, context_views=cfg.val_context)
         )
     if start:
         model.load_state_dict(start.state_dict())
     elif cfg.tuned_init:
-        tune_slot_weights(model)
+        init_slot_weights(model)
     log.info(f"{type(model).__name__} with {model.parameter_count:,} parameters")
     return cfg, data, model
 
@@ -273,7 +279,7 @@ def main(cfg: Config) -> None:
     val = held_out_objects(data, form, cfg.val_context if cfg.arch == "mulmon" else 0)
     scorer = ObjectScorer(bare, data.mean_images[0], cfg.dci_regressor)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     optimizer: Optimizer

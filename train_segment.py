@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
-from common.flags import Amount, Count, Whole
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.land import Raster, as_floats
 from common.logging import log
 from data.land.dataset import LandData, SceneOptions
@@ -23,12 +23,12 @@ from models.segment.convert import load_unet
 from models.segment.unet import UNet, UNetConfig
 from training.cli import parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import closing_fall, fused_adam, guarded
-from training.options import LeavesTrainingAlone, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import fused_adam, linear_decay, skip_if_nonfinite
+from training.options import MayChangeOnResume, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, evaluate, evaluate_saved_model
 
 
 @dataclass
@@ -37,36 +37,36 @@ class ModelOptions:
 
     inputs: tuple[Raster, ...] = ("image",)
     """What the U-Net is given. To score a generator, its output alone."""
-    width: Count = 16
+    width: PositiveInt = 16
     """Channels at full size. Each level has twice those of the one above."""
-    levels: Count = 3
+    levels: PositiveInt = 3
     """Halvings of the size."""
     batch_norm: bool = True
     """After each convolution. The original has none, and takes far more steps."""
 
 
 @dataclass
-class UpdateOptions:
+class OptimiserOptions:
     """Cross entropy on every pixel that has data, and Adam."""
 
     loss: Literal["softmax", "sigmoid"] = "softmax"
     """Over the classes, or for each class alone, as in the original."""
-    weight_decay: Amount = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """Added to the gradient."""
-    lr_decay: Amount = 0.5
+    lr_decay: NonNegativeFloat = 0.5
     """The closing share of the run, over which the rate falls to 0. The original has none."""
 
 
 @dataclass
-class ScoreOptions(LeavesTrainingAlone):
+class MetricOptions(MayChangeOnResume):
     """Where the held-out scenes are scored."""
 
-    val_stride: Whole | None = None
+    val_stride: NonNegativeInt | None = None
     """Pixels between held-out crops. None for two crops; 0 for each scene's centre alone."""
 
 
 @dataclass
-class Config(Options, SceneOptions, ModelOptions, UpdateOptions, ScoreOptions):
+class Config(Options, SceneOptions, ModelOptions, OptimiserOptions, MetricOptions):
     """Train a U-Net to read land cover from optical or radar imagery."""
 
     task = "segment"
@@ -96,9 +96,9 @@ def segmentation_loss(logits: Tensor, labels: Tensor, valid: Tensor, kind: str) 
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
-    lr = cfg.lr * closing_fall(step, cfg.lr_decay)
+    lr = cfg.lr * linear_decay(step, cfg.lr_decay)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
@@ -107,25 +107,25 @@ def train_step(
         with accelerator.accumulate(model):
             logits, labels = model(as_floats(batch.data)).logits, batch.data["labels"]
             loss = segmentation_loss(logits, labels, batch.data["valid"], cfg.loss)
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, "accuracy": (logits.max(1).indices == labels).float().mean()})
-    return {**mean_of(figures), "lr": lr}
+    return {**mean_metrics(figures), "lr": lr}
 
 
 def build(cfg: Config) -> tuple[Config, LandData, UNet]:
     """Settle the options that depend on --init-from, survey the data, and make the model."""
-    start = load_unet(path) if (path := starting_model(cfg)) else None
+    start = load_unet(path) if (path := init_from_path(cfg)) else None
     if start:
-        cfg = adopt(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
+        cfg = adopt_options(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
     if not 0 < len(cfg.inputs) == len(set(cfg.inputs)):
         raise UserError("--inputs takes one layer or more, each once.")
     layers = (*cfg.inputs, "labels")
-    data = LandData(cfg.data, cfg.val_data, layers, pick(SceneOptions, cfg), cfg.columns)
+    data = LandData(cfg.data, cfg.val_data, layers, pick_options(SceneOptions, cfg), cfg.columns)
     data.check_size(2**cfg.levels)
     encoding = data.encoding(start.config.encoding if start else None, keep=cfg.eval_only)
-    model = UNet(pick(UNetConfig, cfg, encoding=encoding))
+    model = UNet(pick_options(UNetConfig, cfg, encoding=encoding))
     if start:
         model.load_state_dict(start.state_dict())
     log.info(f"U-Net with {model.parameter_count:,} parameters")
@@ -142,7 +142,7 @@ def main(cfg: Config) -> None:
     cfg, data, unet = build(cfg)
     scorer, val = ClassScorer(unet), data.val(unet.config.encoding, cfg.val_stride)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     optimizer = fused_adam(unet.parameters(), weight_decay=cfg.weight_decay)

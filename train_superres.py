@@ -16,40 +16,40 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
-from common.files import whole_or_absent
-from common.flags import Amount, Count, Whole, height_and_width
+from common.files import atomic_write
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
 from common.logging import log
-from common.sampling import Noise, Runs, keyed_rng
+from common.sampling import BlockShuffle, Noise, keyed_rng
 from data.images import write_frames
-from data.video.sources import Cut
+from data.video.sources import WindowSpec
 from data.video.windows import WindowData
-from evaluation.superres import SharpnessScorer
+from evaluation.superres import SuperResScorer
 from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
-from models.superres.resampling import SCALE, Shrink, inside, luma, shrink, warp
+from models.superres.resampling import SCALE, Downsampling, crop_border, downsample, luma, warp
 from models.superres.vsrnet import Flow, Head, VSRNet, VSRNetConfig
 from training.cli import parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import fused_adam, guarded
-from training.options import Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import fused_adam, skip_if_nonfinite
+from training.options import Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, evaluate, evaluate_saved_model
 
 
 @dataclass
 class WindowOptions:
     """What a sample is. Held-out windows are never cropped or flipped."""
 
-    frames: Count = 3
+    frames: PositiveInt = 3
     """Frames in a window, an odd number. The centre one is enlarged."""
-    frame_stride: Count = 1
+    frame_stride: PositiveInt = 1
     """From one frame of a window to the next."""
-    window_step: Count = 1
+    window_step: PositiveInt = 1
     """From one window's start to the next."""
-    resize: tuple[Count, ...] = ()
+    resize: tuple[PositiveInt, ...] = ()
     """First resize the videos, with antialiasing: to a height, or a height and a width."""
-    crop: tuple[Count, ...] = (64,)
+    crop: tuple[PositiveInt, ...] = (64,)
     """Of the sharp frames: a side, or a height and a width, in multiples of 4. Empty for none."""
     crop_at: Literal["random", "centre"] = "random"
     """Where to crop."""
@@ -57,13 +57,13 @@ class WindowOptions:
     """Mirror half of the windows."""
     reverse: bool = True
     """Play half of the windows backwards."""
-    shrink: Shrink = "block"
+    shrink: Downsampling = "block"
     """How small frames are made: means of 4x4 blocks, or antialiased bicubic."""
     rounded: bool = False
     """Round the small frames to 8 bits, as real ones are."""
-    run_length: Count = 48
+    run_length: PositiveInt = 48
     """Windows that are decoded in a row before a seek. 1 shuffles fully, and is much slower."""
-    interleave: Count = 4
+    interleave: PositiveInt = 4
     """Batches' worth of such runs that are read side by side. Each run holds a decoder open."""
 
 
@@ -71,38 +71,38 @@ class WindowOptions:
 class ModelOptions:
     """With --init-from, these are that model's."""
 
-    widths: tuple[Count, Count] = (16, 16)
+    widths: tuple[PositiveInt, PositiveInt] = (16, 16)
     """Channels for each frame, and after the frames are fused."""
     head: Head = "residual"
     """residual corrects the bicubic enlargement. sigmoid is the original's."""
     flow: str = "dis"
     """What aligns the frames: none, dis, self-supervised, or a FlowNet2-SD checkpoint's path."""
-    flow_width: Count = 8
+    flow_width: PositiveInt = 8
     """Channels of a self-supervised flow's first layer. FlowNet2-SD has 64."""
-    flow_divisor: Amount | None = None
+    flow_divisor: NonNegativeFloat | None = None
     """Turns a checkpoint's output into pixels. By default 20, which is checked on import."""
 
 
 @dataclass
-class UpdateOptions:
+class OptimiserOptions:
     """The mean squared error of the luma, and Adam at a triangular rate that peaks at --lr."""
 
-    min_lr: Amount = 1e-4
+    min_lr: NonNegativeFloat = 1e-4
     """Where the triangle starts and ends."""
-    cycle_epochs: Amount | None = None
+    cycle_epochs: NonNegativeFloat | None = None
     """Length of a triangle. By default one spans the run."""
-    weight_decay: Amount = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """Added to the gradient, on every parameter but the flow's."""
-    border: Whole = 4
+    border: NonNegativeInt = 4
     """Pixels on each side of a crop that the loss leaves out."""
-    flow_lr: Amount = 1e-3
+    flow_lr: NonNegativeFloat = 1e-3
     """Peak rate of a self-supervised flow."""
-    flow_steps: Whole | None = None
+    flow_steps: NonNegativeInt | None = None
     """Steps after which a self-supervised flow is frozen. By default it learns throughout."""
 
 
 @dataclass
-class Config(Options, WindowOptions, ModelOptions, UpdateOptions):
+class Config(Options, WindowOptions, ModelOptions, OptimiserOptions):
     """Train VSRNet to enlarge video 4 times."""
 
     task = "superres"
@@ -129,7 +129,7 @@ def learning_rate(step: Step, cfg: Config) -> float:
     return low + (cfg.lr - low) * (1 - abs(2 * phase - 1))
 
 
-def flow_rate(step: Step, cfg: Config) -> float:
+def flow_learning_rate(step: Step, cfg: Config) -> float:
     """Rises for 50 steps, falls over the second half of the flow's steps, and then stays 0."""
     total = step.total if cfg.flow_steps is None else cfg.flow_steps
     if cfg.flow != "self-supervised" or step.number > total:
@@ -137,7 +137,7 @@ def flow_rate(step: Step, cfg: Config) -> float:
     return cfg.flow_lr * min(1.0, step.number / 50, 2 * (total - step.number + 1) / total)
 
 
-def flow_lessons(sharp: Tensor, noise: Noise) -> Tensor:
+def make_flow_pairs(sharp: Tensor, noise: Noise) -> Tensor:
     """Pairs of frames for the flow to learn from.
 
     A fixed camera shows little motion, so in 3 of 4 the second frame is the first one shifted.
@@ -151,9 +151,9 @@ def flow_lessons(sharp: Tensor, noise: Noise) -> Tensor:
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
-    lr, flow_lr = learning_rate(step, cfg), flow_rate(step, cfg)
+    lr, flow_lr = learning_rate(step, cfg), flow_learning_rate(step, cfg)
     for group, rate in zip(optimizer.param_groups, (lr, flow_lr), strict=True):
         group["lr"] = rate
 
@@ -163,18 +163,22 @@ def train_step(
             # The sharp frames reach the loss and nothing else.
             sharp, pairs = batch.data.frames / 255, None
             if flow_lr:
-                pairs = shrink(flow_lessons(sharp, batch.noise), cfg.shrink, cfg.rounded)
-            out = model(shrink(sharp, cfg.shrink, cfg.rounded), pairs)
+                pairs = downsample(make_flow_pairs(sharp, batch.noise), cfg.shrink, cfg.rounded)
+            out = model(downsample(sharp, cfg.shrink, cfg.rounded), pairs)
             target = luma(sharp[:, cfg.frames // 2])
-            terms = {"mse": F.mse_loss(inside(out.luma, cfg.border), inside(target, cfg.border))}
+            terms = {
+                "mse": F.mse_loss(
+                    crop_border(out.luma, cfg.border), crop_border(target, cfg.border)
+                )
+            }
             if out.flow_loss is not None:  # it alone trains the flow, and it trains nothing else
                 terms["flow_loss"] = out.flow_loss
             loss = torch.stack(list(terms.values())).sum()
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, **terms})
-    return {**mean_of(figures), "lr": lr}
+    return {**mean_metrics(figures), "lr": lr}
 
 
 def build_model(cfg: Config) -> tuple[Config, VSRNet]:
@@ -182,10 +186,12 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
     checkpoint = None if cfg.flow in get_args(Flow) else Path(cfg.flow).expanduser().absolute()
     if checkpoint:
         cfg = replace(cfg, flow="flownet", flow_width=64)
-    start = load_vsrnet(path) if (path := starting_model(cfg)) else None
+    start = load_vsrnet(path) if (path := init_from_path(cfg)) else None
     insist = cfg.flow_divisor is not None
     if start:
-        cfg = adopt(cfg, asdict(start.config), may_differ=["shrink", "rounded", "flow_divisor"])
+        cfg = adopt_options(
+            cfg, asdict(start.config), may_differ=["shrink", "rounded", "flow_divisor"]
+        )
     elif cfg.flow == "flownet" and not (checkpoint and checkpoint.is_file()):
         raise UserError(
             f"--flow {checkpoint or cfg.flow}: expected none, dis, self-supervised, or the path "
@@ -197,7 +203,7 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
         cfg = replace(cfg, flow="none")
     cfg = replace(cfg, flow_divisor=cfg.flow_divisor or 20.0)
 
-    model = VSRNet(pick(VSRNetConfig, cfg))
+    model = VSRNet(pick_options(VSRNetConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
     if checkpoint and not (start and cfg.eval_only):
@@ -229,7 +235,7 @@ def open_windows(cfg: Config, processes: int) -> WindowData:
         raise UserError("--resize goes with --data: the built-in frames are made to measure.")
     if cfg.resize:
         height_and_width(cfg.resize, "resize")
-    cut = Cut(
+    cut = WindowSpec(
         cfg.frames,
         cfg.frame_stride,
         cfg.window_step,
@@ -239,7 +245,7 @@ def open_windows(cfg: Config, processes: int) -> WindowData:
         cfg.flip,
         cfg.reverse,
     )
-    runs = Runs(cfg.run_length, lanes=cfg.interleave * cfg.batch_size)
+    runs = BlockShuffle(cfg.run_length, lanes=cfg.interleave * cfg.batch_size)
     sharing = processes * math.gcd(cfg.interleave, cfg.workers or 1)
     return WindowData(cfg.data, cfg.val_data, cut, runs, runs.lanes // sharing + 1, cfg.columns)
 
@@ -249,8 +255,8 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
     small = run.folder / "samples" / "small"
     if not small.exists():
         sharp = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
-        with whole_or_absent(small) as staged:
-            write_frames(staged, shrink(sharp, cfg.shrink))
+        with atomic_write(small) as staged:
+            write_frames(staged, downsample(sharp, cfg.shrink))
     print_next_command(run.folder, [small], "large.mp4")
 
 
@@ -265,9 +271,9 @@ def main(cfg: Config) -> None:
     set_up(accelerator, cfg)
     cfg, vsrnet = build_model(cfg)
     data = open_windows(cfg, accelerator.num_processes)
-    scorer = SharpnessScorer(vsrnet)
+    scorer = SuperResScorer(vsrnet)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     model, optimizer = accelerator.prepare(vsrnet, build_optimizer(vsrnet, cfg))

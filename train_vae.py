@@ -15,42 +15,42 @@ from torch.optim import Optimizer
 from tyro.conf import DisallowNone
 
 from common.errors import UserError, exit_on_user_error
-from common.files import require_unused, whole_or_absent
-from common.flags import Amount, Count, height_and_width
+from common.files import atomic_write, require_unused
+from common.flags import NonNegativeFloat, PositiveInt, height_and_width
 from common.logging import log
 from common.sampling import keyed_rng
 from data.images import write_frames
 from data.video.dataset import ClipData
 from data.video.synthetic import MovingDigits
-from evaluation.vae import FutureScorer
+from evaluation.vae import RolloutScorer
 from models.layers import checkpoint_activations
 from models.vae.convert import load_vrnn
 from models.vae.vrnn import VRNN, PixelLoss, VRNNConfig
 from training.cli import parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import closing_fall, fused_adam, guarded
-from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import fused_adam, linear_decay, skip_if_nonfinite
+from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, evaluate, evaluate_saved_model
 
 
 @dataclass
 class ClipOptions:
     """What a sample is."""
 
-    context: Count = 2
+    context: PositiveInt = 2
     """Frames that the model is given."""
-    horizon: Count = 3
+    horizon: PositiveInt = 3
     """Frames that it predicts."""
-    size: tuple[Count, ...] = (64,)
+    size: tuple[PositiveInt, ...] = (64,)
     """A frame's side, or its height and width, in multiples of 16. Videos are cropped to fit."""
-    frame_stride: Count = 1
+    frame_stride: PositiveInt = 1
     """Take every n-th frame."""
     channels: Literal[1, 3] | None = None
     """By default 1 for digits and grey arrays, else 3."""
-    digits: Count = 2
+    digits: PositiveInt = 2
     """Digits a clip, where the data is digits."""
     time_axis: Literal[0, 1] | None = None
     """Which of an array's first two axes is time. By default judged from its content."""
@@ -62,13 +62,13 @@ class ModelOptions:
 
     levels: Literal[1, 3] = 3
     """Latent levels."""
-    width: Count = 8
+    width: PositiveInt = 8
     """Channels of the first stage."""
-    width_factors: tuple[Count, ...] = (1, 2, 4, 8, 8, 8)
+    width_factors: tuple[PositiveInt, ...] = (1, 2, 4, 8, 8, 8)
     """Channels of the six stages, finest first, in units of --width."""
-    top_latent: Count = 10
+    top_latent: PositiveInt = 10
     """Channels of the coarsest latent."""
-    fine_latents: tuple[Count, Count] | None = None
+    fine_latents: tuple[PositiveInt, PositiveInt] | None = None
     """Channels of the two finer latents. By default those of their stages."""
     conditioned_prior: bool = True
     """The prior of a level sees the coarser latents. In the original it does not."""
@@ -82,11 +82,11 @@ class LossOptions:
 
     loss: PixelLoss | None = None
     """By default bce for digits, else l1."""
-    beta: Amount = 1.0
+    beta: NonNegativeFloat = 1.0
     """Weight of the KL."""
     closed_form_kl: bool = True
     """The exact KL. The original estimates it from one draw."""
-    weight_decay: Amount = 1e-4
+    weight_decay: NonNegativeFloat = 1e-4
     """Added to the gradient, on every parameter."""
 
 
@@ -94,25 +94,25 @@ class LossOptions:
 class ScheduleOptions:
     """Straight ramps, from the first step."""
 
-    beta_warmup: Amount = 200
+    beta_warmup: NonNegativeFloat = 200
     """Length of beta's ramp from 0."""
-    lr_batch: Count | None = None
+    lr_batch: PositiveInt | None = None
     """The batch size that --lr is meant for: the rate is scaled by --batch-size over this."""
-    lr_warmup: Amount = 0
+    lr_warmup: NonNegativeFloat = 0
     """Length of the ramp from --lr to the scaled rate."""
     warmup_unit: Literal["steps", "epochs"] = "steps"
     """Of both lengths."""
-    lr_decay: Amount = 0.5
+    lr_decay: NonNegativeFloat = 0.5
     """The closing share of the run, over which the rate falls to 0. The original has none."""
 
 
 @dataclass
-class FuturesOptions(LeavesTrainingAlone):
+class RolloutOptions(MayChangeOnResume):
     """The roll-outs of an evaluation."""
 
-    samples: Count = 5
+    samples: PositiveInt = 5
     """Roll-outs a clip: the N of best-of-N. Published results use 100."""
-    temperature: Amount = 1.0
+    temperature: NonNegativeFloat = 1.0
     """Scales the prior's standard deviation."""
     export: Path | None = None
     """With --eval-only: a new folder for every scored clip's roll-outs, as PNG files."""
@@ -120,7 +120,7 @@ class FuturesOptions(LeavesTrainingAlone):
 
 @dataclass
 class Config(
-    Options, ClipOptions, ModelOptions, LossOptions, ScheduleOptions, FuturesOptions, MemoryOptions
+    Options, ClipOptions, ModelOptions, LossOptions, ScheduleOptions, RolloutOptions, MemoryOptions
 ):
     """Train a VRNN to continue video clips."""
 
@@ -149,7 +149,7 @@ def learning_rate(step: Step, cfg: Config) -> float:
     """Ramps from `lr` to a rate in proportion to the global batch, and may fall at the end."""
     scaled = cfg.lr * cfg.batch_size / (cfg.lr_batch or cfg.batch_size)
     rate = cfg.lr + (scaled - cfg.lr) * ramp(step, cfg.lr_warmup, cfg)
-    return rate * closing_fall(step, cfg.lr_decay)
+    return rate * linear_decay(step, cfg.lr_decay)
 
 
 def kl_weight(step: Step, cfg: Config) -> float:
@@ -159,7 +159,7 @@ def kl_weight(step: Step, cfg: Config) -> float:
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
     lr, beta = learning_rate(step, cfg), kl_weight(step, cfg)
     for group in optimizer.param_groups:
@@ -173,28 +173,30 @@ def train_step(
             reconstruction = out.error(clips[:, cfg.context :], cfg.loss).mean()
             kl_by_level = out.kl(cfg.closed_form_kl).mean(dim=0)
             loss = reconstruction + beta * kl_by_level.sum()
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()
             optimizer.zero_grad()
         levels = {f"kl_level{level}": kl for level, kl in enumerate(kl_by_level)}
         figures.append(
             {"loss": loss, "reconstruction": reconstruction, "kl": kl_by_level.sum(), **levels}
         )
-    return {**mean_of(figures), "lr": lr, "beta": beta}
+    return {**mean_metrics(figures), "lr": lr, "beta": beta}
 
 
 def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     """Open the data, settle the options that depend on it or on --init-from, and make the model."""
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
-    start = load_vrnn(path) if (path := starting_model(cfg)) else None
+    start = load_vrnn(path) if (path := init_from_path(cfg)) else None
     if start:
-        cfg = adopt(cfg, asdict(start.config), may_differ=["frame_stride"])
+        cfg = adopt_options(cfg, asdict(start.config), may_differ=["frame_stride"])
 
     data = ClipData(
         cfg.data,
         cfg.val_data,
         frames=cfg.context + cfg.horizon,
-        size=pick(VRNNConfig, cfg).size,  # checks the sizes before any time goes to decoding
+        size=pick_options(
+            VRNNConfig, cfg
+        ).size,  # checks the sizes before any time goes to decoding
         stride=cfg.frame_stride,
         force_channels=cfg.channels,
         digits=cfg.digits,
@@ -206,7 +208,7 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     if cfg.predict_change is None:
         cfg = replace(cfg, predict_change=not digits)
 
-    model = VRNN(pick(VRNNConfig, cfg))
+    model = VRNN(pick_options(VRNNConfig, cfg))
     if start:
         model.load_state_dict(start.state_dict())
     log.info(f"VRNN with {model.parameter_count:,} parameters, {cfg.loss} loss")
@@ -217,7 +219,7 @@ def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
     """Leave a held-out clip in the run folder, and print the command that continues it."""
     clip = run.folder / "samples" / "clip"
     if not clip.exists():
-        with whole_or_absent(clip) as staged:
+        with atomic_write(clip) as staged:
             write_frames(staged, data.val.sample(len(data.val) // 2, keyed_rng("example")) / 255)
     stride = ["--frame-stride", "1"] if cfg.frame_stride > 1 else []  # the clip is strided already
     print_next_command(run.folder, [clip, *stride], "future.gif")
@@ -239,9 +241,9 @@ def main(cfg: Config) -> None:
     cfg, data, vrnn = build(cfg)
     assert cfg.loss is not None
     export = cfg.export and cfg.export.expanduser()
-    scorer = FutureScorer(vrnn, cfg.loss, cfg.samples, cfg.temperature, export, cfg.beta)
+    scorer = RolloutScorer(vrnn, cfg.loss, cfg.samples, cfg.temperature, export, cfg.beta)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, data.val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     optimizer = fused_adam(vrnn.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)

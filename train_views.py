@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common.errors import UserError, exit_on_user_error
-from common.flags import Amount, Count, height_and_width
+from common.flags import NonNegativeFloat, PositiveInt, height_and_width
 from common.logging import log
-from common.viewpoints import POSE, Encoding
-from data.scenes.base import Reading
+from common.viewpoints import POSE_ENTRIES, ViewpointEncoding
+from data.scenes.base import ReadConfig
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
@@ -25,35 +25,35 @@ from models.layers import checkpoint_activations
 from models.views.base import gaussian_nll
 from models.views.convert import load_view_model
 from models.views.gqn import GQN, Encoder, GQNConfig
-from models.views.initialisation import tune_weights
+from models.views.initialisation import init_view_weights
 from models.views.jump import JUMP, JUMPConfig
 from training.cli import for_arch, parse
 from training.loader import Step
-from training.metrics import Figures, mean_of
-from training.optim import RateOptions, fused_adam, guarded, learning_rate
-from training.options import LeavesTrainingAlone, MemoryOptions, Options, adopt, pick
+from training.metrics import Metrics, mean_metrics
+from training.optim import ScheduleOptions, fused_adam, scheduled_lr, skip_if_nonfinite
+from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
 from training.run import Run, set_up
-from training.run_folder import print_next_command, starting_model
-from training.validation import Best, baseline_data, evaluate, score_stored_model
+from training.run_folder import init_from_path, print_next_command
+from training.validation import Best, baseline_data, evaluate, evaluate_saved_model
 
 
 @dataclass
 class ViewOptions:
     """What a sample is."""
 
-    context: tuple[Count, ...] | None = (3,)
+    context: tuple[PositiveInt, ...] | None = (3,)
     """Views given: a number, or a range for each step to draw from. None as in the original."""
-    targets: Count | None = 1
+    targets: PositiveInt | None = 1
     """Other views to predict. None for the rest of one more than the most context views."""
-    size: tuple[Count, ...] = (32,)
+    size: tuple[PositiveInt, ...] = (32,)
     """A picture's side, or its height and width. Pictures are cropped to fit."""
-    channels: Count | None = None
+    channels: PositiveInt | None = None
     """Of a target. By default the data's."""
-    context_channels: Count | None = None
+    context_channels: PositiveInt | None = None
     """Of a context picture. By default the data's."""
-    frames: Count = 6
+    frames: PositiveInt = 6
     """Of a clip, where the data is video."""
-    frame_stride: Count = 1
+    frame_stride: PositiveInt = 1
     """Take every n-th frame of it."""
 
 
@@ -63,41 +63,41 @@ class ModelOptions:
 
     arch: Literal["gqn", "jump", "narratives"] = "gqn"
     """narratives is JUMP on video, with time as the viewpoint."""
-    viewpoint: Encoding = "cos-sin"
+    viewpoint: ViewpointEncoding = "cos-sin"
     """How a camera is encoded. Cameras that are not poses are always raw."""
-    position_scale: Amount | None = None
+    position_scale: NonNegativeFloat | None = None
     """Multiplies a camera's position. None for one over the cameras' distance from the origin."""
     encoder: Encoder = "pyramid"
     """GQN's. Tower and pool have the last of --encoder-widths."""
-    encoder_widths: tuple[Count, ...] = (32, 64, 128, 256)
+    encoder_widths: tuple[PositiveInt, ...] = (32, 64, 128, 256)
     """Channels of the encoder's layers."""
-    encoder_strides: tuple[Count, ...] = (4, 2, 2)
+    encoder_strides: tuple[PositiveInt, ...] = (4, 2, 2)
     """Of its first layers. GQN's next layer takes in the whole map."""
-    encoder_kernel: Count = 1
+    encoder_kernel: PositiveInt = 1
     """Of its layers without a stride, in JUMP."""
-    layers: Count = 3
+    layers: PositiveInt = 3
     """Steps of the recurrent latent model."""
     shared_core: bool = True
     """GQN's layers share one pair of cores."""
     tile: bool = True
     """GQN tiles the scene's vector over the grid. The original learns an upsampling."""
-    stride: Count = 8
+    stride: PositiveInt = 8
     """Pixels to a side of one position of the cells' grid."""
-    kernel: Count = 1
+    kernel: PositiveInt = 1
     """Of the cells and the heads."""
-    width: Count = 96
+    width: PositiveInt = 96
     """Channels of the generator's cell."""
-    inference_width: Count = 8
+    inference_width: PositiveInt = 8
     """Of GQN's inference cell, or of JUMP's prior and posterior cells."""
-    canvas_width: Count = 16
+    canvas_width: PositiveInt = 16
     """Of the canvas."""
-    latent: Count = 3
+    latent: PositiveInt = 3
     """Of a layer's latent."""
-    viewpoint_width: Count | None = 32
+    viewpoint_width: PositiveInt | None = 32
     """Of the upsampled viewpoint, in GQN. None for its own."""
-    scene_width: Count = 128
+    scene_width: PositiveInt = 128
     """Of the scene as JUMP's prior and posterior read it."""
-    read_width: Count = 64
+    read_width: PositiveInt = 64
     """Of the canvas as JUMP's renderer reads it."""
     tuned_init: bool = True
     """First weights that learn quickly, in place of PyTorch's."""
@@ -107,23 +107,23 @@ class ModelOptions:
 class LossOptions:
     """GQN: KL + SSE / 2σ² + the Gaussian's constant, for each query. JUMP: KL + SSE / s."""
 
-    pixel_noise: tuple[Amount, ...] = (2.0, 0.3)
+    pixel_noise: tuple[NonNegativeFloat, ...] = (2.0, 0.3)
     """The values that GQN's σ, or JUMP's s, goes through."""
-    noise_steps: tuple[Count, ...] = ()
+    noise_steps: tuple[PositiveInt, ...] = ()
     """The steps at which it reaches the second and later ones. By default spread over the run."""
     noise_ramps: bool = True
     """It moves in straight lines, not in jumps."""
-    beta: Amount = 1.0
+    beta: NonNegativeFloat = 1.0
     """Weight of the KL."""
 
 
 @dataclass
-class ScoreOptions(LeavesTrainingAlone):
+class MetricOptions(MayChangeOnResume):
     """A held-out scene's first views are the context, and its last is the query."""
 
-    val_context: Count = 3
+    val_context: PositiveInt = 3
     """Views given."""
-    val_sigma: Amount = 0.7
+    val_sigma: NonNegativeFloat = 0.7
     """The pixel noise of the bound."""
 
 
@@ -134,8 +134,8 @@ class Config(
     ViewOptions,
     ModelOptions,
     LossOptions,
-    RateOptions,
-    ScoreOptions,
+    ScheduleOptions,
+    MetricOptions,
     MemoryOptions,
 ):
     """Train GQN or JUMP to draw a scene from a camera that it was not shown."""
@@ -186,9 +186,9 @@ def pixel_noise(step: Step, cfg: Config) -> float:
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
-) -> Figures:
+) -> Metrics:
     """One update on the step's batch. Returns what is logged."""
-    lr, noise = learning_rate(step, cfg.lr, cfg), pixel_noise(step, cfg)
+    lr, noise = scheduled_lr(step, cfg.lr, cfg), pixel_noise(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
@@ -203,29 +203,34 @@ def train_step(
                 loss = (cfg.beta * kl + gaussian_nll(error, dimensions, noise)) / count
             else:
                 loss = cfg.beta * kl + error / noise
-            accelerator.backward(guarded(loss))
+            accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()
             optimizer.zero_grad()
         figures.append({"loss": loss, "kl": kl, "sse": error / count, "mse": error / dimensions})
-    return {**mean_of(figures), "lr": lr, "pixel_noise": noise}
+    return {**mean_metrics(figures), "lr": lr, "pixel_noise": noise}
 
 
 def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
     """Open the data, settle the options that depend on it or on --init-from, and make the model."""
     start, stored = None, {}
-    if path := starting_model(cfg):
+    if path := init_from_path(cfg):
         named = {name: vars(cfg)[name] for name in cfg.given & {"encoder", "layers"}}
         start = load_view_model(path, **named)
         stored = start.options()
         cfg = for_arch(cfg, PRESETS, stored["arch"])
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
     if start:
-        cfg = adopt(cfg, stored, may_differ=["frames", "frame_stride"])
+        cfg = adopt_options(cfg, stored, may_differ=["frames", "frame_stride"])
     check_noise(cfg)
 
     clip, as_video = (cfg.frames, cfg.frame_stride), cfg.arch == "narratives"
     data = SceneData(
-        baseline_data(cfg), cfg.val_data, pick(Reading, cfg, posed=True), cfg, clip, as_video
+        baseline_data(cfg),
+        cfg.val_data,
+        pick_options(ReadConfig, cfg, posed=True),
+        cfg,
+        clip,
+        as_video,
     )
     entries = start.config.camera_entries if start else data.survey.cameras.shape[1]
     cfg = replace(
@@ -233,19 +238,19 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
         channels=data.channels,
         context_channels=data.context_channels,
         position_scale=data.survey.scale if cfg.position_scale is None else cfg.position_scale,
-        viewpoint=cfg.viewpoint if entries >= POSE else "raw",
+        viewpoint=cfg.viewpoint if entries >= POSE_ENTRIES else "raw",
     )
     settled = {"camera_entries": entries, "context_views": cfg.val_context, "clip": data.clip}
     model: GQN | JUMP
     if cfg.arch == "gqn":
-        model = GQN(pick(GQNConfig, cfg, **settled))
+        model = GQN(pick_options(GQNConfig, cfg, **settled))
     else:
-        model = JUMP(pick(JUMPConfig, cfg, **settled))
+        model = JUMP(pick_options(JUMPConfig, cfg, **settled))
     if start:
         model.load_state_dict(start.state_dict())
     elif cfg.tuned_init:
         grey, context_grey = (float(image.mean()) for image in data.mean_images)
-        tune_weights(model, grey, context_grey, torch.from_numpy(data.survey.cameras))
+        init_view_weights(model, grey, context_grey, torch.from_numpy(data.survey.cameras))
     log.info(f"{type(model).__name__} with {model.parameter_count:,} parameters")
     return cfg, data, model
 
@@ -273,7 +278,7 @@ def main(cfg: Config) -> None:
     at_once = 1 if cfg.arch == "gqn" else min(cfg.targets or val.targets, val.targets)
     scorer = ViewScorer(bare, data.mean_images[0], cfg.val_sigma, at_once)
     if cfg.eval_only:
-        score_stored_model(accelerator, cfg, scorer, val, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     context = cfg.context or context_range(data.survey.views, cfg.arch)

@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 from training.cli import parse
 from training.loader import HostBatch, Step
 from training.metrics import peak_memory
-from training.optim import Guard
+from training.optim import NonFiniteGuard
 from training.run import set_up
 
 
@@ -54,7 +54,7 @@ def time_model(name: str, flags: str, steps: int, precision: str, backend: str) 
     with redirect_stdout(io.StringIO()):  # its line would stand among the table's
         set_up(accelerator, cfg)
     prepared, device = workload.prepare(accelerator, cfg), accelerator.device
-    guard = Guard(accelerator)  # every real step pays for its look at the gradients
+    guard = NonFiniteGuard(accelerator)  # every real step pays for its look at the gradients
 
     def fresh_step(number: int) -> Callable[[], object]:
         places = torch.arange(cfg.batch_size).chunk(cfg.grad_accum)

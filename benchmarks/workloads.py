@@ -15,8 +15,8 @@ import train_objects
 import train_superres
 import train_vae
 import train_views
-from common.land import Encoding, LandClass, Scaling
-from common.viewpoints import POSE, Views
+from common.land import LandClass, LandEncoding, Scaling
+from common.viewpoints import POSE_ENTRIES, Views
 from data.pairs.synthetic import SyntheticPairs
 from data.video.sources import Window
 from models.gan.discriminator import Discriminator
@@ -29,15 +29,15 @@ from models.vae.vrnn import VRNN, VRNNConfig
 from models.views.gqn import GQN, GQNConfig
 from models.views.jump import JUMP, JUMPConfig
 from training.loader import Step
-from training.metrics import Figures
+from training.metrics import Metrics
 from training.optim import fused_adam
-from training.options import pick
+from training.options import pick_options
 
 
 class Prepared(NamedTuple):
     """A model that is ready to be timed."""
 
-    train_step: Callable[[Step], Figures]
+    train_step: Callable[[Step], Metrics]
     batch: Callable[[int], Any]
     """Fresh inputs for so many samples, as the script's loader would give them."""
 
@@ -62,14 +62,14 @@ def _sides(size: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _bound(
-    train_step: Callable[..., Figures], accelerator: Accelerator, cfg: Any, *parts: Any
-) -> Callable[[Step], Figures]:
+    train_step: Callable[..., Metrics], accelerator: Accelerator, cfg: Any, *parts: Any
+) -> Callable[[Step], Metrics]:
     checkpoint_activations(parts[0], getattr(cfg, "activation_checkpointing", False))
     return partial(train_step, accelerator, *accelerator.prepare(*parts), cfg=cfg)
 
 
 def _vrnn(accelerator: Accelerator, cfg: train_vae.Config) -> Prepared:
-    model = VRNN(pick(VRNNConfig, cfg, size=_sides(cfg.size)))
+    model = VRNN(pick_options(VRNNConfig, cfg, size=_sides(cfg.size)))
     optimizer = fused_adam(model.parameters(), weight_decay=cfg.weight_decay)
     return Prepared(
         _bound(train_vae.train_step, accelerator, cfg, model, optimizer),
@@ -79,8 +79,8 @@ def _vrnn(accelerator: Accelerator, cfg: train_vae.Config) -> Prepared:
 
 def _spade(accelerator: Accelerator, cfg: train_gan.Config) -> Prepared:
     classes = tuple(LandClass(str(n), (str(n),), "#000000") for n in range(11))
-    encoding = Encoding(classes, (Scaling("sar", (0, 0), (1, 1)),))
-    generator = SPADE(pick(SPADEConfig, cfg, encoding=encoding))
+    encoding = LandEncoding(classes, (Scaling("sar", (0, 0), (1, 1)),))
+    generator = SPADE(pick_options(SPADEConfig, cfg, encoding=encoding))
     networks: list[nn.Module] = [
         generator,
         Discriminator(generator.config, cfg.d_width, cfg.d_scales),
@@ -103,14 +103,16 @@ def _spade(accelerator: Accelerator, cfg: train_gan.Config) -> Prepared:
 def _scenes(cfg: Any, scenes: int) -> dict[str, Views]:
     counts = {"context": cfg.context[0], "targets": cfg.targets}
     return {
-        role: Views(_pixels(scenes, n, 3, *_sides(cfg.size)), torch.randn(scenes, n, POSE))
+        role: Views(_pixels(scenes, n, 3, *_sides(cfg.size)), torch.randn(scenes, n, POSE_ENTRIES))
         for role, n in counts.items()
     }
 
 
 def _scene_config(kind: type, cfg: Any) -> Any:
     fixed = {"channels": 3, "context_channels": 3, "position_scale": 1.0, "clip": None}
-    return pick(kind, cfg, size=_sides(cfg.size), camera_entries=POSE, context_views=1, **fixed)
+    return pick_options(
+        kind, cfg, size=_sides(cfg.size), camera_entries=POSE_ENTRIES, context_views=1, **fixed
+    )
 
 
 def _views(accelerator: Accelerator, cfg: train_views.Config) -> Prepared:
@@ -127,7 +129,7 @@ def _mulmon(accelerator: Accelerator, cfg: train_objects.Config) -> Prepared:
 
 
 def _sganet(accelerator: Accelerator, cfg: train_matching.Config) -> Prepared:
-    model = SGANet(pick(SGANetConfig, cfg))
+    model = SGANet(pick_options(SGANetConfig, cfg))
     pairs = SyntheticPairs("benchmark", 2**31, cfg.matches or cfg.keypoints, right=(0.2, 0.2))
     return Prepared(
         _bound(train_matching.train_step, accelerator, cfg, model, fused_adam(model.parameters())),
@@ -137,7 +139,7 @@ def _sganet(accelerator: Accelerator, cfg: train_matching.Config) -> Prepared:
 
 def _vsrnet(accelerator: Accelerator, cfg: train_superres.Config) -> Prepared:
     cfg = replace(cfg, flow_divisor=VSRNetConfig.flow_divisor)
-    model = VSRNet(pick(VSRNetConfig, cfg))
+    model = VSRNet(pick_options(VSRNetConfig, cfg))
     optimizer = train_superres.build_optimizer(model, cfg)
     return Prepared(
         _bound(train_superres.train_step, accelerator, cfg, model, optimizer),

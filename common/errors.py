@@ -22,7 +22,7 @@ def exit_on_user_error() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not have a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with handling(set(stop_signals()) - {signal.SIGINT}, _leave):
+        with signal_handlers(set(stop_signals()) - {signal.SIGINT}, _leave):
             yield
     except UserError as error:
         if int(os.environ.get("RANK", "0")) > 0:
@@ -46,7 +46,7 @@ def stop_signals() -> list[signal.Signals]:
 
 
 @contextmanager
-def handling(
+def signal_handlers(
     signals: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]
 ) -> Iterator[None]:
     """Handle these signals for a while. Under nohup, SIGHUP stays ignored."""

@@ -56,13 +56,13 @@ YAML_VALUES_LIMIT = Limit(100_000, "values in a YAML file, with its aliases writ
 NESTING_LIMIT = Limit(200, "levels of nesting")
 
 
-def expansion(path: Path) -> Limit:
+def expansion_limit(path: Path) -> Limit:
     """Of what a compressed file holds."""
     most = max(_EXPANDS_FREELY, _TIMES * path.stat().st_size)
     return Limit(most, "bytes that a file of this size may expand to")
 
 
-def impostor(file: object) -> str | None:
+def describe_wrong_type(file: object) -> str | None:
     """For the path of a Git LFS pointer, a web page or an archive, a message that says so."""
     try:
         if not (isinstance(file, Path) and file.is_file()):
@@ -86,19 +86,19 @@ def impostor(file: object) -> str | None:
     return f"{file} is an unopened {kind} archive. Unpack it, and name what it holds."
 
 
-def refuse_impostor(path: Path) -> None:
+def check_file_type(path: Path) -> None:
     """For a reader that might make some sense of one."""
-    if message := impostor(path):
+    if message := describe_wrong_type(path):
         raise UserError(message)
 
 
-def unreadable(file: object, error: BaseException, form: str = "") -> UserError:
+def read_error(file: object, error: BaseException, form: str = "") -> UserError:
     """The error for a file that a library could not read, as `form` if that is given."""
     how = f" as {form}" if form else ""
-    return UserError(impostor(file) or f"cannot read {file}{how}: {reason(error)}.")
+    return UserError(describe_wrong_type(file) or f"cannot read {file}{how}: {reason(error)}.")
 
 
-def impostor_under(path: Path) -> str:
+def wrong_type_hint(path: Path) -> str:
     """For a place in which nothing was found: a further sentence, if such a file may be why."""
     files = (
         Path(folder, name)
@@ -107,7 +107,7 @@ def impostor_under(path: Path) -> str:
         for name in sorted(names)
         if not is_hidden(name) and not name.lower().endswith((".html", ".htm", ".docx", ".xlsx"))
     )
-    message = next(filter(None, map(impostor, [path, *islice(files, _LOOKED_AT)])), None)
+    message = next(filter(None, map(describe_wrong_type, [path, *islice(files, _LOOKED_AT)])), None)
     return f" {message}" if message else ""
 
 

@@ -26,7 +26,7 @@ def staging_path(path: Path) -> Path:
     return path.with_name(f".partial-{path.name}")
 
 
-def publish(staged: Path, path: Path) -> None:
+def commit_staged(staged: Path, path: Path) -> None:
     """Flush a staged file or folder to the disk, then give it its name in one step."""
     for written in [*staged.rglob("*"), staged]:
         if written.suffix == ".safetensors":  # its library lets only the owner read it
@@ -37,7 +37,7 @@ def publish(staged: Path, path: Path) -> None:
     _flush(path.parent)
 
 
-def discard(path: Path) -> None:
+def remove_path(path: Path) -> None:
     """Delete a file or folder, if it is there."""
     if path.is_dir():
         shutil.rmtree(path)
@@ -46,30 +46,30 @@ def discard(path: Path) -> None:
 
 
 @contextmanager
-def whole_or_absent(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path at which to write a file or folder; it becomes `path` only on success."""
     staged = staging_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        discard(staged)  # left by a process that was killed
+        remove_path(staged)  # left by a process that was killed
         try:
             yield staged
-            publish(staged, path)
+            commit_staged(staged, path)
         finally:
-            discard(staged)
+            remove_path(staged)
     except (OSError, SafetensorError) as error:
-        raise cannot_write(path, error) from error
+        raise write_error(path, error) from error
 
 
-def says_disk_is_full(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     """By its text, since not every library raises an `OSError`."""
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
-def cannot_write(path: Path, error: BaseException) -> UserError:
+def write_error(path: Path, error: BaseException) -> UserError:
     """The error to raise for a write that failed."""
     folder = next(filter(os.path.exists, [path, *path.absolute().parents]))
-    if says_disk_is_full(error) or shutil.disk_usage(folder).free < _NO_ROOM:  # torch does not say
+    if is_disk_full(error) or shutil.disk_usage(folder).free < _NO_ROOM:  # torch does not say
         return UserError(
             f"cannot write {path}: No space left on the disk, or in your quota. "
             "Make room, and run the same command again."
@@ -79,7 +79,7 @@ def cannot_write(path: Path, error: BaseException) -> UserError:
 
 def write_text(path: Path, text: str) -> None:
     """Write or replace a UTF-8 file, whole or not at all."""
-    with whole_or_absent(path) as staged:
+    with atomic_write(path) as staged:
         staged.write_text(text, encoding="utf-8")
 
 
@@ -89,7 +89,7 @@ def require_unused(path: Path, option: str) -> None:
         raise UserError(f"{option} {path} already exists. Choose another name, or move it away.")
 
 
-def unused(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """`path`, or if that is taken, a name like it."""
     while path.exists():
         path = path.with_name(f"{path.name}+")
@@ -112,7 +112,7 @@ def list_folder(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(visible, key=_name_key)]
 
 
-def unwrapped(folder: Path) -> Path:
+def skip_wrapper_folders(folder: Path) -> Path:
     """Past any folders that hold only another, and papers, as an unpacked archive leaves them."""
     while folder.is_dir():
         entries = [e for e in list_folder(folder) if not _PAPERS.search(e.name) or e.is_dir()]

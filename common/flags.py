@@ -12,9 +12,9 @@ class _AtLeast:
     least: int
 
 
-Count = Annotated[int, _AtLeast(1)]
-Whole = Annotated[int, _AtLeast(0)]
-Amount = Annotated[float, _AtLeast(0)]
+PositiveInt = Annotated[int, _AtLeast(1)]
+NonNegativeInt = Annotated[int, _AtLeast(0)]
+NonNegativeFloat = Annotated[float, _AtLeast(0)]
 
 
 def flag(name: str) -> str:
@@ -30,7 +30,7 @@ def height_and_width(sides: tuple[int, ...], option: str) -> tuple[int, int]:
 
 
 def check_bounds(options: Any) -> None:
-    """Refuse a dataclass in which a `Count`, `Whole` or `Amount` is out of range."""
+    """Refuse a dataclass with an option below the bound that its type states."""
     hints = get_type_hints(type(options), include_extras=True)
     for field in fields(options):
         least, value = _least(hints[field.name]), getattr(options, field.name)

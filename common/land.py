@@ -92,7 +92,7 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class LandEncoding:
     """The classes of the label maps, and the scaling of each other layer."""
 
     classes: tuple[LandClass, ...] = ()
@@ -125,7 +125,7 @@ def as_floats(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {**batch, **{k: batch[k] / 255 for k in rasters if batch[k].dtype == torch.uint8}}
 
 
-def rgb(colour: str) -> tuple[int, ...]:
+def hex_to_rgb(colour: str) -> tuple[int, ...]:
     """From `#RRGGBB`."""
     return tuple(bytes.fromhex(colour[1:]))
 
@@ -145,7 +145,7 @@ def numbered_classes(colours: dict[str, str]) -> tuple[LandClass, ...]:
     return tuple(LandClass(name, (str(i),), c) for i, (name, c) in enumerate(colours.items()))
 
 
-GEONRW = Encoding(
+GEONRW = LandEncoding(
     numbered_classes(
         {
             UNLABELLED: "#000000",
@@ -166,7 +166,7 @@ GEONRW = Encoding(
         Scaling("sar", (0,), (100,), "float32", "amplitude"),
     ),
 )
-DFC2020 = Encoding(
+DFC2020 = LandEncoding(
     numbered_classes(
         {
             UNLABELLED: "#000000",
@@ -187,5 +187,5 @@ DFC2020 = Encoding(
         Scaling("sar", (-20,) * 2, (5,) * 2, "float32"),
     ),
 )
-METRES = Scaling("dem", (0,), (1,), "float32", "unclipped")
+RAW_HEIGHTS = Scaling("dem", (0,), (1,), "float32", "unclipped")
 """Heights as the original feeds them: unchanged."""

@@ -42,7 +42,7 @@ def print_messages(enabled: bool = True) -> None:
     log.propagate = False
 
 
-def progress(
+def progress_bar(
     items: Iterable[T], label: str, total: int | None, *, initial: int = 0, show: bool = True
 ) -> "tqdm[T]":
     """A progress bar that appears after a second. In a file, it is a line now and then."""

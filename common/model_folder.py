@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common.errors import UserError, reason
-from common.file_checks import impostor_under
+from common.file_checks import wrong_type_hint
 from common.safe_load import read_json
 
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ def find_model_folder(path: Path) -> Path:
     raise UserError(
         f"{path} holds no trained model: expected a folder with {CONFIG} and {WEIGHTS}, "
         "or a run folder that has reached its first evaluation or checkpoint."
-        + (impostor_under(path) if path.is_file() else "")
+        + (wrong_type_hint(path) if path.is_file() else "")
     )
 
 

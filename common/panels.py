@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-Picture = list[Image.Image]
+ImageFrames = list[Image.Image]
 """The frames of an animation, or one frame for a still."""
 
 CONTEXT_COLOUR = (40, 170, 70)
@@ -50,7 +50,7 @@ def panel(
     return canvas
 
 
-def continuation(context: Tensor, futures: Mapping[str, Tensor]) -> Picture:
+def rollout_animation(context: Tensor, futures: Mapping[str, Tensor]) -> ImageFrames:
     """Plays the context, framed in green, then each column's future.
 
     Clips are (rows, time, channels, height, width). A column that ends early goes blank.
@@ -69,7 +69,7 @@ def continuation(context: Tensor, futures: Mapping[str, Tensor]) -> Picture:
 
 def line_plot(
     x: Sequence[int] | np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
-) -> Picture:
+) -> ImageFrames:
     """Named curves, with whole numbers as ticks, and a dot on each value if there are few."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -87,7 +87,7 @@ def line_plot(
     return [Image.open(buffer).convert("RGB")]
 
 
-def encode(picture: Picture, fps: float = 4.0) -> tuple[bytes, str]:
+def encode_image(picture: ImageFrames, fps: float = 4.0) -> tuple[bytes, str]:
     """A picture's file and its suffix: a looping GIF for an animation, a PNG for a still."""
     buffer = BytesIO()
     if len(picture) == 1:

@@ -24,9 +24,9 @@ from common.file_checks import (
     YAML_LIMIT,
     YAML_VALUES_LIMIT,
     Limit,
-    expansion,
-    refuse_impostor,
-    unreadable,
+    check_file_type,
+    expansion_limit,
+    read_error,
 )
 
 # Training code often stores its best score as one. NumPy 1 kept the constructor in another module.
@@ -60,7 +60,7 @@ def read_unpacked(path: Path) -> bytes:
     """A file's bytes; if it is gzipped, whatever its name, those that it holds."""
     if not _is_gzipped(path):
         return path.read_bytes()
-    limit, content = expansion(path), BytesIO()
+    limit, content = expansion_limit(path), BytesIO()
     with gzip.open(path) as file:
         while piece := file.read(2**20):
             limit.check(content.tell() + len(piece), path, at_least=True)
@@ -84,13 +84,13 @@ def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.n
     except UserError:
         raise
     except Exception as error:  # zip, zlib and NumPy each have their own
-        raise unreadable(path, error, "a NumPy file") from error
+        raise read_error(path, error, "a NumPy file") from error
 
 
 def check_stored_size(dataset: Any, path: Path) -> None:
     """Refuse an HDF5 data set that is far larger than its file, unless it lies in others."""
     if not (dataset.is_virtual or dataset.external) and Path(dataset.file.filename) == path:
-        expansion(path).check(dataset.nbytes, path)
+        expansion_limit(path).check(dataset.nbytes, path)
 
 
 def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
@@ -105,13 +105,13 @@ def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
     except UserError:
         raise
     except pickle.UnpicklingError as error:
-        refuse_impostor(path)
+        check_file_type(path)
         raise UserError(
             f"{path} is not a PyTorch file of tensors and plain values. "
             "Other pickles are not opened, since they can run code."
         ) from error
     except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise unreadable(path, error, "a PyTorch file") from error
+        raise read_error(path, error, "a PyTorch file") from error
 
 
 def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
@@ -147,7 +147,7 @@ def read_plain_pickle(path: Path) -> Any:
         with path.open("rb") as file:
             return _PlainUnpickler(file, encoding="latin1").load()
     except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -168,14 +168,14 @@ def _check_zip(file: BinaryIO, path: Path) -> bool:
     file.seek(0)
     if packed := file.read(4) == b"PK\x03\x04":
         with zipfile.ZipFile(file) as archive:
-            expansion(path).check(sum(entry.file_size for entry in archive.infolist()), path)
+            expansion_limit(path).check(sum(entry.file_size for entry in archive.infolist()), path)
     file.seek(0)
     return packed
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line's number and its stripped text, whatever the line ends. Skips `#` comments."""
-    refuse_impostor(path)
+    check_file_type(path)
     try:
         with _opened(path) as text:
             for number, line in enumerate(
@@ -186,7 +186,7 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
                 if not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
                     yield number, _CLOSING_COMMENT.sub("", line).rstrip() if "#" in line else line
     except (OSError, UnicodeError) as error:
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -201,7 +201,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except RecursionError:
         NESTING_LIMIT.check(NESTING_LIMIT.most + 1, path, at_least=True)
     except ValueError as error:
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold a JSON object, but holds a {type(content).__name__}.")
     return content
@@ -209,7 +209,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
     """The mapping in a YAML file. With `as_text` no value is converted, so `0015` stays that."""
-    refuse_impostor(path)
+    check_file_type(path)
     text = _whole(path, YAML_LIMIT)
     try:
         try:
@@ -242,7 +242,7 @@ def _whole(path: Path, limit: Limit) -> str:
         with _opened(path) as file:
             return file.read()
     except (OSError, ValueError) as error:
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
 
 
 def _without_comment(match: re.Match[str]) -> str:

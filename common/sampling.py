@@ -45,12 +45,12 @@ class Noise:
         return noise
 
 
-def or_fresh(noise: NoiseSource | None, like: Tensor) -> NoiseSource:
+def noise_or_default(noise: NoiseSource | None, like: Tensor) -> NoiseSource:
     """`noise`; or, for a user who gives none, draws from torch's own generator."""
     return noise or (lambda shape: torch.randn(shape, device=like.device))
 
 
-class Samples(Protocol):
+class SeededDataset(Protocol):
     """A data set. Its `str` says what was found."""
 
     def __len__(self) -> int: ...
@@ -62,7 +62,7 @@ class Samples(Protocol):
         """What to call a held-out sample in a table of scores."""
 
 
-class Runs(NamedTuple):
+class BlockShuffle(NamedTuple):
     """An order that suits a reader which decodes in sequence. A data set may have it as `runs`."""
 
     length: int = 1

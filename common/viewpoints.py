@@ -12,10 +12,10 @@ from torch import Tensor
 
 from common.errors import UserError
 
-POSE = 5
+POSE_ENTRIES = 5
 """Entries of a camera that are its pose."""
 
-Encoding = Literal["cos-sin", "sin-cos", "yaw-twice", "azimuth", "raw"]
+ViewpointEncoding = Literal["cos-sin", "sin-cos", "yaw-twice", "azimuth", "raw"]
 
 
 class Views(NamedTuple):
@@ -36,7 +36,9 @@ class Views(NamedTuple):
         return Views(self.images[:, views], self.cameras[:, views])
 
 
-def encode_cameras(cameras: Tensor, encoding: Encoding, position_scale: float = 1.0) -> Tensor:
+def encode_cameras(
+    cameras: Tensor, encoding: ViewpointEncoding, position_scale: float = 1.0
+) -> Tensor:
     """The viewpoints that a network takes. Weights are tied to one encoding."""
     position, rest = cameras[..., :3] * position_scale, cameras[..., 3:]
     if encoding == "raw":
@@ -50,16 +52,16 @@ def encode_cameras(cameras: Tensor, encoding: Encoding, position_scale: float = 
     return torch.cat([position, torch.stack(pair, dim=-1).flatten(-2), rest[..., 2:]], dim=-1)
 
 
-def check_encoding(encoding: Encoding, entries: int) -> None:
+def check_encoding(encoding: ViewpointEncoding, entries: int) -> None:
     """Refuse to encode cameras that are not poses."""
-    if encoding != "raw" and entries < POSE:
+    if encoding != "raw" and entries < POSE_ENTRIES:
         raise UserError(
             f"--viewpoint {encoding} needs a position, a yaw and a pitch, but these cameras have "
             f"{entries} entries. Use --viewpoint raw."
         )
 
 
-def viewpoint_size(entries: int, encoding: Encoding) -> int:
+def viewpoint_size(entries: int, encoding: ViewpointEncoding) -> int:
     """How many numbers a camera of so many entries becomes."""
     return {"raw": entries, "azimuth": 3}.get(encoding, entries + 2)
 
@@ -73,21 +75,21 @@ def camera_axes(cameras: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return forward, right, np.cross(right, forward)
 
 
-def looking(position: np.ndarray, forward: np.ndarray) -> np.ndarray:
+def look_along(position: np.ndarray, forward: np.ndarray) -> np.ndarray:
     """The cameras that stand at `position` and look along `forward`. Yaw is in 0..2π."""
     x, y, z = np.moveaxis(forward, -1, 0)
     angles = np.stack([np.arctan2(-y, x) % (2 * np.pi), np.arctan2(z, np.hypot(x, y))], axis=-1)
     return np.concatenate([position, angles], axis=-1).astype(np.float32)
 
 
-def focus(position: np.ndarray, forward: np.ndarray, guess: np.ndarray) -> np.ndarray:
+def focus_point(position: np.ndarray, forward: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """The point nearest to all lines of sight. Where they leave it open, it stays at `guess`."""
     across = np.eye(3) - forward[:, :, None] * forward[:, None, :]
     pull = np.einsum("nij,nj->i", across, position - guess)
     return guess + np.linalg.lstsq(across.sum(axis=0), pull, rcond=1e-3)[0]
 
 
-def orbit(cameras: np.ndarray, start: np.ndarray, turns: np.ndarray) -> np.ndarray:
+def orbit_cameras(cameras: np.ndarray, start: np.ndarray, turns: np.ndarray) -> np.ndarray:
     """The camera `start`, carried by each of the angles `turns` around what `cameras` look at."""
     path = np.tile(start.astype(float), (len(turns), 1))
     path[:, 3] = (start[3] + turns) % (2 * np.pi)
@@ -100,7 +102,7 @@ def orbit(cameras: np.ndarray, start: np.ndarray, turns: np.ndarray) -> np.ndarr
     if exact and len(np.unique(cameras[:, 3])) > 5:
         path[:, :3] = wanted @ rule
     else:
-        centre = focus(position, forward, np.zeros(3))
+        centre = focus_point(position, forward, np.zeros(3))
         arm = complex(*(start[:2] - centre[:2])) * np.exp(-1j * turns)
         path[:, 0], path[:, 1] = centre[0] + arm.real, centre[1] + arm.imag
     return path.astype(np.float32)

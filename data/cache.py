@@ -17,7 +17,7 @@ def cache_root() -> Path:
 
 
 @contextmanager
-def one_at_a_time(entry: Path) -> Iterator[None]:
+def cache_lock(entry: Path) -> Iterator[None]:
     """Hold an entry's lock. Look again once inside: another process may just have made it."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)

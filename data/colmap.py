@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import RECORD_LIMIT, refuse_impostor
+from common.file_checks import RECORD_LIMIT, check_file_type
 from common.safe_load import text_lines
 from data.cameras import Camera, View
 
@@ -172,7 +172,7 @@ def _bad_line(path: Path, number: int, expected: str, error: ValueError) -> User
 
 
 def _from_binary(path: Path, read_record: Any) -> list[Any]:
-    refuse_impostor(path)
+    check_file_type(path)
     try:
         with path.open("rb") as file:
             return [read_record(file) for _ in range(*_unpack(file, "<Q"))]

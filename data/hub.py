@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import datasets
 
 from common.errors import UserError, reason
-from data.splits import own_split
+from data.splits import declared_split
 
 
 def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
@@ -27,7 +27,7 @@ def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
     except Exception as error:  # the network, the Hub and each file format have their own
         raise UserError(f"cannot open {spec}: {reason(error)}.") from error
     splits = {"train": loaded} if isinstance(loaded, datasets.Dataset) else loaded
-    if split := own_split(splits.items()):
+    if split := declared_split(splits.items()):
         return split[0][0], split[1][0] if split[1] else None
     if len(splits) > 1:
         raise UserError(f"{spec} has the splits {', '.join(splits)}, but none is called train.")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.errors import UserError, reason
-from common.file_checks import FRAME_LIMIT, impostor
+from common.file_checks import FRAME_LIMIT, describe_wrong_type
 from common.logging import log
 from common.panels import to_image, to_pixels
 
@@ -27,7 +27,7 @@ def read_image(
 
     Transparency is dropped; or with `over`, the picture is laid over that grey level.
     """
-    with opened_image(file, name) as stored:
+    with open_image(file, name) as stored:
         image = ImageOps.exif_transpose(stored) if upright else stored
         if image.mode.startswith("I;16"):  # Pillow would clip this grey to 255, and the next too
             return (np.asarray(image) / 257).round().astype(np.uint8)[..., None]
@@ -44,7 +44,7 @@ def read_image(
 
 
 @contextmanager
-def opened_image(file: Path | BinaryIO, name: str | None = None) -> Iterator[Image.Image]:
+def open_image(file: Path | BinaryIO, name: str | None = None) -> Iterator[Image.Image]:
     """A picture that is yet to be decoded. What goes wrong with it becomes a `UserError`."""
     called = name or str(file)
     try:
@@ -57,7 +57,7 @@ def opened_image(file: Path | BinaryIO, name: str | None = None) -> Iterator[Ima
         FRAME_LIMIT.check(FRAME_LIMIT.most + 1, called, at_least=True)
     except Image.UnidentifiedImageError as error:
         raise UserError(
-            impostor(file) or f"{called} is not a picture in a known format."
+            describe_wrong_type(file) or f"{called} is not a picture in a known format."
         ) from error
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
         raise UserError(f"cannot read {called}: {reason(error)}.") from error
@@ -71,7 +71,7 @@ def centre_crop(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return pixels[top : top + height, left : left + width]
 
 
-def fit(
+def crop_and_resize(
     pixels: np.ndarray, size: tuple[int, int], channels: int, antialias: bool = True
 ) -> np.ndarray:
     """Crop at the centre to the shape of `size` (height, width), and resize.

@@ -5,21 +5,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
-NEAR = 24
+COLOUR_TOLERANCE = 24
 """Levels between a class's colour and one that is taken for it."""
-BLURRED = (
+BLURRED_MASK_ADVICE = (
     "many of them only on edges: anti-aliasing, smooth resizing and JPEG blur classes. "
     "Export label maps as PNG or GeoTIFF, and resize them by the nearest neighbour."
 )
 """Follows a count of values in a message."""
-JPEG_MASK = "is a JPEG, which has blurred its classes beyond mending. Export it as PNG or GeoTIFF."
+JPEG_MASK_ADVICE = (
+    "is a JPEG, which has blurred its classes beyond mending. Export it as PNG or GeoTIFF."
+)
 
 _THIN = 3  # pixels from a solid class, within which another colour can be an edge
 _BLENDS = 6  # fewer colours than this on the edges are taken for classes
 _BLOCK = 8  # of JPEG: so far does an edge ring
 
 
-def inside(codes: np.ndarray, side: int = 3) -> np.ndarray:
+def patch_interiors(codes: np.ndarray, side: int = 3) -> np.ndarray:
     """The code at the middle of each square of this side that has one code all over."""
     if min(codes.shape) < side:
         return codes.ravel()[:0]
@@ -32,7 +34,7 @@ def inside(codes: np.ndarray, side: int = 3) -> np.ndarray:
     return codes[flat]
 
 
-def on_slopes(codes: np.ndarray) -> np.ndarray:
+def edge_blends(codes: np.ndarray) -> np.ndarray:
     """The codes that lie between their two neighbours' in a row or a column, as blends do."""
     padded = np.pad(codes, 1, "edge")
     left, right, above, below = (
@@ -42,7 +44,7 @@ def on_slopes(codes: np.ndarray) -> np.ndarray:
     return codes[(left * right < 0) | (above * below < 0)]
 
 
-def tally(codes: np.ndarray) -> Counter[int]:
+def count_values(codes: np.ndarray) -> Counter[int]:
     """How often each occurs."""
     found, counts = np.unique(codes, return_counts=True)
     return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
@@ -54,7 +56,7 @@ def is_blurred(counts: Mapping[int, int], sloping: Mapping[int, int]) -> bool:
     return len(blends) >= max(3, len(counts) / 3)
 
 
-def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
+def sharpen_mask(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
     """uint8 (height, width, 1 or 3) with each blended pixel given to a class beside it.
 
     None unless the classes' colours are far apart, and all else lies on the edges between them.
@@ -64,8 +66,8 @@ def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
     if len(found) < (2 if lossy else 2 + _BLENDS):
         return pixels if lossy else None
     colours = pixels.reshape(codes.size, -1)[first].astype(float)
-    solid, areas = np.unique(inside(codes, 5 if lossy else 3), return_counts=True)
-    sure = np.isin(solid, inside(codes, 2 * _BLOCK + 1) if lossy else solid)
+    solid, areas = np.unique(patch_interiors(codes, 5 if lossy else 3), return_counts=True)
+    sure = np.isin(solid, patch_interiors(codes, 2 * _BLOCK + 1) if lossy else solid)
     palette = _palette(colours[found.searchsorted(solid)], areas, sure)
     if palette is None or (len(found) < len(palette) + _BLENDS and not lossy):
         return None
@@ -87,10 +89,10 @@ def sharpened(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
 
     # A class too thin to fill a patch is no blend of two others, or does not lie between them.
     blends = np.linspace(palette[:, None], palette, 32).reshape(-1, pixels.shape[2])
-    is_blend = (KDTree(blends).query(colours)[0] <= max(near, 2 * NEAR * lossy))[places]
+    is_blend = (KDTree(blends).query(colours)[0] <= max(near, 2 * COLOUR_TOLERANCE * lossy))[places]
     between, close_by = (np.less(*around(2 * x + 1)) for x in (_THIN, _BLOCK))
-    strays = (~known & ~between) | ((apart > NEAR * lossy) & ~close_by)
-    if np.ptp(palette, axis=1).max() > NEAR:  # among greys, any level is a blend
+    strays = (~known & ~between) | ((apart > COLOUR_TOLERANCE * lossy) & ~close_by)
+    if np.ptp(palette, axis=1).max() > COLOUR_TOLERANCE:  # among greys, any level is a blend
         strays &= ~is_blend
     if strays.sum() > max(_BLOCK, codes.size // 5000):
         return None
@@ -111,8 +113,10 @@ def _palette(colours: np.ndarray, areas: np.ndarray, sure: np.ndarray) -> np.nda
     kept: list[int] = []
     for number in np.argsort(-areas, kind="stable"):
         apart = np.linalg.norm(colours[kept] - colours[number], axis=1).min(initial=np.inf)
-        if apart > NEAR:
+        if apart > COLOUR_TOLERANCE:
             kept.append(number)
-        elif sure[number] or (apart > _BLOCK and np.ptp(colours, axis=1).max() <= NEAR):  # greys
+        elif sure[number] or (
+            apart > _BLOCK and np.ptp(colours, axis=1).max() <= COLOUR_TOLERANCE
+        ):  # greys
             return None
     return colours[kept] if 2 <= len(kept) <= 64 else None

@@ -10,7 +10,7 @@ _TRAIN = ("train", "training")
 _HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")  # in order of preference
 
 
-def own_split(named: Iterable[tuple[str, T]]) -> tuple[list[T], list[T]] | None:
+def declared_split(named: Iterable[tuple[str, T]]) -> tuple[list[T], list[T]] | None:
     """The training and held-out items, if the names have a split called `train`."""
     groups: dict[str, list[T]] = {}
     for name, item in named:
@@ -48,7 +48,7 @@ def split_of(names: Sequence[str]) -> str:
     return min(words, key=lambda pair: pair[0], default=(True, ""))[1]
 
 
-def usual_name(split: str) -> str:
+def canonical_split(split: str) -> str:
     """`train`, `val` or `test` for any of their spellings."""
     return {"training": "train", "valid": "val", "validation": "val", "testing": "test"}.get(
         split, split

@@ -9,14 +9,14 @@ from torch import Tensor
 from common.land import UNLABELLED, LandClass
 
 
-def confusion(reference: Tensor, predicted: Tensor, valid: Tensor, classes: int) -> Tensor:
+def confusion_matrix(reference: Tensor, predicted: Tensor, valid: Tensor, classes: int) -> Tensor:
     """For each of a batch of maps, its valid pixels by reference class (rows) and predicted one."""
     cells = (reference.long() * classes + predicted).where(valid, classes**2).flatten(1)
     counts = torch.stack([row.bincount(minlength=classes**2 + 1) for row in cells])
     return counts[:, :-1].view(-1, classes, classes)
 
 
-def class_scores(matrix: np.ndarray, classes: Sequence[LandClass]) -> dict[str, float]:
+def class_metrics(matrix: np.ndarray, classes: Sequence[LandClass]) -> dict[str, float]:
     """`miou`, `accuracy`, and `iou/` and `accuracy/` of each class that the reference has.
 
     These leave out the pixels that are unlabelled in the reference. `miou_all` and `accuracy_all`

@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import UserError
-from common.land import Encoding, Scaling
-from common.panels import Picture, panel
+from common.land import LandEncoding, Scaling
+from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from data.land.drawing import visible, with_legend
-from evaluation.class_metrics import class_scores, confusion
+from data.land.drawing import add_legend, layer_to_rgb
+from evaluation.class_metrics import class_metrics, confusion_matrix
 from evaluation.frechet import PretrainedFeatures, frechet_distance
 from models.gan.spade import SPADE
 from models.segment.unet import UNet
@@ -46,7 +46,7 @@ class ImageScorer:
             )
 
     @property
-    def encoding(self) -> Encoding:
+    def encoding(self) -> LandEncoding:
         """What the held-out crops need: the U-Net's classes, if the generator takes no labels."""
         own = self.model.config.encoding
         return replace(own, classes=self.unet.config.encoding.classes) if self.unet else own
@@ -72,7 +72,9 @@ class ImageScorer:
             row |= self._through_unet(self.unet, layers, images)
         if self.features:
             for name, image in images.items():
-                shown = visible(self.model.config.output, image, self.encoding).to(image.device)
+                shown = layer_to_rgb(self.model.config.output, image, self.encoding).to(
+                    image.device
+                )
                 row[f"_pretrained_{name}"] = self.features.to(image.device)(shown)
         return row
 
@@ -87,7 +89,7 @@ class ImageScorer:
             / max(1e-12, weights @ table["real_texture"]),
         }
         for pairing in _PAIRINGS if self.unet else []:
-            found = class_scores(table[f"_{pairing}"].sum(0), self.encoding.classes)
+            found = class_metrics(table[f"_{pairing}"].sum(0), self.encoding.classes)
             scores |= {f"val/{pairing}_{name}": x for name, x in found.items() if "/" not in name}
         distances = {"unet": "unet_fid"} if self.unet else {}
         distances |= {"pretrained": f"frechet_{self.features.name}"} if self.features else {}
@@ -96,16 +98,18 @@ class ImageScorer:
             scores[f"val/{name}"] = frechet_distance(real, fake)
         return {name: float(value) for name, value in scores.items()}
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a crop."""
         config, layers = self.model.config, batch.data
-        columns = {str(x): visible(x, layers[x], config.encoding) for x in config.inputs}
+        columns = {str(x): layer_to_rgb(x, layers[x], config.encoding) for x in config.inputs}
         images = {"generated": self.model(layers, batch.noise), "real": layers[config.output]}
-        shown = {title: visible(config.output, x, config.encoding) for title, x in images.items()}
+        shown = {
+            title: layer_to_rgb(config.output, x, config.encoding) for title, x in images.items()
+        }
         classes = config.encoding.classes if "labels" in config.inputs else ()
-        return [with_legend(panel(columns | shown), classes)]
+        return [add_legend(panel(columns | shown), classes)]
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """None."""
         return {}
 
@@ -123,7 +127,7 @@ class ImageScorer:
             out = unet.to(image.device)({self.model.config.output: image})
             maps[name], row[f"_unet_{name}"] = out.logits.argmax(dim=1), out.features
         for pairing, (scored, reference) in _PAIRINGS.items():
-            row[f"_{pairing}"] = confusion(
+            row[f"_{pairing}"] = confusion_matrix(
                 maps[reference], maps[scored], layers["valid"], len(encoding.classes)
             )
         return row

@@ -8,12 +8,12 @@ from PIL import Image
 from torch import Tensor
 
 from common.epipolar import epipolar_distance, essential_from_pose
-from common.panels import Picture, line_plot
+from common.panels import ImageFrames, line_plot
 from common.sampling import Batch
-from data.pairs.base import Pair, Pairs
-from data.pairs.drawing import blank_views, draw_matches, tiled
+from data.pairs.base import Pair, PairDataset
+from data.pairs.drawing import blank_views, draw_matches, image_grid
 from data.pairs.sift import read_photograph
-from evaluation.metrics import score_name
+from evaluation.metrics import metric_key
 from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
 from models.matching.sganet import Estimate, SGANet
 
@@ -27,7 +27,7 @@ class PoseScorer:
     """Scores each pair on all of its matches, and alone: no other pair can tip a close call."""
 
     model: SGANet
-    held_out: Pairs
+    held_out: PairDataset
     recovery: PoseRecovery
     inlier_threshold: float
 
@@ -65,14 +65,14 @@ class PoseScorer:
                 if column != "baseline_error":
                     scores[column.replace("error", f"map{limit}")] = pose_map(table[column], limit)
         scores |= {name: float(x.mean()) for name, x in table.items() if "error" not in name}
-        return {score_name(name): value for name, value in scores.items()}
+        return {metric_key(name): value for name, value in scores.items()}
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a pair: the matches that RANSAC is given, without the network and with it."""
         rows = zip(batch.data, batch.indices, strict=True)
-        return [tiled([self._drawn(pair, index) for pair, index in rows])]
+        return [image_grid([self._drawn(pair, index) for pair, index in rows])]
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """The curves whose areas are the AUCs."""
         degrees = np.linspace(0, max(_LIMITS), 201)
         columns = {

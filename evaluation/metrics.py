@@ -48,6 +48,6 @@ def _local_mean(x: Tensor) -> Tensor:
     return x
 
 
-def score_name(column: str) -> str:
+def metric_key(column: str) -> str:
     """`psnr` is logged as `val/psnr`, and `baseline_psnr` as `baseline/psnr`."""
     return column.replace("_", "/", 1) if column.startswith("baseline_") else f"val/{column}"

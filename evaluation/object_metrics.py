@@ -12,7 +12,7 @@ Regressor = Literal["forest", "lasso"]
 _FEWEST_OBJECTS = 50
 
 
-def overlaps(true: Tensor, predicted: Tensor, labels: int, slots: int) -> np.ndarray:
+def overlap_table(true: Tensor, predicted: Tensor, labels: int, slots: int) -> np.ndarray:
     """From two (pictures, height, width) label maps: (pictures, labels, slots) pixel counts."""
     pairs = (true.long() * slots + predicted.long()).flatten(1)
     counts = pairs.new_zeros(len(pairs), labels * slots).scatter_add_(1, pairs, pairs * 0 + 1)

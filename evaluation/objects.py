@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.panels import Picture, panel
+from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from common.viewpoints import Views
-from data.scenes.drawing import coloured, slot_columns
-from evaluation.metrics import colour_rmse, score_name
+from data.scenes.drawing import colour_labels, slot_columns
+from evaluation.metrics import colour_rmse, metric_key
 from evaluation.object_metrics import (
     Regressor,
     ari,
@@ -20,7 +20,7 @@ from evaluation.object_metrics import (
     iou,
     matched_miou,
     original_miou,
-    overlaps,
+    overlap_table,
 )
 from models.objects.iodine import IODINE
 from models.objects.mixture import Slots
@@ -74,25 +74,25 @@ class ObjectScorer:
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Means over the scenes, and the DCI scores over the objects whose factors are known."""
         known = {k: x if "rmse" in k else x[~np.isnan(x)] for k, x in table.items() if k[0] != "_"}
-        scores = {score_name(name): float(x.mean()) for name, x in known.items() if len(x)}
+        scores = {metric_key(name): float(x.mean()) for name, x in known.items() if len(x)}
         if "_factors" in table:
             latents, factors = table["_latents"], table["_factors"]
             usable = np.isfinite(latents).all(axis=2) & np.isfinite(factors).all(axis=2)
             found = dci(latents[usable], factors[usable], self.regressor)
-            scores |= {score_name(name): value for name, value in found.items()}
+            scores |= {metric_key(name): value for name, value in found.items()}
         return scores
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a scene: its query's truth, rendering and segmentation, and each slot."""
         data, slots = batch.data, Slots(*(x[:, -1] for x in self._see(batch).targets))
         columns = {"first view": data["context"].pixels[:, 0]} if "context" in data else {}
         columns |= {"truth": data["targets"].pixels[:, -1], "rendering": slots.image}
         if (data["objects"] >= 0).any():
-            columns["true masks"] = coloured(data["masks"][:, -1])
-        columns["segmentation"] = coloured(slots.labels)
+            columns["true masks"] = colour_labels(data["masks"][:, -1])
+        columns["segmentation"] = colour_labels(slots.labels)
         return [panel(columns | slot_columns(slots.colours, slots.masks))]
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """There are none."""
         return {}
 
@@ -122,11 +122,11 @@ class ObjectScorer:
         rows, columns = (torch.arange(n).to(targets) * 2 // n for n in masks.shape[1:])
         true, quadrants = masks[given:][counts], 2 * rows[:, None] + columns
 
-        tables = {"{}": overlaps(true, targets[row][counts], labels, slots)}
-        tables["baseline_{}"] = overlaps(true, quadrants.expand_as(true), labels, 4)
+        tables = {"{}": overlap_table(true, targets[row][counts], labels, slots)}
+        tables["baseline_{}"] = overlap_table(true, quadrants.expand_as(true), labels, 4)
         scores = {}
         if context is not None:
-            tables["{}_observed"] = overlaps(masks[:given], context[row], labels, slots)
+            tables["{}_observed"] = overlap_table(masks[:given], context[row], labels, slots)
             pooled = tables["{}"].sum(axis=0) + tables["{}_observed"].sum(axis=0)
             scores = {f"{name}_pooled": _mean(name, pooled[None]) for name in ("fg_ari", "ari")}
         for form, table in tables.items():
@@ -145,7 +145,7 @@ class ObjectScorer:
             latents, true = posterior.mean, data["masks"]
             labels = model.query(posterior, views.cameras, batch.noise).labels
         objects = data["factors"].shape[1]
-        table = overlaps(true, labels, max(objects, int(true.max())) + 1, model.config.slots)
+        table = overlap_table(true, labels, max(objects, int(true.max())) + 1, model.config.slots)
         best = torch.from_numpy(iou(table)[:, 1 : objects + 1].argmax(axis=2))
         matched = latents.cpu().take_along_dim(best[..., None], dim=1)
         matched[torch.tensor(table[:, 1 : objects + 1].sum(axis=2) == 0)] = np.nan

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.panels import Picture, panel
+from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from evaluation.metrics import psnr, score_name, ssim
+from evaluation.metrics import metric_key, psnr, ssim
 from models.superres.flow import centre_and_neighbours
-from models.superres.resampling import SCALE, enlarge, inside, luma, shrink, warp
+from models.superres.resampling import SCALE, crop_border, downsample, luma, upscale, warp
 from models.superres.vsrnet import VSRNet
 
 _BORDER = 12  # pixels on each side that are not scored
@@ -21,7 +21,7 @@ _DETAIL = 112  # pixels a side that a panel shows
 
 
 @dataclass
-class SharpnessScorer:
+class SuperResScorer:
     """Scores each window's whole centre frame against the sharp one, in full-range luma."""
 
     model: VSRNet
@@ -39,12 +39,12 @@ class SharpnessScorer:
         """The mean for each video, then over the videos, so that a long one counts no more."""
         videos = [table["video"] == video for video in np.unique(table["video"])]
         return {
-            score_name(name): float(np.mean([column[rows].mean() for rows in videos]))
+            metric_key(name): float(np.mean([column[rows].mean() for rows in videos]))
             for name, column in table.items()
             if name != "video"
         }
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a window: the part of it that has lost the most in shrinking."""
         side = min(_DETAIL, *(min(_trimmed(window.frames).shape[-2:]) for window in batch.data))
         rows = []
@@ -53,7 +53,7 @@ class SharpnessScorer:
             small, middle = self._shrunk(sharp), sharp.shape[1] // 2
             views = {
                 "input": small[:, middle].repeat_interleave(SCALE, -1).repeat_interleave(SCALE, -2),
-                "bicubic": enlarge(small[:, middle], "bicubic"),
+                "bicubic": upscale(small[:, middle], "bicubic"),
                 "ours": self.model.upscale(small),
                 "truth": sharp[:, middle],
             }
@@ -64,20 +64,20 @@ class SharpnessScorer:
             )
         return [panel({title: torch.stack([row[title] for row in rows]) for title in rows[0]})]
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """None."""
         return {}
 
     def _shrunk(self, sharp: Tensor) -> Tensor:
-        return shrink(sharp, self.model.config.shrink, self.model.config.rounded)
+        return downsample(sharp, self.model.config.shrink, self.model.config.rounded)
 
     def _sharpness(self, sharp: Tensor) -> dict[str, Tensor]:
         small, middle = self._shrunk(sharp), sharp.shape[1] // 2
-        truth = inside(luma(sharp[:, middle]), _BORDER)
-        bicubic = enlarge(luma(small[:, middle]), "bicubic")
+        truth = crop_border(luma(sharp[:, middle]), _BORDER)
+        bicubic = upscale(luma(small[:, middle]), "bicubic")
         row = {}
         for prefix, large in [("", self.model.upscale_luma(small)), ("baseline_", bicubic)]:
-            large = inside(large, _BORDER).clamp(0, 1)
+            large = crop_border(large, _BORDER).clamp(0, 1)
             row[f"{prefix}psnr"] = psnr(large, truth).mean()
             row[f"{prefix}ssim"] = ssim(large, truth).mean()
             if not prefix:
@@ -94,17 +94,19 @@ class SharpnessScorer:
         sharp = sharp[..., top : top + _FLOW_PATCH, left : left + _FLOW_PATCH]
 
         def mismatch(frames: Tensor) -> Tensor:
-            return 255 * inside(torch.sub(*centre_and_neighbours(frames)), _BORDER).abs().mean()
+            return (
+                255 * crop_border(torch.sub(*centre_and_neighbours(frames)), _BORDER).abs().mean()
+            )
 
         with torch.autocast(sharp.device.type, enabled=False):
             small, centre = self._shrunk(sharp), sharp[:, sharp.shape[1] // 2]
             shift = sharp.new_tensor(_KNOWN_SHIFT).view(1, 2, 1, 1).expand(1, 2, *centre.shape[2:])
             moved = warp(centre, -shift)
-            flow = self.model.flow(enlarge(self._shrunk(torch.stack([moved, centre, moved], 1))))
+            flow = self.model.flow(upscale(self._shrunk(torch.stack([moved, centre, moved], 1))))
             return {
                 "warp_error": mismatch(self.model.align(small)),
-                "baseline_warp_error": mismatch(enlarge(luma(small))),
-                "flow_epe": inside(flow - shift, _BORDER).norm(dim=2).mean(),
+                "baseline_warp_error": mismatch(upscale(luma(small))),
+                "flow_epe": crop_border(flow - shift, _BORDER).norm(dim=2).mean(),
             }
 
 

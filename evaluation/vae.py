@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.files import whole_or_absent
-from common.panels import Picture, continuation, line_plot
+from common.files import atomic_write
+from common.panels import ImageFrames, line_plot, rollout_animation
 from common.sampling import Batch
 from data.images import write_frames
-from evaluation.metrics import psnr, score_name, ssim
+from evaluation.metrics import metric_key, psnr, ssim
 from models.vae.vrnn import VRNN, PixelLoss
 
 _FUTURES_SHOWN = 5
 
 
 @dataclass
-class FutureScorer:
+class RolloutScorer:
     """Scores the frames after the context by the protocol of SVG and SRVP."""
 
     model: VRNN
@@ -62,7 +62,7 @@ class FutureScorer:
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Means over the clips, with 95% intervals for the two best-of-N scores."""
         scores = {
-            score_name(name): column.mean() for name, column in table.items() if column.ndim == 1
+            metric_key(name): column.mean() for name, column in table.items() if column.ndim == 1
         }
         scores["val/loss"] = scores["val/reconstruction"] + self.beta * scores["val/kl"]
         for name in ("psnr", "ssim"):
@@ -71,16 +71,16 @@ class FutureScorer:
             "val/best_of": self.samples
         }
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a clip: truth, the training pass, the prior's mean and random futures."""
         clips, context, truth = self._split(batch)
         columns = {"truth": truth, "reconstruction": self.model(clips, batch.noise).frames}
         columns["mean future"] = self._roll_out(batch, 1, 0.0)[:, 0]
         futures = self._roll_out(batch, min(max(self.samples, 2), _FUTURES_SHOWN), self.temperature)
         columns |= {f"future {n + 1}": future for n, future in enumerate(futures.unbind(dim=1))}
-        return continuation(context, columns)
+        return rollout_animation(context, columns)
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """PSNR against the horizon."""
         labels = {
             "psnr": f"best of {self.samples}",
@@ -107,7 +107,7 @@ def _export(
 ) -> None:
     """The layout of the original's sampler: `{clip}/{ctx,gt,0000,0001,...}/{frame}.png`."""
     for row, index in enumerate(indices):
-        with whole_or_absent(root / f"{index:04d}") as folder:
+        with atomic_write(root / f"{index:04d}") as folder:
             write_frames(folder / "ctx", context[row])
             write_frames(folder / "gt", truth[row])
             for number, future in enumerate(futures[row]):

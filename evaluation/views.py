@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from common.panels import Picture, panel
+from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from common.viewpoints import Views
-from evaluation.metrics import MAX_PSNR, colour_rmse, score_name
+from evaluation.metrics import MAX_PSNR, colour_rmse, metric_key
 from models.views.base import ViewModel, gaussian_nll
 
 _CONTEXT_SHOWN = 4
@@ -61,13 +61,13 @@ class ViewScorer:
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Means over the scenes. PSNR and `rmse_255` are those of the mean squared error."""
-        scores = {score_name(name): float(column.mean()) for name, column in table.items()}
+        scores = {metric_key(name): float(column.mean()) for name, column in table.items()}
         for side in ("val", "baseline"):
             mse = max(scores[f"{side}/mse"], 10 ** (-MAX_PSNR / 10))
             scores[f"{side}/psnr"] = -10 * math.log10(mse)
         return scores | {"val/rmse_255": 255 * math.sqrt(scores["val/mse"])}
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """A row a scene: context, the truth, the training pass, and draws from the prior."""
         context, targets = batch.data["context"], batch.data["targets"]
         shown = context.pixels[:, :_CONTEXT_SHOWN].unbind(dim=1)
@@ -80,6 +80,6 @@ class ViewScorer:
             columns[f"sample {n + 1}"] = drawn[:, 0]
         return [panel(columns)]
 
-    def plots(self, table: dict[str, np.ndarray]) -> dict[str, Picture]:
+    def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """There are none."""
         return {}

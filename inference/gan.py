@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.flags import Whole
+from common.flags import NonNegativeInt
 from common.logging import log
 from common.panels import to_pixels
 from common.sampling import keyed_rng
-from data.land.drawing import visible
-from data.land.raster import Box, boxes
+from data.land.drawing import layer_to_rgb
+from data.land.raster import Box, covering_boxes
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
 from inference.outputs import best_device
@@ -27,7 +27,7 @@ _BLOCK = 64  # pixels a side that are drawn from one key
 class Options(RasterOptions):
     """Make an image from a label map, which may be painted in the classes' colours, and rasters."""
 
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     """Of the texture, for a model that takes noise."""
 
 
@@ -37,7 +37,7 @@ def predict(folder: Path, options: Options) -> None:
     encoding, layer = model.config.encoding, model.config.output
 
     def shown(scaled: np.ndarray) -> np.ndarray:
-        pixels = to_pixels(visible(layer, torch.from_numpy(scaled)[None], encoding))
+        pixels = to_pixels(layer_to_rgb(layer, torch.from_numpy(scaled)[None], encoding))
         return np.moveaxis(pixels[0], -1, 0)
 
     def generate(layers: dict[str, Tensor], box: Box) -> Tensor:
@@ -57,7 +57,7 @@ def _noise_at(seed: int, top: int, left: int, shape: tuple[int, ...]) -> Tensor:
     """A window of one endless field of noise, so that tiles agree where they overlap."""
     (row, down), (column, across) = divmod(top, _BLOCK), divmod(left, _BLOCK)
     field = np.empty((*shape[:2], down + shape[2], across + shape[3]), np.float32)
-    for y, x, height, width in boxes(field.shape[2], field.shape[3], _BLOCK):
+    for y, x, height, width in covering_boxes(field.shape[2], field.shape[3], _BLOCK):
         rng = keyed_rng("texture", seed, row + y // _BLOCK, column + x // _BLOCK)
         block = rng.standard_normal((*shape[:2], _BLOCK, _BLOCK), np.float32)
         field[..., y : y + height, x : x + width] = block[..., :height, :width]

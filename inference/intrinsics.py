@@ -30,7 +30,7 @@ _TURNS = {
 }
 
 
-class Calibrated(NamedTuple):
+class CalibratedImage(NamedTuple):
     """A camera, where it came from, and its picture if there is one."""
 
     camera: Camera
@@ -38,7 +38,9 @@ class Calibrated(NamedTuple):
     pixels: np.ndarray | None = None
 
 
-def from_flag(numbers: Sequence[float], option: str, pixels: np.ndarray | None) -> Calibrated:
+def camera_from_flag(
+    numbers: Sequence[float], option: str, pixels: np.ndarray | None
+) -> CalibratedImage:
     """`f`, `f cx cy` or `fx fy cx cy`."""
     height, width = (0, 0) if pixels is None else pixels.shape[:2]
     if len(numbers) == 1 and pixels is not None:
@@ -55,31 +57,31 @@ def from_flag(numbers: Sequence[float], option: str, pixels: np.ndarray | None) 
             f"{option} puts the centre of a {width}x{height} picture at ({cx:g}, {cy:g}). Are they "
             "for another size, or is it turned? The second picture can have its own --intrinsics2."
         )
-    return Calibrated(Camera(width, height, fx, fy, cx, cy), "flag", pixels)
+    return CalibratedImage(Camera(width, height, fx, fy, cx, cy), "flag", pixels)
 
 
-def calibrated(
+def calibrate_image(
     path: Path, numbers: Sequence[float], option: str, colmap: Path | None
-) -> Calibrated:
+) -> CalibratedImage:
     """By the first source that knows the camera."""
     if numbers:
-        return from_flag(numbers, option, read_image(path))
+        return camera_from_flag(numbers, option, read_image(path))
     if view := _in_reconstruction(path, colmap):
         stored, camera = read_photograph(view)
         pixels = read_image(path)
         if not np.array_equal(stored, pixels):
             with Image.open(path) as image:  # COLMAP calibrates the pixels as they are stored
                 camera = camera.turned(*_TURNS[image.getexif()[ExifTags.Base.Orientation]])
-        return Calibrated(camera, "COLMAP", pixels)
+        return CalibratedImage(camera, "COLMAP", pixels)
     pixels = read_image(path)
     if focal := _exif_focal(path):
-        return from_flag([focal], option, pixels)._replace(source="EXIF")
+        return camera_from_flag([focal], option, pixels)._replace(source="EXIF")
     focal = _GUESS * max(pixels.shape[:2])
     log.warning(
         f"{path} has no focal length in its EXIF: guessing {focal:.0f} pixels, so the pose may be "
         "several degrees off. Give --intrinsics or --colmap if you can."
     )
-    return from_flag([focal], option, pixels)._replace(source="guess")
+    return camera_from_flag([focal], option, pixels)._replace(source="guess")
 
 
 def _in_reconstruction(path: Path, colmap: Path | None) -> View | None:

@@ -12,11 +12,11 @@ from torch import Tensor
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.flags import Count, Whole
-from common.land import NO_CLASS, Encoding, rgb
-from common.logging import PREDICT, log, progress
-from data.land.classes import Legend, never_seen
-from data.land.raster import COLOUR, Box, RasterFile, boxes, open_raster
+from common.flags import NonNegativeInt, PositiveInt
+from common.land import NO_CLASS, LandEncoding, hex_to_rgb
+from common.logging import PREDICT, log, progress_bar
+from data.land.classes import ClassLegend, unknown_class_message
+from data.land.raster import COLOUR, Box, RasterFile, covering_boxes, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
 from inference.outputs import best_device, check_paths
 
@@ -42,9 +42,9 @@ class RasterOptions:
     """An optical image, on the same grid."""
     sar: Path | None = None
     """A radar image, on the same grid."""
-    tile: Count = 512
+    tile: PositiveInt = 512
     """Pixels a side that are made at once. Smaller takes less memory."""
-    margin: Whole | None = None
+    margin: NonNegativeInt | None = None
     """Pixels of context around a tile. By default as far as the network sees, up to 192."""
     overwrite: bool = False
     """Replace the file at --out."""
@@ -52,7 +52,7 @@ class RasterOptions:
 
 class _Config(Protocol):
     @property
-    def encoding(self) -> Encoding: ...
+    def encoding(self) -> LandEncoding: ...
     @property
     def inputs(self) -> Sequence[str]: ...
     @property
@@ -69,7 +69,11 @@ class LandInputs:
         if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
             raise UserError(f"--out {self.out} should end in .tif or .png.")
         check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
-        self._config, self._options, self._legend = config, options, Legend(config.encoding.classes)
+        self._config, self._options, self._legend = (
+            config,
+            options,
+            ClassLegend(config.encoding.classes),
+        )
         self._files = {layer: stack.enter_context(open_raster(p)) for layer, p in paths.items()}
         self._doubts: dict[str, None] = {}
         if (zoom := config.encoding.zoom) != 1:
@@ -115,7 +119,7 @@ class LandInputs:
         # Every tile must begin on the grid of the network's coarsest cells.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
         height, width = self.reference.shape
-        for box, result in tiled(run, height, width, tile, margin):
+        for box, result in apply_in_tiles(run, height, width, tile, margin):
             yield box, result[:-1], result[-1] > 0.5
         for doubt in self._doubts:
             log.warning(doubt)
@@ -151,13 +155,15 @@ class LandInputs:
         if unknown.any():
             found, counts = np.unique(codes[unknown], return_counts=True)
             raise UserError(
-                never_seen(file.path, [legend.spelt(int(found[counts.argmax()]))], legend)
+                unknown_class_message(
+                    file.path, [legend.spelt(int(found[counts.argmax()]))], legend
+                )
             )
         return numbers, valid
 
 
 def _repainted(
-    codes: np.ndarray, numbers: np.ndarray, unknown: np.ndarray, legend: Legend
+    codes: np.ndarray, numbers: np.ndarray, unknown: np.ndarray, legend: ClassLegend
 ) -> np.ndarray:
     """A brush blends its edges, and a colour may be picked slightly off.
 
@@ -168,7 +174,7 @@ def _repainted(
 
     odd, places, counts = np.unique(codes[unknown], return_inverse=True, return_counts=True)
     colours = np.where(odd >= COLOUR, odd, odd * 0x010101)[:, None] >> (16, 8, 0) & 255
-    palette = np.array([rgb(land.colour) for land in legend.classes])
+    palette = np.array([hex_to_rgb(land.colour) for land in legend.classes])
     blends = np.linspace(palette[:, None], palette, 16).reshape(-1, 3)
     strokes = (KDTree(blends).query(colours)[0] > _NEAR) & (counts >= _STROKE)
     distances, nearest = KDTree(palette).query(colours)
@@ -194,7 +200,7 @@ def _paths(wanted: Sequence[str], options: RasterOptions) -> dict[str, Path]:
     return {layer: named[layer].expanduser() for layer in wanted}
 
 
-def tiled(
+def apply_in_tiles(
     run: Callable[[Box], np.ndarray], height: int, width: int, tile: int, margin: int
 ) -> Iterator[tuple[Box, np.ndarray]]:
     """The (channels, height, width) results of `run`, as windows that cover the raster.
@@ -211,8 +217,8 @@ def tiled(
         rising = ramp if start else np.ones_like(ramp)
         return np.concatenate([rising, np.ones(tile - fade, np.float32), 1 - ramp])[:length]
 
-    windows = boxes(height, width, tile)
-    for box in progress(windows, "tiles", len(windows)):
+    windows = covering_boxes(height, width, tile)
+    for box in progress_bar(windows, "tiles", len(windows)):
         bottom, right = min(height, box.top + tile + fade), min(width, box.left + tile + fade)
         top, left = max(0, box.top - margin), max(0, box.left - margin)
         seen = Box(top, left, min(height, bottom + margin) - top, min(width, right + margin) - left)

@@ -11,14 +11,14 @@ from tyro.conf import Positional
 
 from common.epipolar import epipolar_distance
 from common.errors import UserError
-from common.files import whole_or_absent
-from common.flags import Amount, Count
+from common.files import atomic_write
+from common.flags import NonNegativeFloat, PositiveInt
 from common.logging import log
 from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, read_matches
-from data.pairs.sift import Matches, Sift, find_features, match_features, normalised
-from inference.intrinsics import Calibrated, calibrated, from_flag
+from data.pairs.sift import Matches, SiftConfig, find_features, match_features, normalise_matches
+from inference.intrinsics import CalibratedImage, calibrate_image, camera_from_flag
 from inference.outputs import best_device, check_paths
 from inference.two_views import Motion, best_pose, find_motion
 from models.matching.pose import PoseRecovery, robust_pose, rotation_angle
@@ -43,13 +43,13 @@ class Options(PoseRecovery):
     """The file's matches are in normalised camera coordinates, not pixels."""
     robust: bool = True
     """Follow the network with --estimator. Without, the pose is that of its own fit."""
-    inlier_threshold: Amount = 1e-4
+    inlier_threshold: NonNegativeFloat = 1e-4
     """The squared symmetric epipolar distance within which a match is listed as an inlier."""
-    keypoints: Count = 2000
+    keypoints: PositiveInt = 2000
     """SIFT keypoints in a photograph."""
-    max_side: Count = 2048
+    max_side: PositiveInt = 2048
     """Larger photographs are shrunk before SIFT."""
-    max_matches: Count = 8000
+    max_matches: PositiveInt = 8000
     """Of more, the network sees an even sample: its memory grows with their square."""
     overwrite: bool = False
     """Replace --out and its picture."""
@@ -75,7 +75,10 @@ def predict(folder: Path, options: Options) -> None:
     model = SGANet.from_pretrained(folder).to(best_device())
     views = _views(photographs, options)
     found = read_matches(tables[0]) if tables else _sift_matches(views, options)
-    pixels, matches = found.pixels, normalised(found.pixels, views[0].camera, views[1].camera)
+    pixels, matches = (
+        found.pixels,
+        normalise_matches(found.pixels, views[0].camera, views[1].camera),
+    )
     if options.normalised:
         matches = torch.from_numpy(pixels)
         pixels = np.hstack(
@@ -99,7 +102,7 @@ def predict(folder: Path, options: Options) -> None:
     result |= {"matches": len(pixels), "inliers": rows[motion.inliers].tolist()}
     result["inlier_points"] = pixels[rows[motion.inliers]].tolist()
     summary = f"{motion.inliers.sum()} inliers of {len(pixels)} matches"
-    with whole_or_absent(out) as staged_json, whole_or_absent(picture) as staged_picture:
+    with atomic_write(out) as staged_json, atomic_write(picture) as staged_picture:
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
         staged_json.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         pictures, drawn = [view.pixels for view in views if view.pixels is not None], pixels[rows]
@@ -114,27 +117,29 @@ def predict(folder: Path, options: Options) -> None:
     log.info(f"wrote {out} and {picture}")
 
 
-def _views(photographs: list[Path], options: Options) -> list[Calibrated]:
+def _views(photographs: list[Path], options: Options) -> list[CalibratedImage]:
     first = options.intrinsics, "--intrinsics"
     flags = [first, (options.intrinsics2, "--intrinsics2") if options.intrinsics2 else first]
     if photographs:
         colmap = options.colmap and options.colmap.expanduser().absolute()
-        views = [calibrated(p, *flag, colmap) for p, flag in zip(photographs, flags, strict=True)]
+        views = [
+            calibrate_image(p, *flag, colmap) for p, flag in zip(photographs, flags, strict=True)
+        ]
         for path, (camera, source, _) in zip(photographs, views, strict=True):
             log.info(f"{path}: focal length {camera.fx:.0f} pixels ({source})")
         return views
     if options.intrinsics:
-        return [from_flag(*flag, None) for flag in flags]
+        return [camera_from_flag(*flag, None) for flag in flags]
     if not options.normalised:
         raise UserError(
             "matches in pixels need their cameras: give the two photographs too, or --intrinsics "
             "f cx cy. If they are in normalised camera coordinates, add --normalised."
         )
-    return [Calibrated(Camera(0, 0, 1, 1, 0, 0), "normalised")] * 2
+    return [CalibratedImage(Camera(0, 0, 1, 1, 0, 0), "normalised")] * 2
 
 
-def _sift_matches(views: list[Calibrated], options: Options) -> Matches:
-    sift = Sift(options.keypoints, options.max_side)
+def _sift_matches(views: list[CalibratedImage], options: Options) -> Matches:
+    sift = SiftConfig(options.keypoints, options.max_side)
     return match_features(*(find_features(v.pixels, sift) for v in views if v.pixels is not None))
 
 
@@ -163,7 +168,7 @@ def _usable_rows(model: SGANet, matches: torch.Tensor, found: Matches) -> np.nda
     return np.flatnonzero(usable.numpy())
 
 
-def _check_within(path: Path, pixels: np.ndarray, views: list[Calibrated]) -> None:
+def _check_within(path: Path, pixels: np.ndarray, views: list[CalibratedImage]) -> None:
     """Matchers often work on resized copies, and write those coordinates."""
     sizes = np.array([(view.camera.width, view.camera.height) for view in views]).ravel()
     shares = (pixels + 0.5) / sizes
@@ -182,7 +187,7 @@ def _estimate(
     matches: torch.Tensor,
     found: Matches,
     rows: np.ndarray,
-    views: list[Calibrated],
+    views: list[CalibratedImage],
     most: int,
 ) -> Estimate:
     """For `matches`, which are `rows` of what was found. The network sees at most `most`."""
@@ -202,7 +207,7 @@ def _estimate(
 
 
 def _result(
-    motion: Motion, views: list[Calibrated], model: SGANet, estimate: Estimate
+    motion: Motion, views: list[CalibratedImage], model: SGANet, estimate: Estimate
 ) -> dict[str, Any]:
     fundamental = None
     if (essential := motion.essential) is not None:

@@ -14,17 +14,17 @@ from torch.nn import functional as F
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import require_unused, whole_or_absent
-from common.flags import Count, Whole
+from common.files import atomic_write, require_unused
+from common.flags import NonNegativeInt, PositiveInt
 from common.logging import counted, log
-from common.panels import Picture, panel, to_image, to_pixels
+from common.panels import ImageFrames, panel, to_image, to_pixels
 from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import centre_crop, resize
-from data.scenes.drawing import PALETTE, coloured, slot_columns
+from data.scenes.drawing import PALETTE, colour_labels, slot_columns
 from data.scenes.sampling import ViewFormat
 from inference.outputs import best_device, write_animation
-from inference.scene_inputs import GivenScene, SceneChoice, read_scene
+from inference.scene_inputs import InputScene, SceneChoice, read_scene
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model
 from models.objects.iodine import IODINE
@@ -43,13 +43,13 @@ class Options(SceneChoice):
     """A scene, as a file or folder that training reads; for IODINE, any photograph."""
     out: Path
     """A new folder."""
-    slots: Count | None = None
+    slots: PositiveInt | None = None
     """By default as in training."""
-    iterations: Count | None = None
+    iterations: PositiveInt | None = None
     """Decodes of a view. By default as in training."""
-    traverse: Whole | None = None
+    traverse: NonNegativeInt | None = None
     """The slot whose latent is moved, from 0. By default the one that stands out most."""
-    draws: Count = 20
+    draws: PositiveInt = 20
     """Of the latents, for the uncertainty map."""
 
 
@@ -81,7 +81,7 @@ def predict(folder: Path, options: Options) -> None:
     noise = Noise([("predict", options.seed)], model.start.device)
     belief = _infer(model, given, options, noise)
     mean, render = belief.posterior.mean, belief.renderers[0]
-    with whole_or_absent(out) as staged:
+    with atomic_write(out) as staged:
         staged.mkdir()
         found = _write_views(staged, belief, given, model.config.size)
         latents = {name: x.cpu().numpy() for name, x in belief.posterior._asdict().items()}
@@ -104,7 +104,7 @@ def predict(folder: Path, options: Options) -> None:
     log.info(f"wrote {out}: {found} of {counted(count, 'slot')} are visible")
 
 
-def _infer(model: MulMON | IODINE, given: GivenScene, options: Options, noise: Noise) -> _Belief:
+def _infer(model: MulMON | IODINE, given: InputScene, options: Options, noise: Noise) -> _Belief:
     form, device = ViewFormat.of(model.config), model.start.device
     how: dict[str, Any] = {"noise": noise, "slots": options.slots, "iterations": options.iterations}
     if isinstance(model, IODINE) and (len(options.views) > 1 or options.poses):
@@ -120,7 +120,7 @@ def _infer(model: MulMON | IODINE, given: GivenScene, options: Options, noise: N
     return _Belief(Gaussian(*(x[0] for x in posterior)), views, renderers)
 
 
-def _write_views(folder: Path, belief: _Belief, given: GivenScene, size: tuple[int, int]) -> int:
+def _write_views(folder: Path, belief: _Belief, given: InputScene, size: tuple[int, int]) -> int:
     """Each given view and its mask, and each slot cut from the view that shows most of it.
 
     They have the picture's own resolution. Returns how many slots are visible.
@@ -148,7 +148,7 @@ def _write_views(folder: Path, belief: _Belief, given: GivenScene, size: tuple[i
 
 
 def _shown(slots: Slots) -> dict[str, Tensor]:
-    columns = {"rendering": slots.image[None], "segmentation": coloured(slots.labels)[None]}
+    columns = {"rendering": slots.image[None], "segmentation": colour_labels(slots.labels)[None]}
     return columns | slot_columns(slots.colours[None], slots.masks[None])
 
 
@@ -158,7 +158,7 @@ def _most_striking(slots: Slots) -> int:
     return int((slots.masks * (slots.colours - usual).abs()).sum(dim=(1, 2, 3)).argmax())
 
 
-def _traversal(render: Callable[[Tensor], Slots], mean: Tensor, slot: int) -> Picture:
+def _traversal(render: Callable[[Tensor], Slots], mean: Tensor, slot: int) -> ImageFrames:
     """A tile for each dimension of a slot's latent, as it is shifted."""
     dimensions, frames = mean.shape[1], []
     for shift in _SHIFTS.tolist():

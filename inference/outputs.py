@@ -9,7 +9,7 @@ import torch
 from common.errors import UserError
 from common.files import require_unused
 from common.logging import PREDICT
-from common.panels import Picture, encode
+from common.panels import ImageFrames, encode_image
 
 ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 
@@ -40,7 +40,7 @@ def check_paths(
         raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
 
 
-def write_animation(path: Path, picture: Picture, fps: int) -> None:
+def write_animation(path: Path, picture: ImageFrames, fps: int) -> None:
     """In the format that the suffix names, which is one of `ANIMATIONS`."""
     if path.suffix.lower() != ".gif":
         from data.video.codec import write_video
@@ -49,4 +49,4 @@ def write_animation(path: Path, picture: Picture, fps: int) -> None:
     elif len(picture) == 1:
         picture[0].save(path)
     else:
-        path.write_bytes(encode(picture, fps)[0])
+        path.write_bytes(encode_image(picture, fps)[0])

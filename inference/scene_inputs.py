@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from common.errors import UserError, reason
-from common.flags import Amount, Count, Whole
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import counted, log
 from common.safe_load import text_lines
-from common.viewpoints import POSE, Views, orbit
-from data.scenes.base import Reading, Scene, World
+from common.viewpoints import POSE_ENTRIES, Views, orbit_cameras
+from data.scenes.base import PosedScene, ReadConfig, WorldFrame
 from data.scenes.discover import find_scenes
-from data.scenes.photos import PhotographedScenes, poses_of, read_frames, world_at
+from data.scenes.photos import PhotographedScenes, read_frames, stack_poses, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
 
 _ONE_SIDE = np.radians(120)
@@ -24,28 +24,28 @@ _ONE_SIDE = np.radians(120)
 class SceneChoice:
     """The options that the two scene tasks share."""
 
-    scene: Whole = 0
+    scene: NonNegativeInt = 0
     """Which scene, from 0, if the input holds several. A held-out split is counted first."""
-    views: tuple[Whole, ...] = ()
+    views: tuple[NonNegativeInt, ...] = ()
     """The views that the model is given, from 0. By default a few, evenly spaced."""
     poses: Path | None = None
     """Cameras to draw, in place of an orbit: a transforms.json, or rows of x y z yaw pitch."""
-    frames: Count = 36
+    frames: PositiveInt = 36
     """Of the orbit."""
-    arc: Amount | None = None
+    arc: NonNegativeFloat | None = None
     """Degrees that the orbit covers: 360, or the cameras' own span if they keep to one side."""
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     """Decides the latent noise."""
-    fps: Count = 10
+    fps: PositiveInt = 10
     """Frames a second in a GIF or a video."""
 
 
 @dataclass
-class GivenScene:
+class InputScene:
     """A user's scene."""
 
     name: str
-    scene: Scene
+    scene: PosedScene
     photographs: Path | None = None
     """Its folder or JSON file, if its poses are matrices."""
 
@@ -73,29 +73,31 @@ class GivenScene:
             path = self._given_poses(choice.poses.expanduser())
         elif cameras.shape[1] == 1:
             path = np.linspace(0, 1, choice.frames)[:, None]
-        elif cameras.shape[1] < POSE:
+        elif cameras.shape[1] < POSE_ENTRIES:
             log.info("these cameras are not poses, so the scene's own take the place of an orbit")
             path = cameras
         else:
             start = cameras[choice.views[0] if choice.views else 0]
-            path = orbit(cameras, start, _turns(cameras[:, 3] - start[3], choice))
+            path = orbit_cameras(cameras, start, _turns(cameras[:, 3] - start[3], choice))
         return torch.tensor(path, dtype=torch.float32)
 
     def _given_poses(self, file: Path) -> np.ndarray:
         own = self.scene.cameras
         if file.suffix.lower() != ".json":
-            poses = _read_rows(file, {min(POSE, own.shape[1]), own.shape[1]})
-        elif own.shape[1] < POSE:
+            poses = _read_rows(file, {min(POSE_ENTRIES, own.shape[1]), own.shape[1]})
+        elif own.shape[1] < POSE_ENTRIES:
             raise UserError(f"--poses {file} has poses, but the model's cameras are not poses.")
         else:  # in the scene's own coordinates, so they are turned and scaled as its cameras were
-            world = world_at(self.photographs) if self.photographs else World()
-            poses = world.cameras(poses_of(read_frames(file, need_pictures=False)))
+            world = world_frame_at(self.photographs) if self.photographs else WorldFrame()
+            poses = world.cameras(stack_poses(read_frames(file, need_pictures=False)))
         return np.c_[poses, np.tile(own[0, poses.shape[1] :], (len(poses), 1))]
 
 
-def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
+def read_scene(path: Path, number: int, form: ViewFormat) -> InputScene:
     """A scene of any file or folder that training reads."""
-    reading = Reading(form.size, form.channels, form.context_channels, (), form.camera_entries > 0)
+    reading = ReadConfig(
+        form.size, form.channels, form.context_channels, (), form.camera_entries > 0
+    )
     found = find_scenes(str(path), reading)
     before = 0
     for part in filter(None, (found.val, found.train)):
@@ -103,7 +105,7 @@ def read_scene(path: Path, number: int, form: ViewFormat) -> GivenScene:
         if (index := number - before) < len(scenes):
             name = scenes.name(index)
             photographs = Path(name) if isinstance(scenes, PhotographedScenes) else None
-            return GivenScene(name, scenes.scene(index), photographs)
+            return InputScene(name, scenes.scene(index), photographs)
         before += len(scenes)
     raise UserError(f"--scene {number}: {path} holds {counted(before, 'scene')}, counted from 0.")
 

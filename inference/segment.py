@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.land import LandClass, rgb
+from common.land import LandClass, hex_to_rgb
 from common.logging import log
 from data.land.writer import write_raster
 from inference.land_inputs import LandInputs, RasterOptions
@@ -32,7 +32,7 @@ def predict(folder: Path, options: Options) -> None:
             (box, values[logits.argmax(axis=0)][None], valid) for box, logits, valid in results
         )
         colours = {
-            int(value): rgb(land.colour) for value, land in zip(values, classes, strict=True)
+            int(value): hex_to_rgb(land.colour) for value, land in zip(values, classes, strict=True)
         }
         nodata = next(x for x in range(np.iinfo(values.dtype).max, -1, -1) if x not in colours)
         write_raster(inputs.out, inputs.reference, windows, colours, nodata)

@@ -13,13 +13,13 @@ import torch
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import whole_or_absent
-from common.flags import Count, Whole
-from common.logging import log, progress
+from common.files import atomic_write
+from common.flags import NonNegativeInt, PositiveInt
+from common.logging import log, progress_bar
 from common.panels import to_image, to_pixels
 from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
-from data.video.sources import Frames, past_damage
+from data.video.sources import Frames, skip_damaged
 from inference.outputs import best_device, check_paths
 from models.superres.vsrnet import VSRNet
 
@@ -38,11 +38,11 @@ class Options:
     out: Path
     """A video (.mp4, .mov, .mkv, .webm), a picture, or a new folder: for the frames as PNGs, or
     for the results of several inputs."""
-    tile: Count = 256
+    tile: PositiveInt = 256
     """Input pixels a side that are enlarged at once. Smaller takes less memory."""
-    crf: Whole = 16
+    crf: NonNegativeInt = 16
     """Quality of a video: lower is better and larger."""
-    fps: Count = 25
+    fps: PositiveInt = 25
     """Frames a second, for a video that is made from pictures."""
     overwrite: bool = False
     """Replace the file at --out. A folder is never replaced."""
@@ -59,7 +59,7 @@ def predict(folder: Path, options: Options) -> None:
         raise UserError("several inputs need different names, and a folder as --out.")
     model = VSRNet.from_pretrained(folder).to(best_device())
 
-    with whole_or_absent(out) as staged:
+    with atomic_write(out) as staged:
         for path, name in zip(inputs, names, strict=True):
             target = staged if len(inputs) == 1 else staged / name
             target.parent.mkdir(exist_ok=True)
@@ -97,7 +97,7 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
                 numbers.append(number)
             yield frame
 
-    large = enlarge(past_damage(numbered()))
+    large = enlarge(skip_damaged(numbered()))
     if to_video:
         from data.video.codec import write_video
 
@@ -120,7 +120,9 @@ def _enlarged(
     def padded() -> Iterator[np.ndarray]:
         first = last = next(frames)
         yield from [first] * (length // 2)
-        for number, last in enumerate(progress(chain([first], frames), "enlarging", _guess(path))):
+        for number, last in enumerate(
+            progress_bar(chain([first], frames), "enlarging", _guess(path))
+        ):
             if last.shape[:2] != first.shape[:2]:
                 raise UserError(f"{path} changes its size at frame {number}. Cut it there.")
             yield last

@@ -11,12 +11,12 @@ from torch import Tensor
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import whole_or_absent
-from common.flags import Amount, Count, Whole
+from common.files import atomic_write
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import counted, log
-from common.panels import continuation
+from common.panels import rollout_animation
 from common.sampling import Noise
-from data.images import fit, write_frames
+from data.images import crop_and_resize, write_frames
 from data.video.discover import single_source
 from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
@@ -30,20 +30,20 @@ class Options:
     """Videos, folders of numbered frames, or arrays that hold one clip."""
     out: Path
     """A .gif, .mp4, .mov or .mkv with a row a clip; or, with no suffix, a new folder of PNGs."""
-    horizon: Count = 10
+    horizon: PositiveInt = 10
     """Frames to predict."""
-    samples: Count = 3
+    samples: PositiveInt = 3
     """Futures a clip."""
-    start: Whole | None = None
+    start: NonNegativeInt | None = None
     """The first context frame, from 0; the true future is then shown too.
     By default the clip is continued from its end."""
-    frame_stride: Count | None = None
+    frame_stride: PositiveInt | None = None
     """Take every n-th frame. By default as in training."""
-    temperature: Amount = 1.0
+    temperature: NonNegativeFloat = 1.0
     """Scales the prior's standard deviation; 0 follows its mean."""
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     """Decides the futures."""
-    fps: Count = 4
+    fps: PositiveInt = 4
     """Frames a second in a GIF or a video."""
     overwrite: bool = False
     """Replace the file at --out. A folder is never replaced."""
@@ -68,7 +68,7 @@ def predict(folder: Path, options: Options) -> None:
         noise=Noise([("predict", options.seed, row) for row in range(len(clips))], device),
     ).cpu()
 
-    with whole_or_absent(out) as staged:
+    with atomic_write(out) as staged:
         if out.suffix:
             _write_animation(staged, context, truth, futures, options.fps)
         else:
@@ -106,14 +106,16 @@ def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
         raise problem or UserError(
             f"{path} has {counted(len(kept), 'frame')}{where}, and the context takes {span}."
         )
-    pixels = np.stack([fit(frame, config.size, config.channels) for frame in list(kept)[::stride]])
+    pixels = np.stack(
+        [crop_and_resize(frame, config.size, config.channels) for frame in list(kept)[::stride]]
+    )
     return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
 
 
 def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor, fps: int) -> None:
     columns = {"truth": truth} if truth.shape[1] else {}
     columns |= {f"future {n + 1}": future for n, future in enumerate(futures.unbind(dim=1))}
-    write_animation(path, continuation(context, columns), fps)
+    write_animation(path, rollout_animation(context, columns), fps)
 
 
 def _write_folders(

@@ -10,20 +10,20 @@ from torch import Tensor
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import whole_or_absent
-from common.flags import Amount, Count
+from common.files import atomic_write
+from common.flags import NonNegativeFloat, PositiveInt
 from common.logging import counted, log
 from common.panels import panel
 from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import write_frames
-from data.scenes.base import Lazy, Scene
+from data.scenes.base import LazyImages, PosedScene
 from data.scenes.sampling import ViewFormat
-from data.scenes.video import times
+from data.scenes.video import frame_times
 from data.video.discover import single_source
 from data.video.sources import VIDEO_SUFFIXES
 from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
-from inference.scene_inputs import GivenScene, SceneChoice, read_scene
+from inference.scene_inputs import InputScene, SceneChoice, read_scene
 from models.views.base import ViewModel
 from models.views.convert import load_view_model
 from models.views.jump import JUMP
@@ -40,9 +40,9 @@ class Options(SceneChoice):
     """A scene, as a file or folder that training reads; for a model of video, a clip."""
     out: Path
     """A .gif, .mp4, .mov or .mkv; or, with no suffix, a new folder of PNGs."""
-    samples: Count = 1
+    samples: PositiveInt = 1
     """Draws of the latent, side by side. With JUMP, each is one draw for the whole orbit."""
-    temperature: Amount = 1.0
+    temperature: NonNegativeFloat = 1.0
     """Scales the prior's standard deviation; 0 follows its mean."""
     overwrite: bool = False
     """Replace the file at --out. A folder is never replaced."""
@@ -65,7 +65,7 @@ def predict(folder: Path, options: Options) -> None:
         for n in range(options.samples)
     }
 
-    with whole_or_absent(out) as staged:
+    with atomic_write(out) as staged:
         if out.suffix:
             shown = context.pixels[0, :_CONTEXT_SHOWN, None]
             still = {f"context {n + 1}": image for n, image in enumerate(shown)}
@@ -93,7 +93,7 @@ def _draw(
     return torch.cat(pictures)
 
 
-def _read_clip(path: Path, frames: int, stride: int) -> GivenScene:
+def _read_clip(path: Path, frames: int, stride: int) -> InputScene:
     """The start of a video, as far as the model's time runs."""
     kept = []
     for frame in islice(single_source(path).frames(), 0, (frames - 1) * stride + 1, stride):
@@ -102,4 +102,6 @@ def _read_clip(path: Path, frames: int, stride: int) -> GivenScene:
         kept.append(frame)
     if not kept:
         raise UserError(f"{path} has no frames.")
-    return GivenScene(str(path), Scene(times(frames)[: len(kept)], Lazy(np.asarray, kept)))
+    return InputScene(
+        str(path), PosedScene(frame_times(frames)[: len(kept)], LazyImages(np.asarray, kept))
+    )

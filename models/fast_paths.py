@@ -69,7 +69,7 @@ class Conv2d(nn.Conv2d):
 
 
 @contextmanager
-def recurring(steps: int, *layers: nn.Module) -> Iterator[None]:
+def batched_weight_gradient(steps: int, *layers: nn.Module) -> Iterator[None]:
     """For convolutions that a loop calls up to `steps` times, on inputs of one shape.
 
     The weights' gradient is a sum over the calls, so it can be one product over all of them.

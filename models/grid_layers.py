@@ -76,12 +76,12 @@ def upsample(x: Tensor, weight: Tensor) -> Tensor:
     return rearrange(x @ weight.flatten(1), "b h w (c p q) -> b (h p) (w q) c", p=p, q=q)
 
 
-def there_and_back(up: Upsample, down: Conv) -> Tensor:
+def up_down_matrix(up: Upsample, down: Conv) -> Tensor:
     """The matrix by which `down` after `up`, without their biases, multiplies each position."""
     return up.weight.flatten(1) @ down.weight.flatten(1).T
 
 
-def lstm(gates: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
+def lstm_step(gates: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
     """The next hidden and cell states, from the forget, input, output and state terms."""
     width = gates.shape[-1] // 4
     switches, state = gates.float().split([3 * width, width], dim=-1)
@@ -91,7 +91,7 @@ def lstm(gates: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
     return output * cell.tanh(), cell
 
 
-def gaussian(head: Conv, hidden: Tensor) -> Gaussian:
+def gaussian_head(head: Conv, hidden: Tensor) -> Gaussian:
     """A head's means and log-variances, in float32 under any precision."""
     return Gaussian(*head(hidden).float().chunk(2, dim=-1))
 

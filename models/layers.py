@@ -36,7 +36,7 @@ def kl(q: Gaussian, p: Gaussian) -> Tensor:
     return 0.5 * (log_ratio.expm1() - log_ratio + (q.mean - p.mean).square() * (-p.log_var).exp())
 
 
-def kl_at(z: Tensor, q: Gaussian, p: Gaussian) -> Tensor:
+def kl_at_sample(z: Tensor, q: Gaussian, p: Gaussian) -> Tensor:
     """log q(z) - log p(z) for each element: at a draw from q, an estimate of KL(q ‖ p)."""
 
     def energy(d: Gaussian) -> Tensor:
@@ -70,12 +70,12 @@ class SyncedBatchNorm(_BatchNorm):
         axes = [0, *range(2, x.ndim)]
         by_channel = (-1, *[1] * (x.ndim - 2))
         here = x.new_full((1,), x.numel() // x.shape[1])
-        totals = sum_over_processes(torch.cat([x.sum(axes), here]))
+        totals = sum_across_ranks(torch.cat([x.sum(axes), here]))
         count = totals[-1].detach()
         mean = totals[:-1] / count
         # Centred before squaring, which takes a second exchange but loses no digits.
         centred = x - mean.view(by_channel)
-        variance = sum_over_processes(centred.square().sum(axes)) / count
+        variance = sum_across_ranks(centred.square().sum(axes)) / count
 
         if self.track_running_stats:
             self._remember(mean.detach(), variance.detach() * count / (count - 1))
@@ -94,13 +94,13 @@ class SyncedBatchNorm(_BatchNorm):
         self.running_var.lerp_(variance, share)
 
 
-def sum_over_processes(x: Tensor) -> Tensor:
+def sum_across_ranks(x: Tensor) -> Tensor:
     """Every process's loss depends on the sum, so its gradient is summed too."""
-    total: Tensor = _SumOverProcesses.apply(x)
+    total: Tensor = _SumAcrossRanks.apply(x)
     return total
 
 
-class _SumOverProcesses(torch.autograd.Function):
+class _SumAcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -109,10 +109,10 @@ class _SumOverProcesses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return sum_over_processes(gradient)
+        return sum_across_ranks(gradient)
 
 
-class Recomputing(nn.Module):
+class Checkpointable(nn.Module):
     """A module with parts that may keep their inputs alone for the backward pass."""
 
     recomputes = False
@@ -135,12 +135,12 @@ class Recomputing(nn.Module):
 def checkpoint_activations(model: nn.Module, enabled: bool = True) -> None:
     """Turn it on or off for every part of `model`. The gradients are the same either way."""
     for module in model.modules():
-        if isinstance(module, Recomputing):
+        if isinstance(module, Checkpointable):
             module.recomputes = enabled
 
 
 @torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+def update_ema(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
     """Move `average` towards `model`, buffers too. Early on it forgets faster (step from 1).
 
     It keeps no count of its own, so that its weights are all there is to save.

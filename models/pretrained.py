@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from common.errors import UserError, reason
-from common.file_checks import refuse_impostor
-from common.files import whole_or_absent, write_text
+from common.file_checks import check_file_type
+from common.files import atomic_write, write_text
 from common.model_folder import (
     CONFIG,
     FORMAT_VERSION,
@@ -107,7 +107,7 @@ class Pretrained(nn.Module):
         stored = read_model_config(folder)
         if stored.get("model") != cls.__name__:
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
-        refuse_impostor(folder / WEIGHTS)
+        check_file_type(folder / WEIGHTS)
         try:
             config = _rebuilt(cls.config_class, stored["config"])
             return cls.from_weights(config, load_file(folder / WEIGHTS))
@@ -129,13 +129,13 @@ class Pretrained(nn.Module):
         """Write a model folder. A model that is already there is replaced; other files stay."""
         folder = Path(path).expanduser()
         if not folder.exists():
-            with whole_or_absent(folder) as staged:
+            with atomic_write(folder) as staged:
                 staged.mkdir()
                 self.save_pretrained(staged)
             return
         _check_room(folder)
         weights = {name: tensor.contiguous() for name, tensor in self.state_dict().items()}
-        with whole_or_absent(folder / WEIGHTS) as staged:
+        with atomic_write(folder / WEIGHTS) as staged:
             save_file(weights, staged)
         self.save_config(folder)
         write_card(folder, type(self), self._described())
@@ -198,7 +198,7 @@ def write_card(folder: Path, kind: type, stored: dict[str, Any]) -> None:
     write_text(path, text + _MARK.format(keyed_seed(text)))
 
 
-def importer(expected: str) -> Callable[[Importer], Importer]:
+def checkpoint_importer(expected: str) -> Callable[[Importer], Importer]:
     """For a function of a checkpoint's path: tensors that it cannot work with get a message."""
 
     def guard(function: Any) -> Any:
@@ -231,7 +231,9 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
     return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
 
 
-def renamed(weights: Mapping[str, Tensor], rules: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
+def rename_keys(
+    weights: Mapping[str, Tensor], rules: Sequence[tuple[str, Any]]
+) -> dict[str, Tensor]:
     """`weights`, with each (pattern, replacement) of `rules` applied in turn to every name."""
     result = {}
     for name, tensor in weights.items():
@@ -241,7 +243,9 @@ def renamed(weights: Mapping[str, Tensor], rules: Sequence[tuple[str, Any]]) -> 
     return result
 
 
-def check_fit(path: Path, weights: Mapping[str, Tensor], model: nn.Module, expected: str) -> None:
+def check_state_dict(
+    path: Path, weights: Mapping[str, Tensor], model: nn.Module, expected: str
+) -> None:
     """Refuse weights that are not, name for name and shape for shape, those of `model`."""
     ours, found = ({k: v.shape for k, v in d.items()} for d in (model.state_dict(), weights))
     if odd := sorted(name for name in ours | found if ours.get(name) != found.get(name)):

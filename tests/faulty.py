@@ -88,7 +88,7 @@ def wait_for_a_signal(number):
     def wait(step):
         if step == int(number):
             print("waiting", flush=True)
-            while not preemption.Stops._listening._signals:
+            while not preemption.PreemptionHandler._listening._signals:
                 time.sleep(0.01)
 
     follow_steps(wait)
@@ -160,18 +160,18 @@ def killed_in(place):
         return lambda staged, path: path.name == name and die()
 
     if place == "a_save":
-        before(checkpoints, "publish", in_save)
+        before(checkpoints, "commit_staged", in_save)
     elif place == "pruning":
-        before(checkpoints, "discard", in_pruning)
+        before(checkpoints, "remove_path", in_pruning)
     elif place == "a_log_line":
-        before(logs.Logs, "figures", in_line)
+        before(logs.RunLogger, "figures", in_line)
     elif place == "a_cache":
         from data.video import dataset
 
         frames = itertools.count()
-        before(dataset, "fit", lambda *_: next(frames) == 9 and die())
+        before(dataset, "crop_and_resize", lambda *_: next(frames) == 9 and die())
     else:
-        before(files, "publish", in_folder(place))
+        before(files, "commit_staged", in_folder(place))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from common.viewpoints import camera_axes
-from data.scenes.synthetic import ScenePool
+from data.scenes.synthetic import RenderedScenes
 from data.scenes.tfrecord import masked_crc
 
 SIZE = (16, 16)
@@ -22,7 +22,7 @@ Scene = namedtuple("Scene", ["frames", "cameras"], module="__main__")
 
 
 def rooms(count, size=SIZE):
-    pool = ScenePool("rooms", "train", count, size)
+    pool = RenderedScenes("rooms", "train", count, size)
     return [pool.scene(index) for index in range(count)]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from data.land.raster import gdal
+from data.land.raster import gdal_env
 
 PLACE = {"crs": "EPSG:32633", "transform": (10, 0, 465000, 0, -10, 5080000)}
 COLOURS = np.array([(226, 169, 41), (132, 41, 246), (155, 155, 155)], np.uint8)
@@ -25,7 +25,7 @@ def write(path, values, colours=None, driver=None, **profile):
     path.parent.mkdir(parents=True, exist_ok=True)
     values = values[None] if values.ndim == 2 else values
     count, height, width = values.shape
-    with gdal() as rasterio:
+    with gdal_env() as rasterio:
         if "transform" in profile:
             profile["transform"] = rasterio.Affine(*profile["transform"])
         with rasterio.open(
@@ -38,7 +38,7 @@ def write(path, values, colours=None, driver=None, **profile):
 
 
 def read(path):
-    with gdal() as rasterio, rasterio.open(path) as file:
+    with gdal_env() as rasterio, rasterio.open(path) as file:
         return file.read(), file.dataset_mask() > 0, file.profile
 
 

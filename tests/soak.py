@@ -94,7 +94,7 @@ def soak(script, kills, rng, folder, counts):
 
 def jump_to(run, step):
     """Make a stopped run look as if it had come to `step`, with a line of log each 100 steps."""
-    progress = checkpoints.find_newest(run).progress
+    progress = checkpoints.find_newest_checkpoint(run).progress
     folder = checkpoint_folder(run, progress.step).rename(checkpoint_folder(run, step))
     metrics_line = metrics(run)[-1]
     with (run / "metrics.jsonl").open("a") as file:

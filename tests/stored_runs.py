@@ -16,7 +16,7 @@ import torch
 
 import models
 from common import model_folder
-from common.files import discard, whole_or_absent
+from common.files import atomic_write, remove_path
 from models.pretrained import stored_class
 from tests.running import ROOT, call, series
 from training import run_folder
@@ -60,12 +60,12 @@ def main(scratch):
     for name in (name for name in RUNS if not (folder / name).exists()):
         call(*RUNS[name].split(), *STOPPED.split(), "--out", run := scratch / name)
         for part in ("train.log", "samples", ".lock"):
-            discard(run / part)
+            remove_path(run / part)
         config = run / "config.yaml"
         config.write_text(re.sub(r"(?m)^out: .*", f"out: runs/{name}", config.read_text()))
         expected = figures(run, scratch / f"{name} again")
         (run / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-        with whole_or_absent(folder / name) as staged:
+        with atomic_write(folder / name) as staged:
             shutil.copytree(run, staged)
 
 

@@ -8,12 +8,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.viewpoints import POSE, Views
+from common.viewpoints import POSE_ENTRIES, Views
 from models import JUMP, JUMPConfig, fast_paths
-from models.fast_paths import Conv2d, recurring
-from models.gan.blocks import LabelMaps, Norm, SpectralConv, Style
+from models.fast_paths import Conv2d, batched_weight_gradient
+from models.gan.blocks import BlockConfig, LabelMaps, SPADENorm, SpectralConv
 from models.layers import checkpoint_activations
-from models.matching.blocks import ContextNorm, take, take_each
+from models.matching.blocks import ContextNorm, gather_points, take_each
 from models.objects import blocks as slot_blocks
 from models.objects.blocks import BroadcastDecoder
 from models.superres.vsrnet import VSRNet, VSRNetConfig
@@ -88,7 +88,7 @@ def test_a_convolution_starts_as_torchs_and_keeps_its_layout_when_loaded():
 def test_one_gradient_for_a_loop_equals_the_sum_of_each_steps(calls):
     conv, x = Conv2d(6, 6, 3, padding=1).double(), random(2, 6, 3, 4)
     fast = plain = x
-    with recurring(4, conv):
+    with batched_weight_gradient(4, conv):
         for _ in range(calls):
             fast = conv(fast).tanh()
             plain = F.conv2d(plain, conv.weight, conv.bias, padding=1).tanh()
@@ -100,7 +100,9 @@ def test_one_gradient_for_a_loop_equals_the_sum_of_each_steps(calls):
 def test_a_model_has_the_same_gradients_by_products(recompute, monkeypatch):
     model = JUMP(JUMPConfig(size=(16, 16), width=8, inference_width=8, layers=3))
     checkpoint_activations(model, recompute)
-    views = Views(torch.randint(256, (1, 2, 3, 16, 16), dtype=torch.uint8), torch.randn(1, 2, POSE))
+    views = Views(
+        torch.randint(256, (1, 2, 3, 16, 16), dtype=torch.uint8), torch.randn(1, 2, POSE_ENTRIES)
+    )
     gradients = []
     for heavy in (0, 2**40):
         monkeypatch.setattr(fast_paths, "_HEAVY", heavy)
@@ -126,7 +128,7 @@ def test_spectral_norm_equals_dividing_the_weight(side):
 
 
 def test_modulation_by_halves_equals_one_convolution():
-    norm, x = Norm(4, Style(3, 5, original_padding=True)).double(), random(2, 4, 6, 6)
+    norm, x = SPADENorm(4, BlockConfig(3, 5, original_padding=True)).double(), random(2, 4, 6, 6)
     maps = torch.rand(2, 3, 6, 6, dtype=torch.float64)
     gamma, beta = norm.modulation(maps).chunk(2, dim=1)
     plain = norm.batch(x) * (1 + gamma) + beta
@@ -157,7 +159,9 @@ def test_pieces_are_normalised_as_if_they_were_stacked():
 
 def test_ranks_taken_together_equal_each_taken_alone():
     x, ranks = random(7, 2, 4), torch.randint(7, (3, 7, 2))
-    assert_same(torch.stack([y.relu_() for y in take_each(x, ranks)]), take(x, ranks).relu(), [x])
+    assert_same(
+        torch.stack([y.relu_() for y in take_each(x, ranks)]), gather_points(x, ranks).relu(), [x]
+    )
 
 
 def test_fusing_frame_by_frame_equals_fusing_the_joined_features():

@@ -14,7 +14,7 @@ import train_vae
 from common.errors import UserError
 from models import VRNN
 from tests.running import call, metrics, outcome, series
-from training.optim import Guard, guarded
+from training.optim import NonFiniteGuard, skip_if_nonfinite
 
 OPTIMIZERS = {"fused": partial(torch.optim.Adam, fused=True), "plain": torch.optim.RMSprop}
 
@@ -26,12 +26,12 @@ class Toy:
             self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer(model.parameters()))
-        self.guard = Guard(self.accelerator)
+        self.guard = NonFiniteGuard(self.accelerator)
 
     def step(self, spoil=lambda loss: loss, scale=1.0, void=False):
         self.guard.begin(void)
         loss = spoil(self.model(scale * torch.randn(4, 3)).sin().sum())
-        self.accelerator.backward(guarded(loss))
+        self.accelerator.backward(skip_if_nonfinite(loss))
         self.optimizer.step()
         self.optimizer.zero_grad()
         raised = {name for name, flag in self.guard.flags().items() if flag}
@@ -84,7 +84,7 @@ def test_a_void_step_leaves_the_loss_scale_alone():
 
 def test_a_finite_loss_keeps_its_value_and_gradient():
     x = torch.tensor(0.3, requires_grad=True)
-    loss = guarded(x.exp())
+    loss = skip_if_nonfinite(x.exp())
     assert loss == x.exp() == torch.autograd.grad(loss, x)[0]
 
 

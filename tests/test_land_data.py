@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.land import as_floats
 from data.land.dataset import LandData, SceneOptions
 from data.land.discover import find_in_folder
-from data.land.raster import gdal
+from data.land.raster import gdal_env
 from tests.rasters import COLOURS, PLACE, classes, folders, looks, write, write_palette
 from tests.running import ROOT
 
@@ -353,7 +353,7 @@ def test_a_scene_of_20000_pixels_a_side_is_never_loaded_whole(tmp_path):
     ]:
         layout = {"dtype": values.dtype, "tiled": True, "sparse_ok": True}
         with (
-            gdal() as rasterio,
+            gdal_env() as rasterio,
             rasterio.open(
                 tmp_path / name, "w", "GTiff", 20000, 20000, len(values), **layout
             ) as file,

@@ -13,7 +13,7 @@ import yaml
 from common.errors import UserError
 from tests.jobs import Job
 from tests.running import ACCELERATE, ROOT, call, launch, outcome, script_words, series
-from training.distributed import own_cores
+from training.distributed import cores_per_process
 
 RUN = ("--steps", 3, "--size", 16)
 WORKING_CONFIG = "accelerate_configs/cpu_2_processes.yaml"
@@ -139,7 +139,7 @@ def test_four_processes_share_the_cores(visible, environment, cores, monkeypatch
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, str(value))
-    assert own_cores(SimpleNamespace(num_processes=4)) == cores
+    assert cores_per_process(SimpleNamespace(num_processes=4)) == cores
 
 
 @pytest.mark.slow

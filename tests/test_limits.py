@@ -19,10 +19,10 @@ import pytest
 from common.safe_load import read_json, read_torch_file, read_yaml, text_lines
 from data.colmap import read_reconstruction
 from data.images import read_image
-from data.land.scan import survey
+from data.land.scan import scan_raster
 from data.pairs.hdf5 import PairFile
 from data.pairs.match_files import read_matches
-from data.scenes.base import Reading
+from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
 from data.scenes.hdf5 import HDF5Scenes
 from data.scenes.images import read_labels
@@ -66,10 +66,10 @@ def png(side):
 case("large.png", read_image, "pixels in a picture")(png(12_000))
 case("huge.png", read_image, "pixels in a picture")(png(90_000))
 case("mask.png", lambda path: read_labels(path, "mask"), "pixels in a picture")(png(90_000))
-case("tile.png", lambda path: survey(path, False), "may expand to")(png(90_000))
+case("tile.png", lambda path: scan_raster(path, False), "may expand to")(png(90_000))
 
 
-@case("wide.tif", lambda path: survey(path, True), "pixels in a raster")
+@case("wide.tif", lambda path: scan_raster(path, True), "pixels in a raster")
 def _(path):
     with rasters.gdal() as rasterio:
         blocks = {"tiled": True, "blockxsize": 8192, "blockysize": 8192, "sparse_ok": True}
@@ -155,7 +155,7 @@ def _(path):
     path.write_text("a0: &a0 [x, x]\n" + "".join(levels))
 
 
-@case("folders", lambda path: find_scenes(str(path), Reading((8, 8))), "nesting")
+@case("folders", lambda path: find_scenes(str(path), ReadConfig((8, 8))), "nesting")
 def _(path):
     path.joinpath(*"a" * 300).mkdir(parents=True)
 

@@ -16,10 +16,10 @@ from data.land.dataset import LandData, SceneOptions
 from data.pairs.dataset import PairData
 from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
-from data.scenes.base import Reading
+from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
 from data.video.discover import Places
-from data.video.sources import past_damage
+from data.video.sources import skip_damaged
 from models import VRNN, VRNNConfig
 from tests import media, posed, rasters, scenes
 from tests.running import call, options, snapshot
@@ -31,7 +31,9 @@ ROOMS = 6
 def clips(data):
     places = Places(data, None, 32)
     parts = places.training, places.held_out()
-    return [[[f.tolist() for f in past_damage(x.frames())] for x in part.sources] for part in parts]
+    return [
+        [[f.tolist() for f in skip_damaged(x.frames())] for x in part.sources] for part in parts
+    ]
 
 
 def pairs(data):
@@ -49,7 +51,7 @@ def tiles(data):
 
 
 def views(data, posed=True):
-    found = find_scenes(data, Reading((16, 16), posed=posed))
+    found = find_scenes(data, ReadConfig((16, 16), posed=posed))
     parts = found.train(), found.val()
     return [[x.scene(i).images[0].tolist() for i in range(len(x))] for x in parts]
 

@@ -9,11 +9,11 @@ from common.errors import UserError
 from data.images import read_image
 from data.land.dataset import LandData, SceneOptions
 from data.land.raster import Box, open_raster
-from data.scenes.base import Reading
+from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
-from data.scenes.images import numbered, read_labels
+from data.scenes.images import read_labels, renumber_labels
 from data.scenes.sampling import ViewFormat
-from data.soft_edges import sharpened
+from data.soft_edges import sharpen_mask
 from data.video.discover import single_source
 from tests import media, posed, rasters
 
@@ -87,7 +87,7 @@ def test_pictures_of_mixed_sizes_and_kinds_are_fitted(tmp_path):
     flat = Image.new("RGB", (16, 16), (90, 90, 90))
     for name, size, mode in [("a.png", (40, 20), "L"), ("b.gif", (9, 30), "RGB")]:
         flat.resize(size).convert(mode).save(tmp_path / name)
-    found, form = find_scenes(str(tmp_path), Reading((8, 8), posed=False)).train(), (8, 8)
+    found, form = find_scenes(str(tmp_path), ReadConfig((8, 8), posed=False)).train(), (8, 8)
     for number in (0, 1):
         images = ViewFormat(form, 3, 3, 0).views(found.scene(number), [0]).images
         assert np.array_equal(images, np.full((1, 8, 8, 3), 90))
@@ -134,7 +134,7 @@ def test_soft_edges_leave_the_classes_that_were_drawn(paint, suffix, tmp_path, c
     assert len(Image.open(masks[0]).getcolors(2**16)) > 50
     truth = np.asarray(drawn([0, 1, 2]))
 
-    objects = numbered(read_labels(masks[0], "mask"), "mask")
+    objects = renumber_labels(read_labels(masks[0], "mask"), "mask")
     assert np.unique(objects).tolist() == [0, 1, 2]
     assert objects[0, 0] == 0 and agreement(objects, truth) > 0.97
 
@@ -222,9 +222,11 @@ def test_thin_and_small_classes_of_a_sharp_mask_stay():
     mask = np.array(drawn(PAINTS["greys"]))
     for number in range(8):
         mask[2, 60 + 4 * number :][:2] = mask[70 + 2 * number, 4:12] = 10 + 9 * number
-    assert sharpened(mask[..., None], lossy=False) is None
+    assert sharpen_mask(mask[..., None], lossy=False) is None
     assert (
-        sharpened(rasters.classes()[..., None] * 3 + np.eye(48, 64, dtype="u1")[..., None], False)
+        sharpen_mask(
+            rasters.classes()[..., None] * 3 + np.eye(48, 64, dtype="u1")[..., None], False
+        )
         is None
     )
 
@@ -247,7 +249,7 @@ def test_an_array_gives_the_same_pixels_in_every_task(form, tmp_path):
     with h5py.File(tmp_path / "scenes.h5", "w") as file:
         file["images"], file["viewpoints"] = change(frames)[None], np.ones((1, 6, 5))
     for name in ("scene.npz", "scenes.h5"):
-        scene = find_scenes(str(tmp_path / name), Reading((32, 32))).train().scene(0)
+        scene = find_scenes(str(tmp_path / name), ReadConfig((32, 32))).train().scene(0)
         assert np.array_equal(scene.images, frames)
 
     np.save(tmp_path / "tile.npy", change(frames[0]))

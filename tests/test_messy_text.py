@@ -12,8 +12,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from common.errors import UserError
 from data.colmap import read_reconstruction
-from data.pairs.pairing import Choice, colmap_pairing
-from data.scenes.photos import poses_of, read_frames
+from data.pairs.pairing import PairSelection, colmap_pairing
+from data.scenes.photos import read_frames, stack_poses
 from tests import media, scenes
 from tests.running import ROOT, call, options
 
@@ -53,7 +53,7 @@ def test_edited_colmap_files_and_pair_lists_give_the_same_pairs(edit, tmp_path):
     for file in [*model.iterdir(), tmp_path / "pairs.txt"]:
         edit(file)
     assert repr(read_reconstruction(model)) == clean
-    assert colmap_pairing(model, Choice(10)).pairs == [(0, 2), (1, 0)]
+    assert colmap_pairing(model, PairSelection(10)).pairs == [(0, 2), (1, 0)]
 
 
 def test_edited_camera_json_gives_the_same_poses(edit, tmp_path):
@@ -62,7 +62,7 @@ def test_edited_camera_json_gives_the_same_poses(edit, tmp_path):
     (path := tmp_path / "transforms.json").write_text(text)
     edit(path)
     assert read_frames(path)[0].path.name == '#"b.png'
-    assert np.array_equal(poses_of(read_frames(path)), np.eye(4)[None, :3])
+    assert np.array_equal(stack_poses(read_frames(path)), np.eye(4)[None, :3])
 
 
 def test_values_in_a_config_mean_what_they_would_as_flags(tmp_path):

@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard
 
 import predict
 from common.errors import UserError
-from common.land import Encoding, LandClass, Scaling
+from common.land import LandClass, LandEncoding, Scaling
 from models import VRNN, UNet, UNetConfig, VRNNConfig
 from tests.running import ROOT, snapshot
 
@@ -28,7 +28,7 @@ def vrnn(width=4):
 def test_a_card_is_valid_and_keeps_a_name_as_text(tmp_path):
     name = "x\n```\n---\n<script>{0}</script>"
     classes = LandClass(name, ("0",), "#000000"), LandClass("b", ("1",), "#FFFFFF")
-    encoding = Encoding(classes, (Scaling("image", (0,), (255,)),))
+    encoding = LandEncoding(classes, (Scaling("image", (0,), (255,)),))
     UNet(UNetConfig(encoding, ("image",), 2, 1)).save_pretrained(tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.library_name, card.data.tags) == ("visionloops", ["visionloops", "segment"])

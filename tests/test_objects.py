@@ -10,11 +10,17 @@ from PIL import Image
 from common.errors import UserError
 from common.sampling import Noise, keyed_rng
 from common.viewpoints import Views
-from data.scenes.base import Reading
+from data.scenes.base import ReadConfig
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_views
-from data.scenes.synthetic import KINDS, ScenePool, render
-from evaluation.object_metrics import dci, foreground_ari, matched_miou, original_miou, overlaps
+from data.scenes.synthetic import KINDS, RenderedScenes, render
+from evaluation.object_metrics import (
+    dci,
+    foreground_ari,
+    matched_miou,
+    original_miou,
+    overlap_table,
+)
 from models import IODINE, IODINEConfig, MulMON, MulMONConfig
 from models.objects.mixture import Mixture, Slots
 from tests import posed
@@ -29,7 +35,7 @@ def noise(*keys):
 
 
 def pictures(path, *columns):
-    reading = Reading((8, 8), 3, 3, columns, posed=False)
+    reading = ReadConfig((8, 8), 3, 3, columns, posed=False)
     data = SceneData(str(path), str(path), reading, BuiltInOptions())
     val = held_out_objects(data, ViewFormat((8, 8), 3, 3, 0), 0)
     return [val.sample(index, keyed_rng(0)) for index in range(len(val))]
@@ -78,10 +84,10 @@ def test_a_pixel_that_no_slot_explains_leaves_the_evidence_finite():
 
 def test_the_scores_are_defined_for_one_object_and_for_a_hidden_one():
     true, split = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 1, 2]]])
-    whole = overlaps(true, 1 - true, labels=3, slots=3)  # object 2 is hidden
+    whole = overlap_table(true, 1 - true, labels=3, slots=3)  # object 2 is hidden
     assert [rule(whole) for rule in (foreground_ari, matched_miou, original_miou)] == [1, 1, 1]
-    assert foreground_ari(overlaps(true, split, 2, 3)) == 0
-    merged = overlaps(true, 0 * true, 2, 1)
+    assert foreground_ari(overlap_table(true, split, 2, 3)) == 0
+    merged = overlap_table(true, 0 * true, 2, 1)
     assert (matched_miou(merged), original_miou(merged)) == (0.25, pytest.approx(0.5))
 
 
@@ -111,8 +117,8 @@ def test_the_clevr_stand_in_has_the_real_scenes_camera(real_data):
 
 def test_the_built_in_tabletops_follow_their_rules():
     blocks, clevr = (
-        ScenePool("blocks", "val", 100, (24, 24)),
-        ScenePool("clevr", "val", 12, (64, 64)),
+        RenderedScenes("blocks", "val", 100, (24, 24)),
+        RenderedScenes("clevr", "val", 12, (64, 64)),
     )
     scenes = [*map(blocks.scene, range(100))]
     assert {len(scene.factors) for scene in scenes} == {2, 3}
@@ -125,7 +131,7 @@ def test_the_built_in_tabletops_follow_their_rules():
 
 
 def test_clevr_labels_follow_their_objects_even_if_the_farthest_is_hidden(tmp_path):
-    pool = ScenePool("blocks", "val", 3, posed.SIZE)
+    pool = RenderedScenes("blocks", "val", 3, posed.SIZE)
     scenes = [*map(pool.scene, range(3))]
     hidden = scenes[0].masks * (scenes[0].masks < len(scenes[0].factors))
     scenes[0] = type(scenes[0])(**vars(scenes[0]) | {"masks": hidden})
@@ -167,7 +173,7 @@ def test_hub_pictures_have_masks_only_if_the_label_is_a_picture(tmp_path):
 
 
 def test_the_cameras_widen_from_a_quarter_circle_to_the_ring():
-    data = SceneData(None, None, Reading(posed.SIZE), BuiltInOptions("blocks-ring", 4))
+    data = SceneData(None, None, ReadConfig(posed.SIZE), BuiltInOptions("blocks-ring", 4))
     samples = training_views(data, ViewFormat(posed.SIZE, 3, 3, 5), (2,), 1, widen=(10, 20))
 
     def azimuths(step):
@@ -184,7 +190,7 @@ def test_pictures_are_split_by_name_whatever_lies_beside_them(tmp_path):
         posed.write(tmp_path / f"CLEVR_{split}_{number}.png", posed.encoded(np.zeros((8, 8), "u1")))
     np.savez(tmp_path / "stats.npz", mean=0)
     (tmp_path / "CLEVR_train_scenes.json").write_text('{"scenes": [{"objects": []}]}')
-    data = SceneData(str(tmp_path), None, Reading((8, 8), posed=False), BuiltInOptions())
+    data = SceneData(str(tmp_path), None, ReadConfig((8, 8), posed=False), BuiltInOptions())
     assert (len(data.train.scenes), len(data.val.scenes)) == (2, 3)
 
 

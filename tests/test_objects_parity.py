@@ -156,7 +156,9 @@ def test_the_segmentation_scores_match_the_originals_and_the_libraries():
     scenes = zip(
         *(case.tensors[f"input/{x}"] for x in ("true", "predicted", "components")), strict=True
     )
-    tables = [object_metrics.overlaps(true, ours, int(count), 7) for true, ours, count in scenes]
+    tables = [
+        object_metrics.overlap_table(true, ours, int(count), 7) for true, ours, count in scenes
+    ]
     rules = {
         "miou_original": object_metrics.original_miou,
         "miou_hungarian": object_metrics.matched_miou,

@@ -4,7 +4,7 @@ import pytest
 
 from common.errors import UserError
 from tests.running import options
-from training.options import plain_values
+from training.options import options_as_dict
 from training.run_folder import run_folder, write_config
 
 
@@ -33,7 +33,7 @@ def test_a_runs_config_repeats_its_options_but_not_its_folder(tmp_path):
     flags = ["--preset", "paper", "--data", "my [clips]: é", "--fine-latents", 3, 2, "--lr", 1e-5]
     write_config(tmp_path, parse(*flags, "--out", tmp_path, "--stop-at", 3))
     file = tmp_path / "config.yaml"
-    assert plain_values(parse("--config", file)) == plain_values(parse(*flags)) | {
+    assert options_as_dict(parse("--config", file)) == options_as_dict(parse(*flags)) | {
         "config": str(file)
     }
 

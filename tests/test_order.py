@@ -5,17 +5,19 @@ import numpy as np
 import pytest
 import torch
 
-from common.sampling import Noise, Runs
+from common.sampling import BlockShuffle, Noise
 from training.loader import sample_at
 from training.validation import evenly_spaced
 
 
-def epoch(number, size, seed=0, runs=Runs()):
+def epoch(number, size, seed=0, runs=BlockShuffle()):
     return [sample_at(number * size + i, size, seed, runs) for i in range(size)]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
-@pytest.mark.parametrize("runs", [Runs(), Runs(7), Runs(5, 6), Runs(64, 32)])
+@pytest.mark.parametrize(
+    "runs", [BlockShuffle(), BlockShuffle(7), BlockShuffle(5, 6), BlockShuffle(64, 32)]
+)
 def test_an_epoch_has_every_sample_once(size, runs):
     assert sorted(epoch(3, size, runs=runs)) == list(range(size))
 
@@ -41,13 +43,13 @@ def test_the_order_needs_no_table_of_the_samples():
 
 
 def test_neighbours_can_stay_together():
-    order = epoch(0, 100, runs=Runs(8))
+    order = epoch(0, 100, runs=BlockShuffle(8))
     assert all((b - a) % 100 == 1 for i, (a, b) in enumerate(pairwise(order), 1) if i % 8)
     assert order != sorted(order)
 
 
 def test_lanes_take_turns_and_each_reads_in_runs():
-    order = epoch(0, 1000, runs=Runs(20, 8))
+    order = epoch(0, 1000, runs=BlockShuffle(20, 8))
     for lane in range(8):
         assert sum((b - a) % 1000 != 1 for a, b in pairwise(order[lane::8])) <= 125 // 20 + 1
     assert min(np.diff(sorted(order[:8]))) > 1

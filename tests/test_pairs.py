@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
-from data.pairs.base import Pairs, Part, stack_pairs, to_record
+from data.pairs.base import PairDataset, PairSubset, stack_pairs, to_record
 from data.pairs.dataset import Augmentation, PairData, TrainingPairs
 from data.pairs.hdf5 import write_pairs
-from data.pairs.pairing import Choice
-from data.pairs.sift import Sift, find_features
+from data.pairs.pairing import PairSelection
+from data.pairs.sift import SiftConfig, find_features
 from data.pairs.synthetic import SyntheticPairs
 from models.matching.sganet import SGANetConfig
 from tests.scenes import colmap_scene, pose, raw_scene, render
@@ -24,7 +24,9 @@ SYNTHETIC = SyntheticPairs("test", 18, 100)
 
 
 def opened(data, val_data=None, **settings):
-    return PairData(data and str(data), val_data and str(val_data), sift=Sift(300), **settings)
+    return PairData(
+        data and str(data), val_data and str(val_data), sift=SiftConfig(300), **settings
+    )
 
 
 def names(pairs):
@@ -99,7 +101,9 @@ def test_a_single_scene_is_held_out_by_photographs(scene, caplog):
 def test_a_pair_list_is_followed_unless_it_is_ignored(scene, scenes, caplog):
     (scene / "pairs.txt").write_text("# a comment\n2.png 0.png\n\n0.png 1.png 0 0 1.5\n")
     assert names(opened(None, scene).val) == ["scene: 2.png 0.png", "scene: 0.png 1.png"]
-    assert len(opened(scene, scenes / "scene2", choice=Choice(5, ignore_list=True)).train) == 5
+    assert (
+        len(opened(scene, scenes / "scene2", choice=PairSelection(5, ignore_list=True)).train) == 5
+    )
     (scene / "pairs.txt").write_text("0.png 1.png\n0.png 1.jpg\n")
     assert len(opened(None, scene).val) == 1
     assert "line 2: the reconstruction has no 1.jpg" in caplog.text
@@ -139,7 +143,9 @@ def test_resized_photographs_keep_their_calibration_and_others_are_skipped(scene
 def test_keypoints_of_a_shrunk_picture_are_in_its_own_pixels():
     small = render(*pose(0))
     large = small.resize((960, 720), Image.Resampling.BICUBIC)
-    a, b = (find_features(np.asarray(p)[..., None], Sift(200, 320)).pixels for p in (small, large))
+    a, b = (
+        find_features(np.asarray(p)[..., None], SiftConfig(200, 320)).pixels for p in (small, large)
+    )
     assert np.median(np.linalg.norm(3 * a[:, None] + 1 - b, axis=-1).min(axis=1)) < 0.3
 
 
@@ -153,7 +159,7 @@ def test_raw_scenes_keep_their_split_and_their_test_scenes_apart(tmp_path):
     published = tmp_path / "pairs/b-te-1000-pairs.pkl"
     published.write_bytes(pickle.dumps([(np.int64(2), 1)], protocol=2))
 
-    data = opened(root, val_choice=Choice(4))
+    data = opened(root, val_choice=PairSelection(4))
     assert sorted(names(data.train)) == [
         f"a: images/{i}.png images/{j}.png" for i, j in ["01", "20"]
     ]
@@ -263,7 +269,7 @@ def test_filters_drop_matches_and_a_short_pair_gives_way_to_the_next(file, caplo
 
 
 def test_only_longer_pairs_are_cut_and_their_labels_go_with_them():
-    long = Pairs([Part("", SYNTHETIC, [0])]).sample(0)
+    long = PairDataset([PairSubset("", SYNTHETIC, [0])]).sample(0)
     short = long.select(torch.arange(40))
     batch = stack_pairs([long, short], 40, lambda: np.random.default_rng(0))
     assert torch.equal(batch.matches[1], short.matches)

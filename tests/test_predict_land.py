@@ -7,9 +7,9 @@ from PIL import Image
 
 import predict
 from common.errors import UserError
-from common.land import DFC2020, Encoding, LandClass, Scaling
-from data.land.raster import gdal
-from inference.land_inputs import tiled
+from common.land import DFC2020, LandClass, LandEncoding, Scaling
+from data.land.raster import gdal_env
+from inference.land_inputs import apply_in_tiles
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from tests.rasters import COLOURS, PLACE, classes, looks, read, write, write_palette
 
@@ -23,7 +23,7 @@ MAP = classes(height=101, width=150)
 
 def generator(folder, legend=BY_NUMBER, output=RGB, inputs=("labels",), **settings):
     torch.manual_seed(0)
-    encoding = Encoding(legend, (output, RELIEF))
+    encoding = LandEncoding(legend, (output, RELIEF))
     model = SPADE(SPADEConfig(encoding, inputs, output.layer, False, 4, 2, 4, 1, **settings))
     for _ in range(20):  # so that the norms' estimates are sound
         model({"labels": torch.from_numpy(MAP[None, :32, :32]), "dem": torch.randn(1, 1, 32, 32)})
@@ -75,7 +75,7 @@ def test_an_image_keeps_the_place_and_the_gaps_of_its_inputs_and_has_no_seams(ru
 def test_tiles_cover_any_size_once_and_fade_into_each_other(height, width):
     def stitched(run):
         canvas = np.zeros((height, width))
-        for box, values in tiled(run, height, width, 64, 8):
+        for box, values in apply_in_tiles(run, height, width, 64, 8):
             canvas[box.top : box.top + box.height, box.left : box.left + box.width] += values[0]
         return canvas
 
@@ -126,7 +126,7 @@ def test_radar_is_written_in_decibels_with_nan_for_gaps_and_can_be_viewed(run, t
 @pytest.mark.parametrize(("legend", "values"), [(BY_NUMBER, [0, 4, 8]), (BY_COLOUR, [0, 1, 2])])
 def test_a_unet_writes_a_label_map_that_a_generator_reads(run, tmp_path, legend, values):
     torch.manual_seed(0)
-    model = UNet(UNetConfig(Encoding(legend, (RGB,)), width=8, levels=2, batch_norm=True))
+    model = UNet(UNetConfig(LandEncoding(legend, (RGB,)), width=8, levels=2, batch_norm=True))
     image = looks(MAP)
     image[:, :7] = 0
     for _ in range(40):
@@ -137,7 +137,7 @@ def test_a_unet_writes_a_label_map_that_a_generator_reads(run, tmp_path, legend,
     assert np.unique(labels[0, mask]).tolist() == values and profile["crs"] == PLACE["crs"]
     assert mask.all(axis=1).tolist() == [False] * 7 + [True] * 94
     assert (run(*words, "--tile", 32)[0] == labels).mean() > 0.999
-    with gdal() as rasterio, rasterio.open(tmp_path / "labels.tif") as file:
+    with gdal_env() as rasterio, rasterio.open(tmp_path / "labels.tif") as file:
         assert [list(file.colormap(1)[value][:3]) for value in values] == COLOURS.tolist()
     run(*words, out="labels.png")
     images = [run(generator(tmp_path, legend), tmp_path / f"labels.{x}") for x in ("tif", "png")]
@@ -145,7 +145,7 @@ def test_a_unet_writes_a_label_map_that_a_generator_reads(run, tmp_path, legend,
 
 
 def test_other_units_another_scale_and_stale_overviews_are_warned_of(run, tmp_path, caplog):
-    encoding = Encoding(BY_NUMBER, (Scaling("image", (0,), (1,), "float32"),), zoom=0.5)
+    encoding = LandEncoding(BY_NUMBER, (Scaling("image", (0,), (1,), "float32"),), zoom=0.5)
     UNet(UNetConfig(encoding, width=2, levels=1)).save_pretrained(tmp_path / "unet")
     (tmp_path / "out.tif.ovr").touch()
     run(tmp_path / "unet", write(tmp_path / "i.tif", MAP + np.uint16(900)))

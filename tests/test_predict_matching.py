@@ -12,7 +12,7 @@ from common.errors import UserError
 from data.colmap import read_reconstruction
 from data.pairs.match_files import read_matches
 from data.pairs.synthetic import SyntheticPairs
-from inference.intrinsics import calibrated
+from inference.intrinsics import calibrate_image
 from models import SGANet, SGANetConfig
 from models.matching.pose import Pose, pose_errors, rotation_angle
 from tests.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render, write_model
@@ -105,7 +105,7 @@ def test_a_camera_of_colmaps_is_turned_with_its_picture(tmp_path, orientation):
     pixels, exif = np.zeros((HEIGHT, WIDTH), np.uint8), Image.Exif()
     pixels[20, 290], exif[ExifTags.Base.Orientation] = 255, orientation
     Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
-    camera, _, upright = calibrated(tmp_path / "a.png", (), "", None)
+    camera, _, upright = calibrate_image(tmp_path / "a.png", (), "", None)
     ray = camera.normalise(np.argwhere(upright[..., 0])[:, ::-1])[0]
     x, y = read_reconstruction(tmp_path / "sparse")[0].camera.normalise([[290, 20]])[0]
     turned = [(x, y), (-x, y), (-x, -y), (x, -y), (y, x), (-y, x), (-y, -x), (y, -x)]

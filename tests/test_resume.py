@@ -194,7 +194,7 @@ def test_only_the_data_counts_in_a_folder_with_runs_loops_and_held_out_files(tmp
         cfg = SimpleNamespace(
             data=str(tmp_path), val_data=str(tmp_path / val), init_from=None, accept_changed_data=0
         )
-        return manifest.take_inventory(cfg, tmp_path / "run", "samples", resuming)
+        return manifest.build_manifest(cfg, tmp_path / "run", "samples", resuming)
 
     for name in ("train", "val", "test"):
         save_frames(tmp_path / name, drifting(1))
@@ -212,12 +212,12 @@ def test_of_much_data_only_a_part_is_read_and_every_size_is_known(tmp_path, monk
     for number in range(10):
         (tmp_path / f"{number}.bin").write_bytes(bytes(3 * manifest._BLOCK))
     cfg = SimpleNamespace(data=str(tmp_path), val_data=None, init_from=None, accept_changed_data=0)
-    taken = manifest.take_inventory(cfg, tmp_path / ".run", "samples", False)
+    taken = manifest.build_manifest(cfg, tmp_path / ".run", "samples", False)
     assert sum(file.blocks for file in taken.files.values()) == 4
     taken.write(tmp_path / ".run")
     cut(tmp_path / "1.bin")
     with pytest.raises(UserError, match=r"1 file \(1.bin\) altered"):
-        manifest.take_inventory(cfg, tmp_path / ".run", "samples", True)
+        manifest.build_manifest(cfg, tmp_path / ".run", "samples", True)
 
 
 def test_a_file_system_without_locks_gets_a_warning(stopped, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.errors import UserError
-from common.files import whole_or_absent
+from common.files import atomic_write
 from models import VRNN, VRNNConfig
 from tests.media import drifting, save_frames
 from tests.running import call, metrics, series, snapshot, weights
@@ -164,7 +164,7 @@ def test_eval_only_takes_a_model_folder_and_other_data_and_settings(run, tmp_pat
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (tmp_path / "a.txt").write_text("old")
-    with pytest.raises(UserError, match="No space"), whole_or_absent(tmp_path / "a.txt") as staged:
+    with pytest.raises(UserError, match="No space"), atomic_write(tmp_path / "a.txt") as staged:
         staged.write_text("half")
         raise OSError(28, "No space left on device")
     assert snapshot(tmp_path) == {tmp_path / "a.txt": b"old"}

@@ -13,12 +13,12 @@ from scipy.spatial.transform import Rotation
 
 from common.errors import UserError
 from common.sampling import keyed_rng
-from common.viewpoints import camera_axes, encode_cameras, looking, orbit
+from common.viewpoints import camera_axes, encode_cameras, look_along, orbit_cameras
 from data.scenes import dataset, tfrecord
-from data.scenes.base import Reading
+from data.scenes.base import ReadConfig
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.discover import find_scenes
-from data.scenes.ray_caster import CUBE, CYLINDER, SPHERE, Solids, cast, surface
+from data.scenes.ray_caster import CUBE, CYLINDER, SPHERE, Solids, cast_rays, hit_surface
 from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
 from data.scenes.synthetic import KINDS, render, shepard_metzler
 from data.scenes.tfrecord import masked_crc, parse_example
@@ -31,11 +31,11 @@ FORM = ViewFormat(SIZE, 3, 3, 5)
 
 
 def opened(path, val=None, **reading):
-    return SceneData(str(path), val and str(val), Reading(SIZE, **reading), BuiltInOptions())
+    return SceneData(str(path), val and str(val), ReadConfig(SIZE, **reading), BuiltInOptions())
 
 
 def everything(path, size=SIZE):
-    scenes = find_scenes(str(path), Reading(size)).train()
+    scenes = find_scenes(str(path), ReadConfig(size)).train()
     return [scenes.scene(index) for index in range(len(scenes))]
 
 
@@ -103,9 +103,9 @@ def test_rays_meet_each_solid_where_geometry_says(shape, side_depth, side_normal
     solids = Solids(*(np.array([[x]]) for x in fields))
     origin = np.float32([(-5, 0.6, 0), (0, 0.6, 5), (-5, 2, 0), (5, 0, 0)]).T[:, None, :, None]
     along = np.float32([(1, 0, 0), (0, 0, -1), (1, 0, 0), (1, 0, 0)]).T[:, None, :, None]
-    hits = cast(solids, origin, along)
+    hits = cast_rays(solids, origin, along)
     np.testing.assert_allclose(hits.depth.ravel(), [side_depth, top_depth, np.inf, np.inf], 1e-5)
-    normals = surface(solids, hits, origin, along).normal.T
+    normals = hit_surface(solids, hits, origin, along).normal.T
     top_normal = (0, 0.6, 0.8) if shape == SPHERE else (0, 0, 1)
     np.testing.assert_allclose(normals, [side_normal, top_normal], atol=1e-5)
 
@@ -156,8 +156,8 @@ def test_in_a_large_set_damage_is_found_on_reading_and_is_not_scored(tmp_path, c
 def test_the_index_is_made_once_and_again_when_a_file_changes(tmp_path, monkeypatch):
     posed.tfrecords(tmp_path, rooms(5))
     assert len(everything(tmp_path)) == 5
-    scanned, scan = [], tfrecord.scan
-    monkeypatch.setattr(tfrecord, "scan", lambda p, w: scanned.append(p.name) or scan(p, w))
+    scanned, scan = [], tfrecord.scan_records
+    monkeypatch.setattr(tfrecord, "scan_records", lambda p, w: scanned.append(p.name) or scan(p, w))
     posed.write(tmp_path / "2-of-2.tfrecord", posed.records_of(rooms(1))[0])
     assert len(everything(tmp_path)) == 3
     assert scanned == ["2-of-2.tfrecord"]
@@ -339,7 +339,7 @@ def test_deepminds_order_of_sine_and_cosine_is_a_choice():
 @pytest.mark.parametrize("views", [1, 3, 6])
 def test_an_orbit_stays_on_the_ring_of_a_rooms_cameras(views):
     cameras = rooms(1)[0].cameras
-    path = orbit(cameras[:views], cameras[0], cameras[:, 3] - cameras[0, 3])
+    path = orbit_cameras(cameras[:views], cameras[0], cameras[:, 3] - cameras[0, 3])
     if views == 1:  # one line of sight: the orbit is about its nearest point to the origin
         np.testing.assert_allclose(path[:, 2:], cameras[:, 2:], atol=1e-4)
     else:
@@ -349,10 +349,10 @@ def test_an_orbit_stays_on_the_ring_of_a_rooms_cameras(views):
 def test_an_orbit_follows_cameras_whose_world_has_y_up():
     cameras = KINDS["shepard-metzler-5"].lay_out(keyed_rng(0)).cameras
     np.testing.assert_allclose(
-        looking(cameras[:, :3], -cameras[:, :3])[:, 4], cameras[:, 4], 0, 1e-3
+        look_along(cameras[:, :3], -cameras[:, :3])[:, 4], cameras[:, 4], 0, 1e-3
     )
     cameras[:, :3] = cameras[:, [1, 2, 0]]
-    path = orbit(cameras, cameras[0], np.linspace(0, 6, 9))
+    path = orbit_cameras(cameras, cameras[0], np.linspace(0, 6, 9))
     np.testing.assert_allclose(path[:, 1], cameras[0, 1], atol=1e-4)
     np.testing.assert_allclose(np.linalg.norm(path[:, :3], axis=1), 10 / 3, atol=1e-4)
 

@@ -18,7 +18,13 @@ from common.errors import UserError
 from data.pairs.base import stack_pairs
 from data.pairs.synthetic import SyntheticPairs
 from evaluation.matching import precision_recall_f
-from models.matching.blocks import Annular, Fusion, GraphAttention, nearest_neighbours, take
+from models.matching.blocks import (
+    Annular,
+    Fusion,
+    GraphAttention,
+    gather_points,
+    nearest_neighbours,
+)
 from models.matching.convert import import_sganet
 from models.matching.pose import Pose, PoseRecovery, pose_errors, recover_pose, robust_pose
 from models.matching.sganet import Estimate, SGANet, SGANetConfig
@@ -152,7 +158,7 @@ def test_graph_attention_equals_its_plain_form():
     by_distance = torch.cdist(x.transpose(0, 1), x.transpose(0, 1)).argsort()[..., :6]
     assert torch.equal(indices.permute(2, 0, 1), by_distance)
     centre = x[:, None].expand(-1, 6, -1, -1)
-    edges = torch.cat([centre, centre - take(x, indices)], dim=-1)
+    edges = torch.cat([centre, centre - gather_points(x, indices)], dim=-1)
     a = F.relu(block.edge_norm(block.edge(edges)))
     gate = block.gate(F.relu(block.summary(a)).mean(0).permute(1, 2, 0)).permute(2, 0, 1)
     ranks = block(x)

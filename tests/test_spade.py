@@ -9,16 +9,16 @@ import torch
 import yaml
 
 from common.errors import UserError
-from common.land import GEONRW, METRES, Encoding, LandClass
-from evaluation.class_metrics import class_scores, confusion
+from common.land import GEONRW, RAW_HEIGHTS, LandClass, LandEncoding
+from evaluation.class_metrics import class_metrics, confusion_matrix
 from evaluation.frechet import frechet_distance
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from models.gan.convert import import_spade
-from models.layers import update_average
+from models.layers import update_ema
 from tests.parity_cases import Case
 from tests.test_spade_parity import original_run
 
-ENCODING = Encoding(GEONRW.classes, (*GEONRW.scalings, METRES))
+ENCODING = LandEncoding(GEONRW.classes, (*GEONRW.scalings, RAW_HEIGHTS))
 TINY = SPADEConfig(ENCODING, ("dem", "labels"), width=4, levels=2, label_width=4, body_blocks=1)
 
 
@@ -108,7 +108,7 @@ def test_the_average_starts_at_the_model_and_then_lags():
     model, average = build(), build()
     for step, value, expected in [(1, 1.0, 1.0), (1000, 3.0, 1.2)]:
         model.stem.bias.data.fill_(value)
-        update_average(average, model, 0.9, step)
+        update_ema(average, model, 0.9, step)
         assert average.stem.bias.tolist() == pytest.approx([expected] * 4)
 
 
@@ -118,7 +118,9 @@ def test_class_scores_follow_the_paper_and_also_leave_out_what_is_absent_or_unla
         torch.tensor([[[0, 0, 1, 1, 1, 2, 255]]]),
         torch.tensor([[[0, 1, 1, 1, 2, 2, 3]]]),
     )
-    scores = class_scores(confusion(reference, said, reference < 255, 4)[0].numpy(), classes)
+    scores = class_metrics(
+        confusion_matrix(reference, said, reference < 255, 4)[0].numpy(), classes
+    )
     expected = {"iou/a": 2 / 3, "iou/b": 1 / 2, "miou": 7 / 12, "accuracy": 3 / 4}
     expected |= {"accuracy/a": 2 / 3, "accuracy/b": 1, "miou_all": 1 / 3, "accuracy_all": 4 / 6}
     assert scores == pytest.approx(expected)

@@ -15,7 +15,7 @@ import benchmark
 from common.errors import UserError
 from common.precision import full_precision
 from common.sampling import Noise
-from common.viewpoints import POSE, Views
+from common.viewpoints import POSE_ENTRIES, Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig, MulMON, MulMONConfig, SGANet, SGANetConfig
 from models.vae.vrnn import VRNN, VRNNConfig
 from tests.running import ROOT, call, launch, series
@@ -144,7 +144,7 @@ def test_a_compiled_run_is_the_same_and_goes_on_uncompiled(script, tmp_path):
 
 def scenes(count):
     def views():
-        return Views(torch.rand(2, count, 3, 16, 16), torch.randn(2, count, POSE))
+        return Views(torch.rand(2, count, 3, 16, 16), torch.randn(2, count, POSE_ENTRIES))
 
     return views(), views(), Noise([(0,), (1,)], torch.device("cpu"))
 

@@ -8,14 +8,14 @@ from PIL import Image
 
 import train_objects
 from common.errors import UserError
-from data.scenes.synthetic import ScenePool
+from data.scenes.synthetic import RenderedScenes
 from models import IODINE, MulMON
 from tests import posed
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series
 from tests.test_objects_parity import original_file
 from tests.test_train_views import at, run_predict
-from training.optim import learning_rate
+from training.optim import scheduled_lr
 
 
 def scored(out, *flags, script="train_objects"):
@@ -49,7 +49,7 @@ def test_the_paper_preset_has_the_originals_network_and_schedules():
     cfg = options("train_objects", "--preset", "paper", "--sigma-start", 0.5)
     original = vars(train_objects.MulMONConfig())
     assert {k for k in original.keys() & vars(cfg) if original[k] != vars(cfg)[k]} == {"size"}
-    rates = [learning_rate(at(t), cfg.lr, cfg) for t in (0, 500_000, 1_500_000)]
+    rates = [scheduled_lr(at(t), cfg.lr, cfg) for t in (0, 500_000, 1_500_000)]
     assert rates == pytest.approx([2e-4, 1.1e-4, 2e-5])
     sigmas = [train_objects.pixel_sigma(at(t), cfg).objects for t in (0, 10_000, 19_000)]
     assert sigmas == pytest.approx([0.5, 0.25, 0.1])
@@ -71,7 +71,7 @@ def test_all_the_scores_are_reported_and_other_slots_can_be_scored(mulmon):
 
 
 def test_both_scripts_score_the_same_views_of_mulmons_layout(tmp_path):
-    pool = ScenePool("blocks", "val", 6, posed.SIZE)
+    pool = RenderedScenes("blocks", "val", 6, posed.SIZE)
     posed.clevr_lists(tmp_path / "data", [*map(pool.scene, range(4))], "train")
     posed.clevr_lists(tmp_path / "data", [*map(pool.scene, range(4, 6))], "test")
     flags = ("--data", tmp_path / "data", "--size", 16, "--val-context", 2, "--steps", 1)

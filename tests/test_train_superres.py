@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from common.errors import UserError
 from common.sampling import Batch
 from data.video.sources import Window
-from evaluation.superres import SharpnessScorer
+from evaluation.superres import SuperResScorer
 from models import VSRNet, VSRNetConfig
 from tests.media import drifting, save_frames, save_video
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series, weights
-from train_superres import flow_rate, learning_rate
+from train_superres import flow_learning_rate, learning_rate
 
 
 def train(out, *flags):
@@ -39,7 +39,7 @@ def test_the_flows_rate_rises_falls_and_ends():
     cfg = options(
         "train_superres", "--flow", "self-supervised", "--flow-steps", 400, "--flow-lr", 1
     )
-    assert [flow_rate(at(i), cfg) for i in (25, 100, 301, 401)] == [0.5, 1, 0.5, 0]
+    assert [flow_learning_rate(at(i), cfg) for i in (25, 100, 301, 401)] == [0.5, 1, 0.5, 0]
 
 
 def test_it_learns_to_beat_bicubic(tmp_path):
@@ -138,7 +138,7 @@ def test_the_shrinking_is_recorded_and_can_differ_in_scoring(tmp_path):
 
 
 def test_scores_drop_all_four_borders_and_weigh_videos_alike():
-    scorer = SharpnessScorer(VSRNet(VSRNetConfig(widths=(2, 2))).eval())
+    scorer = SuperResScorer(VSRNet(VSRNetConfig(widths=(2, 2))).eval())
     flat = torch.full((3, 3, 50, 63), 100, dtype=torch.uint8)
     framed = torch.randint(256, flat.shape, dtype=torch.uint8)
     framed[..., 4:44, 4:56] = 100

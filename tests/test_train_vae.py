@@ -9,7 +9,7 @@ from PIL import Image
 from common.errors import UserError
 from common.sampling import Batch
 from evaluation.metrics import MAX_PSNR, psnr, ssim
-from evaluation.vae import FutureScorer
+from evaluation.vae import RolloutScorer
 from models import VRNN, VRNNConfig
 from models.vae.convert import import_vrnn
 from tests.media import drifting, save_frames, save_video
@@ -103,7 +103,7 @@ def test_the_best_roll_out_is_chosen_whole_and_for_each_metric():
     futures = torch.stack([truth + grain * 3, first_frame_exact, truth + 0.03], dim=1)
     model.sample = lambda *_, **__: futures
 
-    scorer = FutureScorer(model, "l1", samples=3)
+    scorer = RolloutScorer(model, "l1", samples=3)
     with torch.no_grad():
         rows = scorer.score(Batch(clips, None, [0]))
     assert rows["psnr"] == psnr(futures[:, 1], truth).mean()

@@ -18,7 +18,7 @@ from tests.media import drifting, save_video
 from tests.parity_cases import Case
 from tests.running import call, launch, metrics, options, series, weights
 from training.loader import Step
-from training.optim import learning_rate
+from training.optim import scheduled_lr
 
 
 def at(done, total=2_000_000):
@@ -80,7 +80,7 @@ def test_the_paper_presets_have_the_originals_schedules():
         options("train_views", "--preset", "paper", "--arch", arch)
         for arch in ("gqn", "jump", "narratives")
     )
-    rates = [learning_rate(at(t), gqn.lr, gqn) for t in (0, 800_000, 1_600_000, 1_900_000)]
+    rates = [scheduled_lr(at(t), gqn.lr, gqn) for t in (0, 800_000, 1_600_000, 1_900_000)]
     assert rates == pytest.approx([5e-4, 2.75e-4, 5e-5, 5e-5])
     times = (0, 99_999, 100_000, 150_000, 200_000, 300_000)
     noise = [[train_views.pixel_noise(at(t), cfg) for t in times] for cfg in (gqn, jump, video)]
@@ -91,7 +91,7 @@ def test_the_paper_presets_have_the_originals_schedules():
 
 def test_the_small_schedules_stretch_over_the_run():
     cfg = options("train_views")
-    rates = [learning_rate(at(t, 1000), 1, cfg) for t in (0, 199, 500, 750, 1000)]
+    rates = [scheduled_lr(at(t, 1000), 1, cfg) for t in (0, 199, 500, 750, 1000)]
     assert rates == pytest.approx([1 / 200, 1, 1, 0.525, 0.05])
     assert train_views.pixel_noise(at(500, 1000), cfg) == pytest.approx(1.15)
 
@@ -114,10 +114,10 @@ def test_the_scores_are_what_their_names_say(jump):
     assert scores["val/rmse_255"] == pytest.approx(255 * scores["val/mse"] ** 0.5)
     assert scores["val/nats_per_dim"] == pytest.approx(19809.3 / 12288, abs=0.02)
 
-    from data.scenes.synthetic import ScenePool
+    from data.scenes.synthetic import RenderedScenes
 
     mean = np.mean([scene.images for scene in posed.rooms(32)], axis=(0, 1)) / 255
-    errors = np.square(ScenePool("rooms", "val", 32, posed.SIZE).scene(16).images / 255 - mean)
+    errors = np.square(RenderedScenes("rooms", "val", 32, posed.SIZE).scene(16).images / 255 - mean)
     assert scores["baseline/mse"] == pytest.approx(errors[-1].mean(), rel=1e-4)
     assert scores["baseline/rmse"] == pytest.approx((3 * errors[3:].mean()) ** 0.5, rel=1e-4)
 
@@ -218,10 +218,10 @@ def test_given_poses_are_in_the_scenes_own_coordinates(jump, tmp_path):
     flags = ("--poses", tmp_path / "path.json", "--views", 2, "--temperature", 0)
     run_predict(jump, folder, *flags, "--out", tmp_path / "views")
 
-    from data.scenes.base import Reading
+    from data.scenes.base import ReadConfig
     from data.scenes.photos import PhotographedScenes
 
-    scene = PhotographedScenes([folder], Reading(posed.SIZE)).scene(0)
+    scene = PhotographedScenes([folder], ReadConfig(posed.SIZE)).scene(0)
     np.testing.assert_allclose(
         np.loadtxt(tmp_path / "views/cameras.txt"), scene.cameras[2], 0, 1e-5
     )
@@ -259,9 +259,9 @@ def test_a_bare_model_takes_its_baseline_from_the_held_out_data(jump, tmp_path, 
 
 
 def test_an_orbit_keeps_to_the_side_that_the_cameras_are_on(jump, tmp_path):
-    from data.scenes.synthetic import ScenePool
+    from data.scenes.synthetic import RenderedScenes
 
-    scene = ScenePool("blocks", "val", 1, posed.SIZE).scene(0)
+    scene = RenderedScenes("blocks", "val", 1, posed.SIZE).scene(0)
     np.savez(file := tmp_path / "scene.npz", images=scene.images, cameras=scene.cameras)
     run_predict(jump, file, "--frames", 8, "--views", 3, "--out", tmp_path / "views")
     cameras = np.loadtxt(tmp_path / "views" / "cameras.txt")

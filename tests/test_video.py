@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.images import fit, read_image
+from data.images import crop_and_resize, read_image
 from data.video.codec import read_video, write_video
 from tests.media import drifting, save_video, spoil_packet, tinted
 
@@ -86,5 +86,5 @@ def test_pictures_come_upright_and_in_8_bits(tmp_path):
 def test_fitting_crops_the_centre_and_can_leave_out_antialiasing():
     stripes = np.zeros((64, 128, 1), np.uint8)
     stripes[:, :32] = stripes[:, 96:] = stripes[::4] = 200
-    assert np.unique(fit(stripes, (16, 16), 3)[1:-1]).tolist() == [50]
-    assert np.unique(fit(stripes, (16, 16), 3, antialias=False)).tolist() == [0]
+    assert np.unique(crop_and_resize(stripes, (16, 16), 3)[1:-1]).tolist() == [50]
+    assert np.unique(crop_and_resize(stripes, (16, 16), 3, antialias=False)).tolist() == [0]

@@ -10,7 +10,7 @@ from common.viewpoints import Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig
 from models.grid_layers import Conv, Upsample
 from models.views.gqn import Canvas
-from models.views.initialisation import tune_weights
+from models.views.initialisation import init_view_weights
 
 SIZES = {"size": (16, 32), "width": 6, "inference_width": 5, "canvas_width": 4, "kernel": 3}
 SIZES |= {"layers": 3, "encoder_widths": (4, 4, 6, 8)}
@@ -65,7 +65,7 @@ def test_every_weight_is_used_and_a_stored_model_draws_the_same(config, tmp_path
     model = (GQN if isinstance(config, GQNConfig) else JUMP)(config)
     context = views(3, config.context_channels, config.camera_entries)
     targets = views(2, config.channels, config.camera_entries)
-    tune_weights(model, 0.4, 0.4, context.cameras[0])
+    init_view_weights(model, 0.4, 0.4, context.cameras[0])
     out = model(context, targets, noise())
     assert out.kl().tolist() == pytest.approx([0, 0], abs=1e-4)
     (out.kl() + out.squared_error(targets)).sum().backward()

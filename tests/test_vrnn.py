@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from common.errors import UserError
 from common.sampling import Noise
 from models import VRNN, VRNNConfig
-from models.layers import Gaussian, kl, kl_at, log_softplus
-from models.vae.blocks import LatentBranch, LSTMState, conv3
+from models.layers import Gaussian, kl, kl_at_sample, log_softplus
+from models.vae.blocks import LatentBranch, LSTMState, conv3x3
 from models.vae.convert import load_vrnn
 from tests.parity_cases import Case
 
@@ -142,7 +142,7 @@ def test_a_roll_out_costs_in_proportion_to_its_horizon():
 
 
 def test_the_centre_tap_equals_the_padded_kernel_and_keeps_its_bound():
-    layer, x = conv3(40, 24, top=True), torch.randn(3, 40, 1, 1)
+    layer, x = conv3x3(40, 24, top=True), torch.randn(3, 40, 1, 1)
     full = torch.randn(24, 40, 3, 3)
     full[:, :, 1:2, 1:2] = layer.weight
     torch.testing.assert_close(layer(x), F.conv2d(x, full, layer.bias, padding=1))
@@ -166,7 +166,7 @@ def test_both_forms_of_the_kl_agree_with_torch():
     q, p = (Gaussian(torch.randn(5), torch.rand(5)) for _ in range(2))
     expected = kl_divergence(*(Normal(d.mean, (d.log_var / 2).exp()) for d in (q, p)))
     torch.testing.assert_close(kl(q, p), expected)
-    estimate = kl_at(q.draw(torch.randn(200_000, 5)), q, p).mean(dim=0)
+    estimate = kl_at_sample(q.draw(torch.randn(200_000, 5)), q, p).mean(dim=0)
     torch.testing.assert_close(estimate, expected, atol=0.02, rtol=0.02)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from data.video.synthetic import Digits, MovingDigits, bounce
+from data.video.synthetic import DigitPool, MovingDigits, sample_trajectory
 from evaluation.metrics import psnr, ssim
 from models.vae.convert import load_vrnn
 from tests.parity_cases import Case
@@ -81,14 +81,14 @@ def test_roll_outs_match_the_original(name, tmp_path):
 def test_moving_digits_match_the_original_generator():
     case = Case("vrnn-smmnist")
     randint = np.random.RandomState(7).randint
-    paths = [[bounce(randint, 16, 20, (32, 32)) for _ in range(2)] for _ in range(2)]
+    paths = [[sample_trajectory(randint, 16, 20, (32, 32)) for _ in range(2)] for _ in range(2)]
     assert [[p.digit for p in clip] for clip in paths] == case.tensors[
         "output/digit_index"
     ].tolist()
     positions = [[p.positions for p in clip] for clip in paths]
     np.testing.assert_array_equal(positions, case.tensors["output/positions"].numpy())
 
-    digits = MovingDigits(Digits("the case", case.tensors["input/digits"].numpy()), frames=20)
+    digits = MovingDigits(DigitPool("the case", case.tensors["input/digits"].numpy()), frames=20)
     randint = np.random.RandomState(7).randint
     clips = [digits.draw(randint) for _ in range(2)]
     np.testing.assert_array_equal(clips, case.tensors["output/frames"].numpy())

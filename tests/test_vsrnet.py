@@ -8,7 +8,7 @@ from common.errors import UserError
 from models import VSRNet, VSRNetConfig
 from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
 from models.superres.flow import DISFlow, SelfSupervisedFlow
-from models.superres.resampling import enlarge, inside, luma, shrink, warp
+from models.superres.resampling import crop_border, downsample, luma, upscale, warp
 
 TINY = VSRNetConfig(widths=(4, 4), flow_width=2)
 FLOWS = ["none", "dis", "self-supervised", "flownet"]
@@ -35,7 +35,7 @@ def test_the_original_has_as_many_parameters():
 
 def test_a_new_residual_model_is_bicubic():
     small = torch.rand(2, 3, 3, 9, 11)
-    bicubic = enlarge(small[:, 1], "bicubic").clamp(0, 1)
+    bicubic = upscale(small[:, 1], "bicubic").clamp(0, 1)
     torch.testing.assert_close(VSRNet(TINY).eval().upscale(small), bicubic, atol=1e-5, rtol=0)
 
 
@@ -52,7 +52,7 @@ def test_tiles_leave_no_seams_and_change_nothing_inside(head):
     model, small = shaken(head=head), torch.rand(1, 3, 3, 30, 41)
     whole = model.upscale_luma(small)
     torch.testing.assert_close(model.upscale_luma(small, tile=7), whole)
-    torch.testing.assert_close(inside(whole, 12), inside(model(small).luma, 12))
+    torch.testing.assert_close(crop_border(whole, 12), crop_border(model(small).luma, 12))
 
 
 def test_a_flat_frame_gets_no_rim():
@@ -63,9 +63,11 @@ def test_a_flat_frame_gets_no_rim():
 def test_dis_finds_the_motion_and_aligns_the_frames():
     torch.manual_seed(0)
     sharp = moving(3)
-    flow = inside(DISFlow()(sharp), 16).mean(dim=(-2, -1))
+    flow = crop_border(DISFlow()(sharp), 16).mean(dim=(-2, -1))
     torch.testing.assert_close(flow, torch.tensor([[[-3.0, 0], [3, 0]]]), atol=0.2, rtol=0)
-    with_flow, without = (inside(shaken(flow=f).align(shrink(sharp)), 16) for f in ("dis", "none"))
+    with_flow, without = (
+        crop_border(shaken(flow=f).align(downsample(sharp)), 16) for f in ("dis", "none")
+    )
     assert with_flow.std(dim=1).mean() < 0.3 * without.std(dim=1).mean()
 
 
@@ -100,9 +102,11 @@ def test_the_warp_follows_each_batchs_shape_and_clamps_at_the_edge():
 
 def test_shrinking_by_blocks_by_bicubic_and_with_rounding():
     sharp = torch.rand(2, 3, 3, 16, 24)
-    torch.testing.assert_close(shrink(sharp)[..., 1, 2], sharp[..., 4:8, 8:12].mean(dim=(-2, -1)))
-    assert shrink(sharp, "bicubic").std() < shrink(sharp).std()  # its kernel is wider
-    levels = 255 * shrink(sharp, "bicubic", rounded=True)
+    torch.testing.assert_close(
+        downsample(sharp)[..., 1, 2], sharp[..., 4:8, 8:12].mean(dim=(-2, -1))
+    )
+    assert downsample(sharp, "bicubic").std() < downsample(sharp).std()  # its kernel is wider
+    levels = 255 * downsample(sharp, "bicubic", rounded=True)
     torch.testing.assert_close(levels, levels.round())
     assert luma(torch.ones(3, 1, 1)).item() == pytest.approx(1)
 

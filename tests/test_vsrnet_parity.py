@@ -4,7 +4,7 @@ from torch.nn.utils import get_total_norm
 
 from evaluation.metrics import psnr
 from models.superres.convert import import_flownet, load_vsrnet
-from models.superres.resampling import enlarge, inside, luma, shrink, warp
+from models.superres.resampling import crop_border, downsample, luma, upscale, warp
 from tests.parity_cases import Case
 
 FUSION = {
@@ -48,7 +48,7 @@ def test_flownet_matches_the_original(tmp_path):
     flows = network((frames - frames.mean(dim=(1, 3, 4), keepdim=True)).flatten(1, 2))
     for k, flow in enumerate(flows, start=2):
         case.check(f"flow{k}", flow)
-    pixels = enlarge(flows[0]) / 20
+    pixels = upscale(flows[0]) / 20
     case.check("flow_pixels", pixels[..., ::3, ::3])
     case.check("warped_second", warp(frames[:, 1], pixels)[..., ::3, ::3])
 
@@ -67,13 +67,13 @@ def test_vsrnet_matches_the_original(name, prefix, tmp_path):
     case = Case(name)
     model = load_vsrnet(case.checkpoint(tmp_path, prefix))
     sharp, middle = frames_of(case), case.config["frames"] // 2
-    small, target = shrink(sharp), luma(sharp[:, middle])
+    small, target = downsample(sharp), luma(sharp[:, middle])
     if name == "vsrnet":  # the original's leak and its divisor, put back from outside
         model.flow.register_forward_pre_hook(lambda *_: (sharp,))
         model.flow.divisor = 16
 
     aligned, prediction = model.align(small), model(small).luma
-    case.check("flow_pixels", model.flow(enlarge(small))[..., ::5, ::5])
+    case.check("flow_pixels", model.flow(upscale(small))[..., ::5, ::5])
     case.check("aligned", aligned[:, :, 0, ::5, ::5])
     case.check("eval_prediction", prediction[..., ::3, ::3])
     case.check("eval_rgb", model.in_colour(small, prediction)[..., ::5, ::5])
@@ -85,7 +85,7 @@ def test_vsrnet_matches_the_original(name, prefix, tmp_path):
                 f"{original}.1.{buffer}", model.get_buffer(f"{FUSION[original][1]}.{buffer}")
             )
 
-    ours = {"eval/psnr": psnr(inside(prediction, 12), inside(target, 12)).mean()}
+    ours = {"eval/psnr": psnr(crop_border(prediction, 12), crop_border(target, 12)).mean()}
     targets = {"": target}
     if name == "vsrnet":
         targets["_as_original"] = blurred = aligned[:, middle]

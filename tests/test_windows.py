@@ -9,8 +9,8 @@ import torch
 import benchmark_loader
 import data.video.codec
 from common.errors import UserError
-from common.sampling import Runs, keyed_rng
-from data.video.sources import Cut
+from common.sampling import BlockShuffle, keyed_rng
+from data.video.sources import WindowSpec
 from data.video.windows import WindowData
 from tests.media import drifting, ramp, save_frames, save_video, spoil_packet, tinted
 from training.loader import sample_at
@@ -37,9 +37,9 @@ AWKWARD = {
 }
 
 
-def windows_of(path, cut=None, runs=Runs(), cursors=1):
+def windows_of(path, cut=None, runs=BlockShuffle(), cursors=1):
     """All the windows at `path`, as for training."""
-    return WindowData(str(path), str(path), cut or Cut(1), runs, cursors).train
+    return WindowData(str(path), str(path), cut or WindowSpec(1), runs, cursors).train
 
 
 def pixels(windows, index, key=0):
@@ -93,7 +93,7 @@ def test_damaged_videos_give_what_decodes_and_unreadable_ones_are_skipped(tmp_pa
 
     assert len(check_random_access(spoilt)) == 25
     assert 8 <= (kept := len(check_random_access(cut))) < 30
-    assert len(windows_of(tmp_path, Cut(3))) == (11 - 2) + (14 - 2) + (kept - 2)
+    assert len(windows_of(tmp_path, WindowSpec(3))) == (11 - 2) + (14 - 2) + (kept - 2)
     for words in ["cut.mp4 breaks off", "no-index.mp4 cannot be read", "skipped 1 of 3"]:
         assert words in caplog.text
 
@@ -111,7 +111,7 @@ def test_each_scene_gives_every_window_with_its_place(tmp_path):
         save_frames(
             tmp_path / f"scene{scene}", ramp(20, (40, 40), 20 * scene, step=1), "{:05d}.png", 1
         )
-    windows = windows_of(tmp_path, Cut(3))
+    windows = windows_of(tmp_path, WindowSpec(3))
     assert [values(windows, i)[0] for i in range(len(windows))] == [
         20 * scene + first for scene in range(3) for first in range(18)
     ]
@@ -122,7 +122,7 @@ def test_each_scene_gives_every_window_with_its_place(tmp_path):
 
 def test_stride_and_step(tmp_path):
     np.save(tmp_path / "a.npy", ramp(12, (40, 40), step=1))
-    windows = windows_of(tmp_path / "a.npy", Cut(3, stride=2, step=3))
+    windows = windows_of(tmp_path / "a.npy", WindowSpec(3, stride=2, step=3))
     assert [values(windows, i) for i in range(len(windows))] == [[0, 2, 4], [3, 5, 7], [6, 8, 10]]
 
 
@@ -130,14 +130,14 @@ def test_crops_and_flips_hold_for_a_whole_window(tmp_path):
     frames = np.zeros((3, 40, 42, 3), np.uint8)  # red: the time; green: the row; blue: the column
     frames[..., 0], frames[..., 1], frames[..., 2] = np.indices((3, 40, 42))
     save_frames(tmp_path, frames)
-    windows = windows_of(tmp_path, Cut(3, crop=(38, 40), flip=True, reverse=True))
+    windows = windows_of(tmp_path, WindowSpec(3, crop=(38, 40), flip=True, reverse=True))
     seen = set()
     for key in range(400):
         window = pixels(windows, 0, key)
         assert (window[..., 1:] == window[:1, ..., 1:]).all()
         seen.add(tuple(window[0, 0, 0].tolist()))
     assert seen == {(t, y, x) for t in (0, 2) for y in range(3) for x in (0, 1, 2, 39, 40, 41)}
-    centred = windows_of(tmp_path, Cut(3, crop=(36, 36), crop_at="centre"))
+    centred = windows_of(tmp_path, WindowSpec(3, crop=(36, 36), crop_at="centre"))
     np.testing.assert_array_equal(pixels(centred, 0), frames[:, 2:38, 3:39])
 
 
@@ -145,9 +145,9 @@ def test_resizing_is_antialiased_and_comes_before_the_crop(tmp_path):
     stripes = np.zeros((2, 160, 240, 3), np.uint8)
     stripes[:, ::4] = 200
     save_frames(tmp_path, stripes)
-    assert windows_of(tmp_path, Cut(1, resize=(40,))).sizes() == {(40, 60)}
+    assert windows_of(tmp_path, WindowSpec(1, resize=(40,))).sizes() == {(40, 60)}
     window = pixels(
-        windows_of(tmp_path, Cut(1, resize=(40, 48), crop=(36, 48), crop_at="centre")), 0
+        windows_of(tmp_path, WindowSpec(1, resize=(40, 48), crop=(36, 48), crop_at="centre")), 0
     )
     assert (window.shape, np.unique(window).tolist()) == ((1, 36, 48, 3), [50])
 
@@ -155,19 +155,19 @@ def test_resizing_is_antialiased_and_comes_before_the_crop(tmp_path):
 def test_sizes_that_do_not_fit_are_named(tmp_path, caplog):
     save_frames(tmp_path / "large", ramp(3, (64, 80)))
     save_frames(tmp_path / "small", ramp(3, (40, 48)))
-    assert len(windows_of(tmp_path, Cut(3, crop=(64, 64)))) == 1
+    assert len(windows_of(tmp_path, WindowSpec(3, crop=(64, 64)))) == 1
     assert f"smaller than 64x64: {tmp_path / 'small'}" in caplog.text
     with pytest.raises(UserError, match="has 80x64, and a sample needs 96x96"):
-        windows_of(tmp_path, Cut(3, crop=(96, 96)))
+        windows_of(tmp_path, WindowSpec(3, crop=(96, 96)))
     with pytest.raises(UserError, match=r"48x40, 80x64\. Give a --crop"):
-        windows_of(tmp_path, Cut(3))
+        windows_of(tmp_path, WindowSpec(3))
 
 
 @pytest.mark.parametrize("stride", [1, 3])
 def test_an_epoch_decodes_each_frame_a_few_times_with_one_key_frame(stride, tmp_path, monkeypatch):
     path = save_video(tmp_path / "a.mp4", drifting(200, (40, 40)), codec_options={"g": "999"})
-    runs = Runs(50, lanes=4)
-    windows = windows_of(path, Cut(3, stride), runs, cursors=5)
+    runs = BlockShuffle(50, lanes=4)
+    windows = windows_of(path, WindowSpec(3, stride), runs, cursors=5)
     decoded, frames = [], data.video.codec.VideoFile.frames
     monkeypatch.setattr(
         data.video.codec.VideoFile,
@@ -183,7 +183,7 @@ def test_open_files_and_kept_frames_do_not_grow_with_the_data(tmp_path, monkeypa
     monkeypatch.setenv("VISIONLOOPS_CACHE", str(tmp_path / "cache"))
     for number in range(12):
         save_video(tmp_path / "videos" / f"{number}.mp4", FRAMES)
-    windows = windows_of(tmp_path / "videos", Cut(3), cursors=2)
+    windows = windows_of(tmp_path / "videos", WindowSpec(3), cursors=2)
     samples = [windows.sample(i, keyed_rng(0)) for i in range(0, len(windows), 5)]
     assert len({sample.video for sample in samples}) == 12
     assert [len(cursor._kept) for cursor in windows._cursors] == [3, 3]
@@ -192,12 +192,14 @@ def test_open_files_and_kept_frames_do_not_grow_with_the_data(tmp_path, monkeypa
     copy = pickle.loads(pickle.dumps(windows))  # as a spawned worker gets it
     assert torch.equal(copy.sample(5, keyed_rng(0)).frames, samples[1].frames)
     monkeypatch.setattr(av, "open", None)  # a second start opens no video
-    assert len(windows_of(tmp_path / "videos", Cut(3))) == len(windows)
+    assert len(windows_of(tmp_path / "videos", WindowSpec(3))) == len(windows)
 
 
 def test_held_out_windows_are_whole_and_apart_from_the_training_ones(tmp_path):
     np.save(tmp_path / "a.npy", ramp(100, (40, 48), step=1))
-    split = WindowData(str(tmp_path), None, Cut(3, crop=(16, 16), reverse=True), Runs(), 1)
+    split = WindowData(
+        str(tmp_path), None, WindowSpec(3, crop=(16, 16), reverse=True), BlockShuffle(), 1
+    )
     assert max(values(split.train, len(split.train) - 1)) == 69
     assert {tuple(values(split.val, 0, key)) for key in range(9)} == {(70, 71, 72)}
     assert pixels(split.val, 0).shape == (3, 40, 48, 3)
@@ -206,12 +208,14 @@ def test_held_out_windows_are_whole_and_apart_from_the_training_ones(tmp_path):
 def test_a_hub_data_set_of_videos_gives_windows(tmp_path):
     for split in ("train", "test"):
         save_video(tmp_path / split / "a.mp4", FRAMES, codec_options=GROUPS)
-    windows = WindowData(f"hf:{tmp_path}", None, Cut(3), Runs(), 1).val
+    windows = WindowData(f"hf:{tmp_path}", None, WindowSpec(3), BlockShuffle(), 1).val
     assert np.abs(pixels(windows, 20).astype(int) - FRAMES[20:23]).mean() < 3
 
 
 def test_built_in_windows_move_and_depend_on_their_key():
-    windows = WindowData(None, None, Cut(5, stride=2, crop=(32, 300)), Runs(), 1).train
+    windows = WindowData(
+        None, None, WindowSpec(5, stride=2, crop=(32, 300)), BlockShuffle(), 1
+    ).train
     first, again, other = (pixels(windows, 7, key) for key in (0, 0, 1))
     assert first.shape == (5, 32, 300, 3)
     assert (first == again).all() and (first != other).any() and (first[0] != first[1]).any()

@@ -14,14 +14,21 @@ from accelerate import Accelerator
 from safetensors import SafetensorError
 
 from common.errors import UserError, reason
-from common.files import cannot_write, discard, publish, staging_path, unused, write_text
+from common.files import (
+    commit_staged,
+    remove_path,
+    staging_path,
+    unused_path,
+    write_error,
+    write_text,
+)
 from common.logging import log
 from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
-from common.sampling import Samples
-from training.distributed import on_each, on_main
-from training.manifest import Inventory, take_inventory
+from common.sampling import SeededDataset
+from training.distributed import run_on_all_ranks, run_on_main_rank
+from training.manifest import DataManifest, build_manifest
 from training.options import Options
-from training.run_folder import FORMAT_VERSION, check_folder, shown, write_config
+from training.run_folder import FORMAT_VERSION, check_folder, display_path, write_config
 
 _PROGRESS_FILE = "progress.json"
 
@@ -47,7 +54,7 @@ class Progress:
     """Of the last evaluation, as names under `samples/`."""
 
 
-class Newest(NamedTuple):
+class NewestCheckpoint(NamedTuple):
     """A run's newest checkpoint that is whole, and what is wrong with those after it."""
 
     progress: Progress | None
@@ -65,7 +72,7 @@ def save_checkpoint(
             _write_progress(folder, progress, _read_progress(folder)["files"])
             return False
         with _writing(folder):
-            discard(staged)
+            remove_path(staged)
         return True
 
     def write() -> None:
@@ -77,35 +84,35 @@ def save_checkpoint(
             model.save_config(staged)  # so that a checkpoint is a model folder too
             files = {path.name: _checksum(path) for path in sorted(staged.iterdir())}
             _write_progress(staged, progress, files)
-            publish(staged, folder)
+            commit_staged(staged, folder)
 
     try:
-        if on_main(accelerator, begin):
-            on_each(write)
-            on_main(accelerator, finish)
+        if run_on_main_rank(accelerator, begin):
+            run_on_all_ranks(write)
+            run_on_main_rank(accelerator, finish)
     except UserError:
         if accelerator.is_main_process:
-            discard(staged)
+            remove_path(staged)
         raise
 
 
-def prune(run: Path, keep: int) -> None:
+def prune_checkpoints(run: Path, keep: int) -> None:
     """Delete all but the newest checkpoints, and what a killed process left half done."""
     with _writing(run / "checkpoints"):
         for leftover in run.glob(f"checkpoints/{staging_path(Path('*step-*'))}"):
-            discard(leftover)
+            remove_path(leftover)
         for step in saved_steps(run)[:-keep]:
             old = checkpoint_folder(run, step)
-            discard(old.rename(staging_path(old)))  # no half-deleted folder keeps its name
+            remove_path(old.rename(staging_path(old)))  # no half-deleted folder keeps its name
 
 
-def aside(run: Path, step: int, why: str) -> Path:
+def set_aside_path(run: Path, step: int, why: str) -> Path:
     """A name for a checkpoint under which it is neither resumed from nor deleted."""
     folder = checkpoint_folder(run, step)
-    return unused(folder.with_name(f"{why}-{folder.name}"))
+    return unused_path(folder.with_name(f"{why}-{folder.name}"))
 
 
-def find_newest(run: Path) -> Newest:
+def find_newest_checkpoint(run: Path) -> NewestCheckpoint:
     """Check the checkpoints against their checksums, from the newest on. Changes nothing."""
     damaged: dict[int, str] = {}
     for step in reversed(saved_steps(run)):
@@ -116,14 +123,14 @@ def find_newest(run: Path) -> Newest:
             for name, checksum in content.pop("files").items():
                 if _checksum(folder / name) != checksum:
                     raise _Damaged(f"{name} is cut short or altered")
-            return Newest(Progress(**content), damaged)
+            return NewestCheckpoint(Progress(**content), damaged)
         except FileNotFoundError as error:
             damaged[step] = f"{Path(error.filename).name} is missing"
         except _Damaged as error:
             damaged[step] = str(error)
         except OSError as error:  # which may pass, so it is no reason to go back
             raise UserError(f"cannot read {folder}: {reason(error)}.") from error
-    return Newest(None, damaged)
+    return NewestCheckpoint(None, damaged)
 
 
 def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
@@ -157,7 +164,7 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises the second
-        raise cannot_write(folder, error) from error
+        raise write_error(folder, error) from error
 
 
 def _checksum(path: Path) -> str:
@@ -189,18 +196,18 @@ def _read_progress(folder: Path) -> dict[str, Any]:
     raise _Damaged(f"{_PROGRESS_FILE} is cut short or altered")
 
 
-def take_up(
-    accelerator: Accelerator, folder: Path, cfg: Options, train_set: Samples, total: int
+def resume_or_start(
+    accelerator: Accelerator, folder: Path, cfg: Options, train_set: SeededDataset, total: int
 ) -> Progress:
     """Restore the newest whole checkpoint, and ready the folder. A refusal changes nothing."""
-    inventory: Inventory  # it may be large, and so stays on the main process
+    inventory: DataManifest  # it may be large, and so stays on the main process
 
-    def check() -> Newest:
+    def check() -> NewestCheckpoint:
         nonlocal inventory
         check_folder(folder, cfg)
-        newest = find_newest(folder)
+        newest = find_newest_checkpoint(folder)
         _check_length(folder, newest.progress, total)
-        inventory = take_inventory(cfg, folder, train_set, resuming=bool(newest.progress))
+        inventory = build_manifest(cfg, folder, train_set, resuming=bool(newest.progress))
         return newest
 
     def write() -> None:
@@ -208,19 +215,23 @@ def take_up(
         inventory.write(folder)
         for step, damage in damaged.items():
             bad = checkpoint_folder(folder, step)
-            moved = bad.rename(aside(folder, step, "damaged"))
-            log.warning(f"{shown(bad)} is damaged: {damage}. It is set aside as {moved.name}")
+            moved = bad.rename(set_aside_path(folder, step, "damaged"))
+            log.warning(
+                f"{display_path(bad)} is damaged: {damage}. It is set aside as {moved.name}"
+            )
         if damaged and not stored:
             log.warning("no checkpoint is whole, so the run starts again")
         if (final := folder / "final").exists():  # the run is extended, or its end taken again
-            final.rename(unused(final.with_name(f"final-step-{progress.total:08d}")))
+            final.rename(unused_path(final.with_name(f"final-step-{progress.total:08d}")))
 
-    stored, damaged = on_main(accelerator, check)
+    stored, damaged = run_on_main_rank(accelerator, check)
     progress = stored or Progress()
     if stored:
-        on_each(lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step)))
+        run_on_all_ranks(
+            lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step))
+        )
     if progress.step < total or progress.open_line is not None or damaged:
-        on_main(accelerator, write)
+        run_on_main_rank(accelerator, write)
     return replace(progress, total=total)
 
 
@@ -237,12 +248,14 @@ def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
         )
 
 
-def give_up(
+def abort_diverged(
     accelerator: Accelerator, run: Path, model: Storable, progress: Progress, why: str
 ) -> NoReturn:
     """Keep the weights that fail, but not as the checkpoint to go on from: they may be to blame."""
     updated = progress.step - progress.skipped_in_a_row
-    saved, kept = on_main(accelerator, lambda: (saved_steps(run), aside(run, updated, "diverged")))
+    saved, kept = run_on_main_rank(
+        accelerator, lambda: (saved_steps(run), set_aside_path(run, updated, "diverged"))
+    )
     if saved and saved[-1] >= updated:
         kept = checkpoint_folder(run, saved[-1])
         then = "goes on from them or, if you move that folder away, from the checkpoint before"
@@ -250,6 +263,6 @@ def give_up(
         save_checkpoint(accelerator, kept, model, progress)
         then = f"goes on from the checkpoint of step {saved[-1]}" if saved else "starts again"
     raise UserError(
-        f"{why}. The weights of the last update are in {shown(kept)}. Check the data, or "
-        f"lower --lr: with --out {shown(run)}, the run {then}."
+        f"{why}. The weights of the last update are in {display_path(kept)}. Check the data, or "
+        f"lower --lr: with --out {display_path(run)}, the run {then}."
     )

@@ -15,7 +15,7 @@ from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
 from training.distributed import refuse_sharding
-from training.options import C, Options, groups, plain_values
+from training.options import C, Options, option_groups, options_as_dict
 from training.run_folder import CONFIG_FILE, is_run_folder, read_config
 
 _PLACES = ("data", "val_data", "init_from", "out")
@@ -107,7 +107,7 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
 
 def _from_file(small: Options, path: Path) -> dict[str, Any]:
     """A file's options, checked and converted just as flags are."""
-    known, hints = plain_values(small), get_type_hints(type(small))
+    known, hints = options_as_dict(small), get_type_hints(type(small))
     argv, unset = [], dict[str, Any]()
     for name, value in read_config(path, small.task, as_text=True).items():
         if name not in known:
@@ -138,7 +138,9 @@ def _is_installed() -> bool:
 
 def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
     """Every option's value after `argv`. tyro sees nested groups, which gives `--help` titles."""
-    titled = {cls.__name__.removesuffix("Options").lower(): cls for cls in groups(type(defaults))}
+    titled = {
+        cls.__name__.removesuffix("Options").lower(): cls for cls in option_groups(type(defaults))
+    }
     nested = make_dataclass("Nested", list(titled.items()))
     parts = (
         cls(**{f.name: getattr(defaults, f.name) for f in fields(cls)}) for cls in titled.values()

@@ -31,7 +31,7 @@ _COPIES = {
 }
 
 
-def agree(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[str]:
+def any_across_ranks(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[str]:
     """The flags that any process raises, for one exchange and one read-back."""
     device = accelerator.device
     votes = torch.zeros(len(flags), device=device)
@@ -42,7 +42,7 @@ def agree(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[s
     return {name for name, count in zip(flags, counts, strict=True) if count}
 
 
-def least(number: int) -> int:
+def min_across_ranks(number: int) -> int:
     """The smallest of the processes' numbers. The hosts settle it, so no device is read."""
     if not distributed.is_initialized():
         return number
@@ -57,7 +57,7 @@ def _hosts(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
     return world if on_hosts else distributed.new_group(backend="gloo")
 
 
-def on_each(action: Callable[[], T]) -> T:
+def run_on_all_ranks(action: Callable[[], T]) -> T:
     """Every process acts, and gets the main one's result. A `UserError` in any is raised in all."""
     outcome: T | UserError
     try:
@@ -71,9 +71,9 @@ def on_each(action: Callable[[], T]) -> T:
     return cast(T, outcomes[0])
 
 
-def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:
-    """As `on_each`, but the main process alone acts, while the others wait."""
-    return on_each(action if accelerator.is_main_process else lambda: cast(T, None))
+def run_on_main_rank(accelerator: Accelerator, action: Callable[[], T]) -> T:
+    """As `run_on_all_ranks`, but the main process alone acts, while the others wait."""
+    return run_on_all_ranks(action if accelerator.is_main_process else lambda: cast(T, None))
 
 
 def has_launcher() -> bool:
@@ -120,7 +120,7 @@ def check_launch(accelerator: Accelerator) -> None:
         )
 
 
-def own_cores(accelerator: Accelerator) -> int:
+def cores_per_process(accelerator: Accelerator) -> int:
     """This process's share of the cores. Launchers set one thread, even if that idles some."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     sharing = int(os.getenv("LOCAL_WORLD_SIZE", accelerator.num_processes))

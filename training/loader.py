@@ -16,7 +16,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.errors import UserError, stop_signals
-from common.sampling import Batch, Key, Noise, Runs, Samples, keyed_rng, keyed_seed
+from common.sampling import Batch, BlockShuffle, Key, Noise, SeededDataset, keyed_rng, keyed_seed
 from training.options import Options
 
 _AHEAD = 12  # steps that workers read in advance, so that a slow one, such as a seek, is hidden
@@ -53,7 +53,7 @@ class HostBatch(NamedTuple):
         return Batch(data, Noise((("noise", *key) for key in self.keys), device), self.indices)
 
 
-def read_batch(samples: Samples, indices: Sequence[int], keys: list[Key]) -> HostBatch:
+def read_batch(samples: SeededDataset, indices: Sequence[int], keys: list[Key]) -> HostBatch:
     """Read samples, each with the random draws of its key.
 
     A data set whose samples differ in size brings a `collate` method.
@@ -66,7 +66,7 @@ def read_batch(samples: Samples, indices: Sequence[int], keys: list[Key]) -> Hos
 class _Shares(Dataset[list[HostBatch] | UserError]):
     """For a step number, the micro-batches of one process."""
 
-    samples: Samples
+    samples: SeededDataset
     seed: int
     batch_size: int
     places: list[list[int]]  # in the global batch, by micro-batch
@@ -78,7 +78,7 @@ class _Shares(Dataset[list[HostBatch] | UserError]):
             return error
 
     def _read(self, step: int) -> list[HostBatch]:
-        size, runs = len(self.samples), getattr(self.samples, "runs", Runs())
+        size, runs = len(self.samples), getattr(self.samples, "runs", BlockShuffle())
         first, samples = (step - 1) * self.batch_size, self.samples
         if hasattr(samples, "for_step"):  # it has choices that hold for the whole batch
             samples = samples.for_step(step, keyed_rng("batch", self.seed, step))
@@ -93,7 +93,7 @@ class _Shares(Dataset[list[HostBatch] | UserError]):
 
 
 def load_steps(
-    accelerator: Accelerator, cfg: Options, samples: Samples, numbers: range, total: int
+    accelerator: Accelerator, cfg: Options, samples: SeededDataset, numbers: range, total: int
 ) -> Generator[Step, None, None]:
     """The steps with these numbers. Close it, or its workers stay.
 
@@ -141,7 +141,7 @@ def _tie_to_parent(worker: int) -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
-def sample_at(position: int, size: int, seed: int, runs: Runs = Runs()) -> int:
+def sample_at(position: int, size: int, seed: int, runs: BlockShuffle = BlockShuffle()) -> int:
     """The sample at a position in a run's endless stream of shuffled epochs.
 
     Each epoch holds every sample once. It is shuffled as whole runs of neighbours, and then cut

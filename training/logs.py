@@ -17,11 +17,11 @@ from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, filter_trackers, get_available_trackers
 
 from common.errors import UserError
-from common.files import whole_or_absent
+from common.files import atomic_write
 from common.logging import Formatter, log, print_messages
-from common.panels import Picture, encode
+from common.panels import ImageFrames, encode_image
 from training.checkpoints import Progress
-from training.options import Options, plain_values
+from training.options import Options, options_as_dict
 from training.run_folder import CONFIG_FILE
 
 _held = MemoryHandler(capacity=1)  # keeps its records until it is given a target
@@ -43,16 +43,16 @@ def finite_or_null(values: Mapping[str, float]) -> dict[str, float | None]:
     return {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
-def save_picture(stem: Path, picture: Picture) -> Path:
+def save_image(stem: Path, picture: ImageFrames) -> Path:
     """Write a picture as a GIF or a PNG, and return its path."""
-    content, suffix = encode(picture)
+    content, suffix = encode_image(picture)
     path = stem.with_name(stem.name + suffix)
-    with whole_or_absent(path) as staged:
+    with atomic_write(path) as staged:
         staged.write_bytes(content)
     return path
 
 
-class Logs:
+class RunLogger:
     """Made by the main process alone. Forgets what was logged after the checkpoint."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Logs:
                 indented = "".join(f"    {line}" for line in text.splitlines(keepends=True))
                 tracker.writer.add_text("config", indented, progress.step)
             else:
-                tracker.store_init_configuration(plain_values(cfg))
+                tracker.store_init_configuration(options_as_dict(cfg))
 
     def figures(self, step: int, values: Mapping[str, float]) -> None:
         """Write the step's one line."""
@@ -89,9 +89,9 @@ class Logs:
         self._metrics.flush()
         self._accelerator.log(dict(values), step=step)
 
-    def picture(self, step: int, name: str, picture: Picture) -> Path:
+    def picture(self, step: int, name: str, picture: ImageFrames) -> Path:
         """Write a picture to `samples/` and to TensorBoard."""
-        path = save_picture(self._folder / "samples" / f"step-{step:08d}-{name}", picture)
+        path = save_image(self._folder / "samples" / f"step-{step:08d}-{name}", picture)
         if self._board:
             from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -124,7 +124,7 @@ class Logs:
             self._thread_hook(failure)
 
 
-def start_transcript(main_process: bool) -> None:
+def start_logging(main_process: bool) -> None:
     """Print messages and Python's warnings, and hold them for the run's file."""
     print_messages(main_process)
     _held.buffer.clear()
@@ -135,7 +135,7 @@ def start_transcript(main_process: bool) -> None:
 
 
 @contextmanager
-def transcript_in(path: Path) -> Iterator[None]:
+def log_to_file(path: Path) -> Iterator[None]:
     """Append the held messages, the coming ones and any error that ends the block to `path`."""
     file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(Formatter())
@@ -155,7 +155,7 @@ def transcript_in(path: Path) -> Iterator[None]:
             file.close()
 
 
-def note_error(path: Path, process: int) -> None:
+def append_traceback(path: Path, process: int) -> None:
     """Append the error that is being handled, from a process that keeps no transcript."""
     with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"error in process {process}: {traceback.format_exc()}")

@@ -19,9 +19,9 @@ from common.file_checks import is_hidden
 from common.files import natural_key, write_text
 from common.logging import counted, log
 from common.safe_load import read_json
-from common.sampling import Samples
+from common.sampling import SeededDataset
 from training.options import Options
-from training.run_folder import INVENTORY_FILE, is_written_by_runs
+from training.run_folder import MANIFEST_FILE, is_written_by_runs
 
 _BUDGET = 2**29
 _BLOCK = 2**16
@@ -41,7 +41,7 @@ class _File(NamedTuple):
 
 
 @dataclass
-class Inventory:
+class DataManifest:
     """Of the training set, and of the files under `--data`."""
 
     samples: int
@@ -51,19 +51,21 @@ class Inventory:
 
     def write(self, run: Path) -> None:
         """Make this the data that later resumes compare with."""
-        write_text(run / INVENTORY_FILE, json.dumps(vars(self)))
+        write_text(run / MANIFEST_FILE, json.dumps(vars(self)))
 
 
-def take_inventory(cfg: Options, run: Path, train_set: Samples, resuming: bool) -> Inventory:
+def build_manifest(
+    cfg: Options, run: Path, train_set: SeededDataset, resuming: bool
+) -> DataManifest:
     """The data as it is now. On a resume, a change is refused unless the user has accepted it."""
     root = _root(cfg.data)
     found = dict(_data_files(root, run)) if root else {}
     facts = len(train_set), str(train_set), getattr(train_set, "fingerprint", "")
-    if resuming and (run / INVENTORY_FILE).exists():
-        before = _read(run / INVENTORY_FILE)
+    if resuming and (run / MANIFEST_FILE).exists():
+        before = _read(run / MANIFEST_FILE)
         shared = (name for name in found if name in before.files)
         files = {name: _look(found[name], before.files[name]) for name in shared}
-        now = Inventory(*facts, files)
+        now = DataManifest(*facts, files)
         if not (changes := _changes(before, now, found.keys(), _exempt(cfg, root))):
             return now
         what = f"the data has changed since the checkpoint in {run}: {'; '.join(changes)}."
@@ -77,10 +79,12 @@ def take_inventory(cfg: Options, run: Path, train_set: Samples, resuming: bool) 
     every = 1 + len(found) * _BLOCK // _BUDGET
     blocks = _BUDGET // _BLOCK * every // max(1, len(found))
     fresh = (_File(-1, -1, 0 if i % every else blocks, "") for i in range(len(found)))
-    return Inventory(*facts, dict(zip(found, map(_look, found.values(), fresh), strict=True)))
+    return DataManifest(*facts, dict(zip(found, map(_look, found.values(), fresh), strict=True)))
 
 
-def _changes(before: Inventory, now: Inventory, found: Set[str], exempt: list[Path]) -> list[str]:
+def _changes(
+    before: DataManifest, now: DataManifest, found: Set[str], exempt: list[Path]
+) -> list[str]:
     def content(file: _File) -> tuple[int, str]:
         return file.size, file.checksum
 
@@ -162,11 +166,11 @@ def _look(path: Path, before: _File) -> _File:
     return _File(size, status.st_mtime_ns, before.blocks, digest.hexdigest())
 
 
-def _read(path: Path) -> Inventory:
+def _read(path: Path) -> DataManifest:
     try:
         content = read_json(path)
         content["files"] = {name: _File(*file) for name, file in content["files"].items()}
-        return Inventory(**content)
+        return DataManifest(**content)
     except (UserError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged, so a change in the data would go unnoticed. Delete it to go on."

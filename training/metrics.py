@@ -10,13 +10,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-Figures = Mapping[str, Tensor | float]
+Metrics = Mapping[str, Tensor | float]
 """Tensors are averaged over steps and processes; of a plain number, the last is logged."""
 
 _COMPUTE, _DATA, _REST = "in steps", "waiting for data", "logging, evaluating and saving"
 
 
-def mean_of(micro_batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def mean_metrics(micro_batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """Each figure's mean over a step's micro-batches, detached and still on the device."""
     return {
         name: torch.stack([figures[name].detach() for figures in micro_batches]).mean()
@@ -24,7 +24,7 @@ def mean_of(micro_batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     }
 
 
-class Tally:
+class MetricTracker:
     """Keeps figures on the device until they are needed, so that a step waits for no read-back."""
 
     def __init__(self, accelerator: Accelerator, rows: list[dict[str, float]]) -> None:
@@ -34,7 +34,7 @@ class Tally:
         self.rows = rows
         """Each step's figures, as means over the processes, once they have been read back."""
 
-    def add(self, figures: Figures, skipped: bool = False) -> None:
+    def add(self, figures: Metrics, skipped: bool = False) -> None:
         """Take a step's figures, by the same names in every process. Skipped ones join no mean."""
         tensors = {k: v.detach().float() for k, v in figures.items() if isinstance(v, Tensor)}
         if not skipped:
@@ -57,7 +57,7 @@ class Tally:
         return means | self._latest
 
 
-class Speed:
+class StepTimer:
     """Times the steps between two lines of the log. As a string, it tells of all so far."""
 
     def __init__(self, accelerator: Accelerator, batch_size: int) -> None:

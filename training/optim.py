@@ -10,23 +10,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common.errors import UserError
-from common.flags import Amount, Count, Whole
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from training.loader import Step
 
 
 @dataclass
-class RateOptions:
+class ScheduleOptions:
     """The rate rises to --lr, holds, and falls in a straight line."""
 
-    lr_warmup: Whole = 200
+    lr_warmup: NonNegativeInt = 200
     """Steps over which it rises."""
-    lr_hold: Amount = 0.5
+    lr_hold: NonNegativeFloat = 0.5
     """The share of --lr-decay-steps that passes before it starts to fall."""
-    lr_decay_steps: Count | None = None
+    lr_decay_steps: PositiveInt | None = None
     """The step at which it reaches its floor. None for the end of the run."""
-    lr_floor: Amount = 0.05
+    lr_floor: NonNegativeFloat = 0.05
     """As a share of --lr. With 1, the rate does not fall."""
-    adam_beta2: Amount = 0.99
+    adam_beta2: NonNegativeFloat = 0.99
     """Adam's decay of the squared gradient."""
 
     def __post_init__(self) -> None:
@@ -34,12 +34,12 @@ class RateOptions:
             raise UserError("--lr-hold and --adam-beta2 must be below 1.")
 
 
-def closing_fall(step: Step, share: float) -> float:
+def linear_decay(step: Step, share: float) -> float:
     """1, and then a straight fall to 0 over this share of the run."""
     return min(1.0, (1 - (step.number - 1) / step.total) / share) if share else 1.0
 
 
-def learning_rate(step: Step, peak: float, options: RateOptions) -> float:
+def scheduled_lr(step: Step, peak: float, options: ScheduleOptions) -> float:
     """Without warm-up and hold, this is the originals' AnnealingStepLR."""
     done = (step.number - 1) / (options.lr_decay_steps or step.total)
     fallen = min(1.0, max(0.0, done - options.lr_hold) / (1 - options.lr_hold))
@@ -85,17 +85,17 @@ def _channels_last_weights(optimizer: Optimizer) -> Iterator[Tensor]:
         yield from (x for x in group["params"] if x.is_cpu and not x.is_contiguous())
 
 
-def guarded(loss: Tensor) -> Tensor:
+def skip_if_nonfinite(loss: Tensor) -> Tensor:
     """`loss`, for `backward`. If it is not finite, then neither is its gradient, on any process."""
     return loss * (1 + 0 * loss.detach())
 
 
-def not_finite(tensors: Iterable[Tensor]) -> Tensor:
+def any_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
     """Whether their norm is. One that overflows would spoil Adam's second moment too."""
     return ~nn.utils.get_total_norm(tensors).isfinite()
 
 
-class Guard:
+class NonFiniteGuard:
     """Watches every optimiser and model that Accelerate has prepared."""
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -119,7 +119,7 @@ class Guard:
         # Under fp16, the scaler does not call an optimiser that it cannot ask to skip.
         uncalled = any(optimizer.step_was_skipped for optimizer in self._optimizers)
         statistics = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        spoilt = not_finite(statistics) if statistics else False
+        spoilt = any_nonfinite(statistics) if statistics else False
         return {"gradient": uncalled or self._vetoed, "statistic": spoilt}
 
     def undo(self) -> None:
@@ -139,7 +139,9 @@ class Guard:
     def _veto(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         # Once one update of a step is left out, so are those after it.
-        self._vetoed = self._vetoed | not_finite(p.grad for p in parameters if p.grad is not None)
+        self._vetoed = self._vetoed | any_nonfinite(
+            p.grad for p in parameters if p.grad is not None
+        )
         if optimizer.defaults.get("fused"):
             vars(optimizer)["found_inf"] = self._vetoed.float()  # as a GradScaler tells it to skip
         elif self._vetoed:

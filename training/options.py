@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from common.errors import UserError
-from common.flags import Amount, Count, Whole, flag
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, flag
 
 
-class LeavesTrainingAlone:
+class MayChangeOnResume:
     """Marks a group of options that do not shape the weights, and so may change on a resume."""
 
 
 @dataclass
-class RunOptions(LeavesTrainingAlone):
+class RunOptions(MayChangeOnResume):
     """What to run, and where it goes. The same command again continues the run."""
 
     preset: Literal["tiny", "small", "paper"] = "small"
@@ -29,9 +29,9 @@ class RunOptions(LeavesTrainingAlone):
     override it."""
     out: Path | None = None
     """The run folder. By default under runs/, named after the options that shape the result."""
-    stop_at: Count | None = None
+    stop_at: PositiveInt | None = None
     """Save and stop after this step, with the schedules of the full run."""
-    max_minutes: Amount | None = None
+    max_minutes: NonNegativeFloat | None = None
     """Save and stop in time to end within so many minutes of the start."""
     accept_changed_data: bool = False
     """Resume although the data has changed, or with --out, has moved."""
@@ -53,60 +53,60 @@ class DataOptions:
 class TrainingOptions:
     """Length, batch and starting point."""
 
-    steps: Count | None = None
+    steps: PositiveInt | None = None
     """Length of the run, in optimiser steps."""
-    epochs: Amount | None = None
+    epochs: NonNegativeFloat | None = None
     """Length of the run in passes over the data, in place of --steps."""
-    batch_size: Count = 16
+    batch_size: PositiveInt = 16
     """The global batch: samples a step, over all processes."""
-    lr: Amount = 1e-4
+    lr: NonNegativeFloat = 1e-4
     """Learning rate."""
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     """Decides the first weights, the order of the samples, and every random draw."""
     init_from: Path | None = None
     """Start from a model folder, a run folder, or a checkpoint file of the original."""
 
 
 @dataclass
-class EvaluationOptions(LeavesTrainingAlone):
+class EvaluationOptions(MayChangeOnResume):
     """The last step is always evaluated."""
 
     val_data: str | None = None
     """Held-out data. By default the data's own split, else every ninth clip, scene or image."""
-    val_samples: Whole | None = None
+    val_samples: NonNegativeInt | None = None
     """Score this many evenly spaced samples; 0 for all, None for ten batches.
     --eval-only scores all unless this is given."""
-    eval_batch_size: Count = 4
+    eval_batch_size: PositiveInt = 4
     """Samples that a process scores at once."""
-    eval_every: Whole | None = None
+    eval_every: NonNegativeInt | None = None
     """Steps between evaluations; 0 for none before the end, None for once an epoch."""
 
 
 @dataclass
-class LoggingOptions(LeavesTrainingAlone):
+class LoggingOptions(MayChangeOnResume):
     """The last step is always logged and saved."""
 
-    log_every: Whole = 100
+    log_every: NonNegativeInt = 100
     """Steps between lines of metrics.jsonl."""
-    save_every: Whole | None = None
+    save_every: NonNegativeInt | None = None
     """Steps between checkpoints; 0 for none before the end, None for once an epoch."""
-    save_minutes: Amount = 30.0
+    save_minutes: NonNegativeFloat = 30.0
     """Also save when the last checkpoint is this old; 0 for never."""
-    keep: Count = 2
+    keep: PositiveInt = 2
     """Checkpoints kept."""
     log_with: tuple[str, ...] = ("tensorboard",)
     """Accelerate's trackers, such as tensorboard or wandb; none for none."""
 
 
 @dataclass
-class MachineOptions(LeavesTrainingAlone):
+class MachineOptions(MayChangeOnResume):
     """Processes and precision are the launcher's: see accelerate_configs/."""
 
-    grad_accum: Count = 1
+    grad_accum: PositiveInt = 1
     """Micro-batches that each process cuts its share of the batch into."""
-    workers: Whole = 0
+    workers: NonNegativeInt = 0
     """Loader processes for each training process."""
-    threads: Count | None = None
+    threads: PositiveInt | None = None
     """CPU threads for each process. By default the cores divided by the local processes."""
     deterministic: bool = False
     """Repeatable GPU kernels, in place of cuDNN's fastest."""
@@ -115,7 +115,7 @@ class MachineOptions(LeavesTrainingAlone):
 
 
 @dataclass
-class MemoryOptions(LeavesTrainingAlone):
+class MemoryOptions(MayChangeOnResume):
     """For a batch that does not fit. See also --grad-accum."""
 
     activation_checkpointing: bool = False
@@ -138,7 +138,7 @@ C = TypeVar("C", bound=Options)
 T = TypeVar("T")
 
 
-def groups(config_class: type[Options]) -> list[type]:
+def option_groups(config_class: type[Options]) -> list[type]:
     """The groups that a script's options are made of, the common ones first."""
     found = [
         cls
@@ -150,11 +150,11 @@ def groups(config_class: type[Options]) -> list[type]:
     return sorted(found, key=lambda cls: cls.__module__ != __name__)
 
 
-def plain_values(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
+def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
     """The options as YAML and JSON hold them; if asked, only those that shape the result."""
     values = {}
-    for group in groups(type(cfg)):
-        if shaping_only and issubclass(group, LeavesTrainingAlone):
+    for group in option_groups(type(cfg)):
+        if shaping_only and issubclass(group, MayChangeOnResume):
             continue
         for field in fields(group):
             value = getattr(cfg, field.name)
@@ -163,7 +163,7 @@ def plain_values(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
     return values
 
 
-def adopt(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -> C:
+def adopt_options(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -> C:
     """Take over the `--init-from` model's architecture, and refuse flags that contradict it."""
     for name in sorted(cfg.given.intersection(stored).difference(may_differ)):
         if getattr(cfg, name) != stored[name]:
@@ -174,7 +174,7 @@ def adopt(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -
     return replace(cfg, **{k: v for k, v in stored.items() if k not in cfg.given})
 
 
-def pick(config_class: type[T], cfg: Options, **others: Any) -> T:
+def pick_options(config_class: type[T], cfg: Options, **others: Any) -> T:
     """A model's config, from the options of the same names and from `others`."""
     values = vars(cfg) | others
     return config_class(**{f.name: values[f.name] for f in fields(cast(Any, config_class))})

@@ -14,8 +14,8 @@ from typing import ClassVar, Self
 import psutil
 from accelerate import Accelerator
 
-from common.errors import handling, stop_signals
-from training.distributed import agree, has_launcher
+from common.errors import signal_handlers, stop_signals
+from training.distributed import any_across_ranks, has_launcher
 from training.options import Options
 
 OUT_OF_TIME = "--max-minutes"
@@ -23,16 +23,16 @@ _ORPHANED = "the end of its launcher"
 _TO_EXIT = 5.0  # seconds for a launcher to start, and for the processes to end
 
 
-class CutShort(Exception):
+class Preempted(Exception):
     """Leaves an evaluation, because the run is to stop."""
 
 
-class Stops:
+class PreemptionHandler:
     """The reasons to stop that this process knows of. It listens from `listen` to `close`."""
 
     _began: ClassVar[float] = time.monotonic()
     _launcher: ClassVar[int | None] = None
-    _listening: ClassVar["Stops | None"] = None
+    _listening: ClassVar["PreemptionHandler | None"] = None
 
     @classmethod
     def start_clock(cls, cfg: Options) -> None:
@@ -53,14 +53,14 @@ class Stops:
 
     def listen(self) -> Self:
         """From now on, a signal waits for the run to save."""
-        self._handling = handling(stop_signals(), self._note)
+        self._handling = signal_handlers(stop_signals(), self._note)
         self._handling.__enter__()
-        Stops._listening = self
+        PreemptionHandler._listening = self
         return self
 
     def close(self) -> None:
         """Give the signals back."""
-        Stops._listening = None
+        PreemptionHandler._listening = None
         self._handling.__exit__(None, None, None)
 
     def flags(self) -> dict[str, bool]:
@@ -86,9 +86,9 @@ class Stops:
         self._signals.add(number)
 
 
-def leave_if_stopping(accelerator: Accelerator) -> None:
+def raise_if_preempted(accelerator: Accelerator) -> None:
     """For a long stretch inside a run. All processes call it, equally often."""
-    if stops := Stops._listening:
-        stops.settle(agree(accelerator, stops.flags()))
+    if stops := PreemptionHandler._listening:
+        stops.settle(any_across_ranks(accelerator, stops.flags()))
         if stops.reason:
-            raise CutShort
+            raise Preempted

@@ -21,20 +21,20 @@ from torch import Tensor
 from torch.distributed import DistNetworkError
 
 from common.errors import UserError, reason
-from common.files import cannot_write, says_disk_is_full
-from common.logging import counted, log, progress
+from common.files import is_disk_full, write_error
+from common.logging import counted, log, progress_bar
 from common.model_folder import Storable, checkpoint_folder
-from common.sampling import Samples
-from training.checkpoints import give_up, prune, save_checkpoint, take_up
-from training.distributed import agree, check_launch, on_main, own_cores
+from common.sampling import SeededDataset
+from training.checkpoints import abort_diverged, prune_checkpoints, resume_or_start, save_checkpoint
+from training.distributed import any_across_ranks, check_launch, cores_per_process, run_on_main_rank
 from training.loader import Step, load_steps
-from training.logs import Logs, check_trackers, note_error, start_transcript, transcript_in
-from training.metrics import Figures, Speed, Tally
-from training.optim import Guard
+from training.logs import RunLogger, append_traceback, check_trackers, log_to_file, start_logging
+from training.metrics import Metrics, MetricTracker, StepTimer
+from training.optim import NonFiniteGuard
 from training.options import Options
-from training.preemption import OUT_OF_TIME, CutShort, Stops
-from training.run_folder import locked, run_folder, shown
-from training.validation import Best, Report
+from training.preemption import OUT_OF_TIME, Preempted, PreemptionHandler
+from training.run_folder import display_path, run_folder, run_lock
+from training.validation import Best, EvalReport
 
 _TO_SETTLE = 0.5  # seconds
 _ONE_BY_ONE = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
@@ -52,8 +52,8 @@ _NO_PEER = re.compile(
 
 def set_up(accelerator: Accelerator, cfg: Options) -> None:
     """Call this first, before the data is opened or the model built."""
-    start_transcript(accelerator.is_main_process)
-    Stops.start_clock(cfg)
+    start_logging(accelerator.is_main_process)
+    PreemptionHandler.start_clock(cfg)
     check_launch(accelerator)
     _check_batch(accelerator.num_processes, cfg)
     if accelerator.num_processes > 1:
@@ -62,7 +62,7 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
         atexit.register(time.sleep, _TO_SETTLE)
         warnings.filterwarnings("ignore", _ONE_BY_ONE)  # such a kernel lies alike in either layout
 
-    torch.set_num_threads(cfg.threads or own_cores(accelerator))
+    torch.set_num_threads(cfg.threads or cores_per_process(accelerator))
     torch.manual_seed(cfg.seed % 2**64)  # for the first weights; every later draw is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = cfg.tf32
@@ -106,8 +106,8 @@ class Run:
         accelerator: Accelerator,
         cfg: Options,
         model: Storable,
-        train_set: Samples,
-        held_out: Samples,
+        train_set: SeededDataset,
+        held_out: SeededDataset,
         best: Best,
     ) -> None:
         self.folder = run_folder(cfg)
@@ -120,7 +120,7 @@ class Run:
             1, math.ceil((cfg.epochs or 0) * len(train_set) / cfg.batch_size)
         )
         self._last = min(cfg.stop_at or self._total, self._total)
-        self._logs: Logs | None = None  # on the main process
+        self._logs: RunLogger | None = None  # on the main process
         self._line: dict[str, float] = {}
         self._raised: set[str] = set()  # the flags of this step, from all processes
         self._recorded = self._save_due = self._unpruned = False
@@ -148,16 +148,16 @@ class Run:
         accelerator = self._accelerator
         with self._cleanup:
             try:
-                if kind is CutShort:
+                if kind is Preempted:
                     self._put_off_evaluation()
                 elif error:
                     raise error
             except Exception as failure:
-                told = explained(failure, self._cfg, self.folder, scoring=self._recorded)
+                told = explain_failure(failure, self._cfg, self.folder, scoring=self._recorded)
                 if told or isinstance(failure, UserError):
                     raise told or failure from failure.__cause__
                 if not accelerator.is_main_process:
-                    note_error(self.folder / "train.log", accelerator.process_index)
+                    append_traceback(self.folder / "train.log", accelerator.process_index)
                 raise
             except KeyboardInterrupt:
                 log.info("the same command goes on from the last checkpoint")
@@ -178,8 +178,8 @@ class Run:
         numbers = range(done + 1, self._last + 1)
         steps = load_steps(accelerator, self._cfg, self._train_set, numbers, self._total)
         self._cleanup.callback(steps.close)
-        self._speed = Speed(accelerator, self._cfg.batch_size)
-        with progress(
+        self._speed = StepTimer(accelerator, self._cfg.batch_size)
+        with progress_bar(
             steps, "training", self._total, initial=done, show=accelerator.is_main_process
         ) as bar:
             for step in bar:
@@ -198,14 +198,16 @@ class Run:
         every, step = self._per_epoch if every is None else every, self._progress.step
         return step == self._total or (every > 0 and step % every == 0)
 
-    def record(self, figures: Figures) -> None:
+    def record(self, figures: Metrics) -> None:
         """Take a step's figures, which are logged under `train/`, and learn how the step went."""
         state, minutes, loss = self._progress, self._cfg.save_minutes, figures.get("loss")
         flags = {
             "loss": isinstance(loss, Tensor) and ~loss.isfinite(),
             "save": 0 < 60 * minutes < time.monotonic() - self._saved_at,
         }
-        self._raised = agree(self._accelerator, flags | self._guard.flags() | self._stops.flags())
+        self._raised = any_across_ranks(
+            self._accelerator, flags | self._guard.flags() | self._stops.flags()
+        )
         self._stops.settle(self._raised)
         self._speed.computed()
         self._recorded, self.skipped = True, "gradient" in self._raised
@@ -226,7 +228,7 @@ class Run:
             means["epoch"] = state.step * self._cfg.batch_size / len(self._train_set)
             self._line = {f"train/{name}": x for name, x in means.items()} | self._speed.take()
 
-    def report(self, report: Report) -> None:
+    def report(self, report: EvalReport) -> None:
         """Log an evaluation, and keep the model as `best/` if it has earned that."""
         step = self._progress.step
         if not math.isfinite(report.scores[self._best.score]):
@@ -242,24 +244,24 @@ class Run:
     def _open(self) -> None:
         accelerator, cfg, keep = self._accelerator, self._cfg, self._cleanup.enter_context
         check_trackers(cfg.log_with)
-        on_main(accelerator, lambda: keep(locked(self.folder, cfg)))
-        state = take_up(accelerator, self.folder, cfg, self._train_set, self._total)
+        run_on_main_rank(accelerator, lambda: keep(run_lock(self.folder, cfg)))
+        state = resume_or_start(accelerator, self.folder, cfg, self._train_set, self._total)
         self._progress = state
-        self._tally = Tally(accelerator, state.unlogged)
-        self._guard = keep(closing(Guard(accelerator)))
+        self._tally = MetricTracker(accelerator, state.unlogged)
+        self._guard = keep(closing(NonFiniteGuard(accelerator)))
         # Weights, and Adam's two moments.
         size = 3 * sum(p.nbytes for model in accelerator._models for p in model.parameters())
-        self._stops = keep(closing(Stops(cfg.max_minutes, size / _SLOW_DISK).listen()))
+        self._stops = keep(closing(PreemptionHandler(cfg.max_minutes, size / _SLOW_DISK).listen()))
         self._saved_at, self._unpruned = time.monotonic(), True
 
         if accelerator.is_main_process:
-            keep(transcript_in(self.folder / "train.log"))
-            self._logs = keep(closing(Logs(accelerator, cfg, self.folder, state)))
+            keep(log_to_file(self.folder / "train.log"))
+            self._logs = keep(closing(RunLogger(accelerator, cfg, self.folder, state)))
             log.info(f"training on {self._train_set}")
             log.info(f"holding out {self._held_out}")
             log.info(f"main process: {os.getpid()} on {socket.gethostname()}")
             start = f"resuming after step {state.step} of" if state.step else "steps 1 to"
-            log.info(f"run folder {shown(self.folder)}: {start} {self._total}")
+            log.info(f"run folder {display_path(self.folder)}: {start} {self._total}")
 
     def _note_update(self) -> None:
         self._progress.skipped_in_a_row = 0
@@ -279,7 +281,7 @@ class Run:
             self._give_up(f"the {what} is not finite at step {state.step}, for {steps} in a row")
 
     def _give_up(self, why: str) -> NoReturn:
-        give_up(self._accelerator, self.folder, self._model, self._progress, why)
+        abort_diverged(self._accelerator, self.folder, self._model, self._progress, why)
 
     def _end_step(self) -> None:
         state, line = self._progress, self._line
@@ -319,7 +321,7 @@ class Run:
 
     def _prune(self) -> None:
         if self._accelerator.is_main_process:
-            prune(self.folder, self._cfg.keep)
+            prune_checkpoints(self.folder, self._cfg.keep)
         self._unpruned = False
 
     def _conclude(self) -> None:
@@ -341,15 +343,17 @@ class Run:
         log.info(f"time, {self._speed}")
         log.info(f"finished: {self._best.summary(state.scores)}")
         for name in state.pictures:
-            log.info(f"picture: {shown(self.folder / 'samples' / name)}")
-        log.info(f"model: {shown(final)}")
+            log.info(f"picture: {display_path(self.folder / 'samples' / name)}")
+        log.info(f"model: {display_path(final)}")
 
 
-def explained(error: BaseException, cfg: Options, folder: Path, scoring: bool) -> UserError | None:
+def explain_failure(
+    error: BaseException, cfg: Options, folder: Path, scoring: bool
+) -> UserError | None:
     """A message in place of a traceback, for a full disk, a lack of memory or a lost process."""
     text = str(error) if isinstance(error, RuntimeError) else ""
-    if isinstance(error, OSError) and says_disk_is_full(error):
-        return cannot_write(Path(error.filename or folder), error)
+    if isinstance(error, OSError) and is_disk_full(error):
+        return write_error(Path(error.filename or folder), error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(text):
         advice = _scoring_advice(cfg) if scoring else _training_advice(cfg)
         return UserError(f"out of memory. {advice} ({reason(error)}.)")

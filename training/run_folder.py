@@ -14,20 +14,20 @@ import yaml
 from filelock import FileLock, Timeout
 
 from common.errors import UserError, reason
-from common.files import cannot_write, write_text
+from common.files import write_error, write_text
 from common.flags import flag
 from common.logging import PREDICT, log
 from common.model_folder import WEIGHTS, check_format, checkpoint_folder, saved_steps
 from common.safe_load import read_yaml
 from common.sampling import keyed_seed
-from training.options import Options, plain_values
+from training.options import Options, options_as_dict
 
 CONFIG_FILE = "config.yaml"
 FORMAT_VERSION = 1
 """Of the run folder, its checkpoints included."""
-INVENTORY_FILE = "data.json"
+MANIFEST_FILE = "data.json"
 _WRITTEN = (
-    *(CONFIG_FILE, INVENTORY_FILE, "metrics.jsonl", "train.log"),
+    *(CONFIG_FILE, MANIFEST_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
 )
 _MAY_BE_REVISED = ("steps", "epochs", "lr")  # in the folder's name, so this takes an --out
@@ -43,14 +43,14 @@ def run_folder(cfg: Options) -> Path:
     """`--out`, or a name that differs whenever an option that shapes the result does."""
     if cfg.out:
         return cfg.out
-    options = plain_values(cfg, shaping_only=True)
+    options = options_as_dict(cfg, shaping_only=True)
     digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
     data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
     kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset  # not a run that began there
     return Path("runs", f"{cfg.task}-{kind}-{data}-{digest:08x}").absolute()
 
 
-def starting_model(cfg: Options) -> Path | None:
+def init_from_path(cfg: Options) -> Path | None:
     """`--init-from`; or, once that has gone, the checkpoint in `--out` that has replaced it."""
     if cfg.init_from and cfg.out and not cfg.init_from.exists() and not cfg.eval_only:
         return next(
@@ -64,14 +64,14 @@ def is_written_by_runs(name: str) -> bool:
     return name in (*_WRITTEN, "eval") or name.startswith("final-step-")
 
 
-def shown(path: Path) -> Path:
+def display_path(path: Path) -> Path:
     """A path as short as it can be typed from the working folder."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def print_next_command(run: Path, inputs: Sequence[str | Path], out: str) -> None:
     """Print the `predict.py` command to try next."""
-    words = [str(shown(word)) if isinstance(word, Path) else word for word in [run, *inputs]]
+    words = [str(display_path(word)) if isinstance(word, Path) else word for word in [run, *inputs]]
     words = [f"./{w}" if w[0] == "-" and Path(w).exists() else w for w in words]  # not a flag
     log.info(f"try next: {PREDICT} {shlex.join(words)} --out {out}")
 
@@ -96,7 +96,7 @@ def check_folder(folder: Path, cfg: Options) -> None:
     free = (*_MAY_BE_REVISED, "data") if cfg.accept_changed_data else _MAY_BE_REVISED
     changed = [
         f"{flag(name)} was {stored[name]} and is now {value}"
-        for name, value in plain_values(cfg, shaping_only=True).items()
+        for name, value in options_as_dict(cfg, shaping_only=True).items()
         if name not in free and stored.get(name, value) != value
     ]
     if changed:
@@ -112,7 +112,7 @@ def write_config(folder: Path, cfg: Options) -> None:
     content = {
         "format_version": FORMAT_VERSION,
         "task": cfg.task,
-        **plain_values(cfg),
+        **options_as_dict(cfg),
         "versions": {"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}},
     }
     write_text(folder / CONFIG_FILE, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
@@ -138,14 +138,14 @@ def is_run_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path, cfg: Options) -> Iterator[None]:
+def run_lock(folder: Path, cfg: Options) -> Iterator[None]:
     """Keep other jobs out. The system holds the lock, and drops it however this process ends."""
     check_folder(folder, cfg)  # so that not even the lock is left in a folder that is not ours
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / ".lock").touch()
     except OSError as error:
-        raise cannot_write(folder, error) from error
+        raise write_error(folder, error) from error
     lock = FileLock(folder / ".lock", _LOCK_WAIT, fallback_to_soft=False, preserve_lock_file=True)
     try:
         lock.acquire()

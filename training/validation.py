@@ -19,20 +19,20 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.files import write_text
-from common.logging import counted, log, progress
+from common.logging import counted, log, progress_bar
 from common.model_folder import WEIGHTS, Storable, find_model_folder
-from common.panels import Picture
+from common.panels import ImageFrames
 from common.safe_load import read_json
-from common.sampling import Batch, Key, Samples
+from common.sampling import Batch, Key, SeededDataset
 from training.loader import read_batch
-from training.logs import finite_or_null, save_picture
-from training.options import Options, plain_values
-from training.preemption import leave_if_stopping
-from training.run_folder import is_run_folder, run_folder, shown
+from training.logs import finite_or_null, save_image
+from training.options import Options, options_as_dict
+from training.preemption import raise_if_preempted
+from training.run_folder import display_path, is_run_folder, run_folder
 
 _PICTURED = 4  # samples in a panel, at most
 
-Table = dict[str, np.ndarray]
+MetricTable = dict[str, np.ndarray]
 """Columns of float64, with a row a sample. `--eval-only` writes all but those named `_...`."""
 
 
@@ -46,23 +46,23 @@ class Scorer(Protocol):
     def score(self, batch: Batch) -> Mapping[str, Tensor]:
         """The model's and the baseline's figures, with a row a sample."""
 
-    def summarise(self, table: Table) -> dict[str, float]:
+    def summarise(self, table: MetricTable) -> dict[str, float]:
         """The `val/` and `baseline/` scores of all the samples."""
 
-    def panel(self, batch: Batch) -> Picture:
+    def panel(self, batch: Batch) -> ImageFrames:
         """Shows a few samples."""
 
-    def plots(self, table: Table) -> dict[str, Picture]:
+    def plots(self, table: MetricTable) -> dict[str, ImageFrames]:
         """Shows the scores."""
 
 
-class Report(NamedTuple):
+class EvalReport(NamedTuple):
     """One evaluation. Only the main process has the pictures."""
 
     scores: dict[str, float]
-    pictures: dict[str, Picture]
+    pictures: dict[str, ImageFrames]
     indices: list[int]
-    table: Table
+    table: MetricTable
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:
@@ -75,15 +75,15 @@ def evaluate(
     accelerator: Accelerator,
     cfg: Options,
     scorer: Scorer,
-    held_out: Samples,
-    also_shown: Samples | None = None,
-) -> Report:
+    held_out: SeededDataset,
+    also_shown: SeededDataset | None = None,
+) -> EvalReport:
     """Score `held_out` and draw it, and draw the training set `also_shown`. All ranks call it.
 
     A data set too large to be checked at the start brings `usable(index)`, which leaves one out.
     """
 
-    def batch_of(samples: Samples, indices: Sequence[int]) -> Batch:
+    def batch_of(samples: SeededDataset, indices: Sequence[int]) -> Batch:
         # No seed and no step in the key: every evaluation of every run sees the same samples.
         keys: list[Key] = [("held out", index) for index in indices]
         return read_batch(samples, indices, keys).to_device(accelerator.device)
@@ -97,8 +97,8 @@ def evaluate(
 
     with _evaluating(accelerator, scorer.model):
         rows = {}
-        for start in progress(starts, "scoring", len(starts), show=accelerator.is_main_process):
-            leave_if_stopping(accelerator)
+        for start in progress_bar(starts, "scoring", len(starts), show=accelerator.is_main_process):
+            raise_if_preempted(accelerator)
             if not (chosen := [*filter(usable, share[start : start + cfg.eval_batch_size])]):
                 continue
             batch = batch_of(held_out, chosen)
@@ -117,7 +117,9 @@ def evaluate(
                     shown = evenly_spaced(len(samples), min(_PICTURED, cfg.batch_size))
                     pictures[name] = scorer.panel(batch_of(samples, shown))
             pictures |= scorer.plots(table)
-    return Report({"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table)
+    return EvalReport(
+        {"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table
+    )
 
 
 @contextmanager
@@ -182,20 +184,20 @@ def baseline_data(cfg: Options) -> str | None:
     return cfg.data if at_hand else cfg.val_data
 
 
-def score_stored_model(
-    accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: Samples, best: Best
+def evaluate_saved_model(
+    accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: SeededDataset, best: Best
 ) -> None:
     """Score the weights of `--init-from`, which the model has, or else of these options' run."""
     folder, source = run_folder(cfg), cfg.init_from
     if source is None:
         if not folder.exists():
             raise UserError(
-                f"--eval-only found no run with these options at {shown(folder)}. "
+                f"--eval-only found no run with these options at {display_path(folder)}. "
                 "Name a run folder with --out, or a model with --init-from."
             )
         source = find_model_folder(folder)
         scorer.model.load_state_dict(load_file(source / WEIGHTS))
-    log.info(f"scoring {shown(source)} on {held_out}")
+    log.info(f"scoring {display_path(source)} on {held_out}")
     scorer.model.to(accelerator.device)
     report = evaluate(accelerator, cfg, scorer, held_out)
 
@@ -214,14 +216,14 @@ def score_stored_model(
         result = {
             "model": str(source),
             "scores": finite_or_null(report.scores),
-            "options": plain_values(cfg),
+            "options": options_as_dict(cfg),
             "samples": samples,
         }
         write_text(path, json.dumps(result, indent=1) + "\n")
         log.info(f"{counted(len(samples), 'sample')}: {best.summary(report.scores)}")
-        log.info(f"scores: {shown(path)}")
+        log.info(f"scores: {display_path(path)}")
         for name, picture in report.pictures.items():
             log.info(
-                f"picture: {shown(save_picture(path.with_name(f'{path.stem}-{name}'), picture))}"
+                f"picture: {display_path(save_image(path.with_name(f'{path.stem}-{name}'), picture))}"
             )
     accelerator.end_training()

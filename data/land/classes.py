@@ -10,16 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from common.errors import UserError
-from common.land import NO_CLASS, UNLABELLED, LandClass, rgb
+from common.land import NO_CLASS, UNLABELLED, LandClass, hex_to_rgb
 from common.logging import counted, log
 from data.land.raster import COLOUR, Box, RasterFile, colour_codes
-from data.land.scan import Surveyed
-from data.soft_edges import BLURRED, NEAR, is_blurred
+from data.land.scan import RasterInfo
+from data.soft_edges import BLURRED_MASK_ADVICE, COLOUR_TOLERANCE, is_blurred
 
 _SLIVER = 2  # pixels of a value in a file, on average
 
 
-class Legend:
+class ClassLegend:
     """Knows a class by its values, and also by the colour that it is drawn in."""
 
     def __init__(self, classes: Sequence[LandClass]) -> None:
@@ -49,7 +49,7 @@ class Legend:
         """Whether a file is read by its colours."""
         return file.bands == 3 and (self.by_colour or file.palette or not file.table)
 
-    def counts(self, file: Surveyed) -> tuple[np.ndarray, list[str]]:
+    def counts(self, file: RasterInfo) -> tuple[np.ndarray, list[str]]:
         """A file's pixels of each class, and its values that are not known."""
         counts = _counts(file, self.by_colour)
         if file.nodata is not None and file.nodata in self._values and not self.by_colour:
@@ -68,7 +68,7 @@ class Legend:
         return ", ".join(_described(land) for land in self.classes)
 
 
-def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandClass, ...]:
+def find_classes(files: Sequence[RasterInfo], names: Sequence[str]) -> tuple[LandClass, ...]:
     """A class for each value in the files. `names`, as NAME=VALUE[,VALUE], name and join them."""
     by_colour = any(code >= COLOUR for file in files for code in file.counts)
     codes = sorted({code for file in files for code in _counts(file, by_colour)})
@@ -83,7 +83,7 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
     left = {code: count for code, count in pixels.items() if code not in meant}
     if len(names) < len(codes) / 2 and is_blurred(left, sloping):
         raise UserError(
-            f"the label maps, such as {worst.path}, have {len(codes)} values, {BLURRED} "
+            f"the label maps, such as {worst.path}, have {len(codes)} values, {BLURRED_MASK_ADVICE} "
             "If they are all classes, name them with --classes."
         )
     if len(codes) == 1 and worst.alpha:
@@ -115,13 +115,15 @@ def find_classes(files: Sequence[Surveyed], names: Sequence[str]) -> tuple[LandC
     )
 
 
-def with_shares(classes: Sequence[LandClass], files: Iterable[Surveyed]) -> tuple[LandClass, ...]:
+def with_class_frequencies(
+    classes: Sequence[LandClass], files: Iterable[RasterInfo]
+) -> tuple[LandClass, ...]:
     """The classes, with their shares of these files. A value that none of them has is refused."""
-    legend, total, area = Legend(classes), np.zeros(len(classes)), 0
+    legend, total, area = ClassLegend(classes), np.zeros(len(classes)), 0
     for file in files:
         counts, unknown = legend.counts(file)
         if unknown:
-            raise UserError(never_seen(file.path, unknown, legend))
+            raise UserError(unknown_class_message(file.path, unknown, legend))
         total, area = total + counts, area + file.header.height * file.header.width
     if total.sum() < area:
         log.info(f"{1 - total.sum() / area:.2%} of the label maps is no-data, and is left out")
@@ -129,7 +131,7 @@ def with_shares(classes: Sequence[LandClass], files: Iterable[Surveyed]) -> tupl
     return tuple(replace(land, share=share) for land, share in zip(classes, shares, strict=True))
 
 
-def never_seen(path: object, values: Sequence[str], legend: Legend) -> str:
+def unknown_class_message(path: object, values: Sequence[str], legend: ClassLegend) -> str:
     """The message for a label map with classes that a model does not have."""
     listed = ", ".join(values[:5]) + " and more" * (len(values) > 5)
     return f"{path} has the value {listed}, which the model never saw. Its classes are {legend}."
@@ -147,7 +149,7 @@ def _described(land: LandClass) -> str:
     return f"{land.name} ({'; '.join(notes)})" if notes else values
 
 
-def _meant(files: Sequence[Surveyed], pixels: Counter[int]) -> dict[int, int]:
+def _meant(files: Sequence[RasterInfo], pixels: Counter[int]) -> dict[int, int]:
     """Where masks were soft, the class of a colour that JPEG shifted, or that a sliver left."""
     if not (mended := [file for file in files if file.mended]):
         return {}
@@ -161,7 +163,9 @@ def _meant(files: Sequence[Surveyed], pixels: Counter[int]) -> dict[int, int]:
     for code in sorted(pixels.keys() - kept, key=lambda c: (c not in solid, -pixels[c], c)):
         distances = [(math.dist(_levels(code), _levels(other)), other) for other in kept]
         apart, nearest = min(distances, default=(math.inf, code))
-        if apart <= NEAR or (code not in solid and pixels[code] <= _SLIVER * len(files)):
+        if apart <= COLOUR_TOLERANCE or (
+            code not in solid and pixels[code] <= _SLIVER * len(files)
+        ):
             meant[code] = nearest
         elif code in solid:
             kept.append(code)
@@ -169,10 +173,10 @@ def _meant(files: Sequence[Surveyed], pixels: Counter[int]) -> dict[int, int]:
 
 
 def _levels(code: int) -> tuple[int, ...]:
-    return rgb(_spelt(code, by_colour=True)) if code >= COLOUR else (code,) * 3
+    return hex_to_rgb(_spelt(code, by_colour=True)) if code >= COLOUR else (code,) * 3
 
 
-def _counts(file: Surveyed, by_colour: bool) -> dict[int, int]:
+def _counts(file: RasterInfo, by_colour: bool) -> dict[int, int]:
     counts: Counter[int] = Counter()
     for code, pixels in file.counts.items():
         counts[file.colours.get(code, code) if by_colour else code] += pixels
@@ -202,7 +206,7 @@ def _named(names: Sequence[str], codes: Sequence[int], by_colour: bool) -> dict[
 
 
 def _code(value: str) -> int:
-    return int(colour_codes(np.array(rgb(value)))) if value[0] == "#" else int(value)
+    return int(colour_codes(np.array(hex_to_rgb(value)))) if value[0] == "#" else int(value)
 
 
 def _spelt(code: int, by_colour: bool) -> str:

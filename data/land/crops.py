@@ -13,23 +13,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.land import NO_CLASS, Encoding
+from common.land import NO_CLASS, LandEncoding
 from common.logging import counted
 from common.sampling import keyed_seed
-from data.land.classes import Legend
-from data.land.raster import Box, gdal
+from data.land.classes import ClassLegend
+from data.land.raster import Box, gdal_env
 from data.land.scaling import read_scaled
-from data.land.scan import RasterPool, Surveyed
+from data.land.scan import RasterInfo, RasterPool
 
 _AREA = 1000 * 1000  # pixels that give one crop an epoch, as a tile of GeoNRW does
 _CROP_TRIES = 20  # for a crop that is mostly data
 
 
-class Place(NamedTuple):
+class TileRegion(NamedTuple):
     """A scene's files, and the part of them that may be used."""
 
     name: str
-    files: dict[str, Surveyed]
+    files: dict[str, RasterInfo]
     box: Box
 
 
@@ -38,16 +38,16 @@ class Crops:
     """What training and held-out crops share."""
 
     origin: str
-    places: Sequence[Place]
-    encoding: Encoding
+    places: Sequence[TileRegion]
+    encoding: LandEncoding
     crop: tuple[int, int]
     size: tuple[int, int]
     """What a crop is resized to."""
 
-    def read(self, place: Place, top: int, left: int) -> dict[str, Tensor]:
+    def read(self, place: TileRegion, top: int, left: int) -> dict[str, Tensor]:
         """`labels` is (height, width) of uint8, and the other layers (channels, height, width)."""
         box, sample, masks = Box(top, left, *self.crop), {}, []
-        with gdal():
+        with gdal_env():
             for layer, surveyed in place.files.items():
                 file = self._pool[surveyed]
                 if layer == "labels":
@@ -67,8 +67,8 @@ class Crops:
         return RasterPool()
 
     @cached_property
-    def _legend(self) -> Legend:
-        return Legend(self.encoding.classes)
+    def _legend(self) -> ClassLegend:
+        return ClassLegend(self.encoding.classes)
 
     def _resized(self, x: Tensor) -> Tensor:
         if x.dtype == torch.uint8:
@@ -120,7 +120,7 @@ class RandomCrops(Crops):
     def name(self, index: int) -> str:
         return self._place(index).name
 
-    def _place(self, index: int) -> Place:
+    def _place(self, index: int) -> TileRegion:
         return self.places[bisect_right(self._starts, index) - 1]
 
     @cached_property
@@ -159,7 +159,7 @@ class GridCrops(Crops):
         return [files[first].path, *(x for k in others for x in (f"--{k}", files[k].path))]
 
     @cached_property
-    def _corners(self) -> list[tuple[Place, int, int]]:
+    def _corners(self) -> list[tuple[TileRegion, int, int]]:
         def offsets(box: Box, axis: int) -> Sequence[int]:
             start, room = box[axis], box[2 + axis] - self.crop[axis]
             if self.stride is None:

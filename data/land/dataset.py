@@ -10,17 +10,23 @@ from typing import cast
 import torch
 
 from common.errors import UserError, did_you_mean
-from common.file_checks import impostor_under
-from common.flags import Count, Whole, height_and_width
-from common.land import DFC2020, UNLABELLED, Encoding, LandClass, Raster
-from common.logging import counted, log, progress
-from data.land.classes import Legend, class_table, find_classes, never_seen, with_shares
-from data.land.crops import GridCrops, Place, RandomCrops
-from data.land.discover import Collection, Scene, find_in_folder
+from common.file_checks import wrong_type_hint
+from common.flags import NonNegativeInt, PositiveInt, height_and_width
+from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster
+from common.logging import counted, log, progress_bar
+from data.land.classes import (
+    ClassLegend,
+    class_table,
+    find_classes,
+    unknown_class_message,
+    with_class_frequencies,
+)
+from data.land.crops import GridCrops, RandomCrops, TileRegion
+from data.land.discover import Tile, TileCollection, find_in_folder
 from data.land.raster import Box
 from data.land.scaling import check_aligned, check_raster, find_scaling, with_mean
-from data.land.scan import survey
-from data.land.synthetic import built_in_scenes
+from data.land.scan import scan_raster
+from data.land.synthetic import built_in_tiles
 from data.splits import every_ninth, split_by_name
 
 _MOST_NAMED = 5  # files that a warning names
@@ -30,15 +36,15 @@ _MOST_NAMED = 5  # files that a warning names
 class SceneOptions:
     """What a sample is. Held-out crops lie on a grid, and are never flipped."""
 
-    crop: tuple[Count, ...] = (32,)
+    crop: tuple[PositiveInt, ...] = (32,)
     """A side, or a height and a width."""
-    val_crop: Whole = 64
+    val_crop: NonNegativeInt = 64
     """Held-out crops are as large as --crop and, unless they are resized, at least this large."""
-    resize: tuple[Count, ...] = ()
+    resize: tuple[PositiveInt, ...] = ()
     """Then resize the crop to this."""
     flip: bool = True
     """Mirror half of the crops."""
-    bands: tuple[Count, ...] = ()
+    bands: tuple[PositiveInt, ...] = ()
     """Of the image files, counted from 1. By default all."""
     classes: tuple[str, ...] = ()
     """NAME=VALUE[,VALUE] names or joins classes, by number or as RRGGBB. Scores leave out a class
@@ -87,7 +93,7 @@ class LandData:
                     f"multiples of {multiple}, from {least}."
                 )
 
-    def encoding(self, stored: Encoding | None = None, keep: bool = False) -> Encoding:
+    def encoding(self, stored: LandEncoding | None = None, keep: bool = False) -> LandEncoding:
         """The classes and scalings of a `stored` model, of the layout, or as found in the training
         files; with those files' shares and means. With `keep`, stored ones stay, if there are any.
         """
@@ -105,7 +111,7 @@ class LandData:
             raise UserError(f"{owner} names its classes: leave --classes out.")
         if "labels" in files:
             classes = classes or find_classes(files["labels"], self.options.classes)
-            classes = with_shares(classes, files["labels"])
+            classes = with_class_frequencies(classes, files["labels"])
             log.info(class_table(classes))
         scalings = []
         for layer in (cast(Raster, name) for name in files if name != "labels"):
@@ -113,20 +119,20 @@ class LandData:
             scaling = given.by_layer.get(layer)
             if scaling is None or (bands and not stored):
                 scaling = find_scaling(layer, files[layer], bands, min(self.crop))
-            check_files(self._training, Encoding((), (scaling,)))
+            check_files(self._training, LandEncoding((), (scaling,)))
             scalings.append(scaling if layer == "dem" else with_mean(scaling, files[layer]))
             channels = counted(len(scaling.low), "band")
             log.info(f"{layer}: {channels}, {scaling.span} as 0 to 1 ({scaling.kind})")
-        return Encoding(classes, tuple(scalings), self.size[1] / self.crop[1])
+        return LandEncoding(classes, tuple(scalings), self.size[1] / self.crop[1])
 
-    def train(self, encoding: Encoding) -> RandomCrops:
+    def train(self, encoding: LandEncoding) -> RandomCrops:
         """The crops to train on."""
         origin = self._collection.origin
         return RandomCrops(
             origin, self._training, encoding, self.crop, self.size, self.options.flip
         )
 
-    def val(self, encoding: Encoding, stride: int | None) -> GridCrops:
+    def val(self, encoding: LandEncoding, stride: int | None) -> GridCrops:
         """The crops that are held out: `stride` apart; for None, two crops; for 0, the centres."""
         layers = list(dict.fromkeys([*self.layers, *["labels"] * bool(encoding.classes)]))
         collection = self._given or self._collection
@@ -134,9 +140,9 @@ class LandData:
             self._val_sides,
             self._given.scenes if self._given else self._split[1],
         )
-        places = open_scenes(collection, scenes or self._split[0], layers, crop, "hold out")
+        places = open_tiles(collection, scenes or self._split[0], layers, crop, "hold out")
         if not scenes:
-            places = [split_place(places[0], crop)[1]]
+            places = [split_region(places[0], crop)[1]]
             log.warning(
                 f"{places[0].name} is the only scene, so a strip at its end is held out. "
                 "For scores on another place, give more scenes or --val-data."
@@ -146,7 +152,7 @@ class LandData:
         step = (2 * crop[0], 2 * crop[1]) if stride is None else (stride, stride)
         return GridCrops(collection.origin, places, encoding, crop, size, step if step[0] else None)
 
-    def _find(self, spec: str) -> Collection:
+    def _find(self, spec: str) -> TileCollection:
         if not spec.startswith("hf:"):
             return find_in_folder(Path(spec), self.columns)
         from data.land.hub import find_in_hub
@@ -154,13 +160,13 @@ class LandData:
         return find_in_hub(spec, self.columns)
 
     @cached_property
-    def _collection(self) -> Collection:
+    def _collection(self) -> TileCollection:
         return (
-            built_in_scenes(max(self._val_sides[0])) if self.data is None else self._find(self.data)
+            built_in_tiles(max(self._val_sides[0])) if self.data is None else self._find(self.data)
         )
 
     @cached_property
-    def _given(self) -> Collection | None:
+    def _given(self) -> TileCollection | None:
         """What `val_data` offers: its held-out split if it has one, else all of it."""
         if self.val_data is None:
             return None
@@ -169,18 +175,18 @@ class LandData:
         return found._replace(scenes=split_by_name(found.scenes)[1] or found.scenes)
 
     @cached_property
-    def _split(self) -> tuple[list[Scene], list[Scene]]:
+    def _split(self) -> tuple[list[Tile], list[Tile]]:
         """No held-out scenes means that the one training scene has to be divided."""
         self._require_layers(self._collection, self.layers)
-        return hold_out(self._collection, self.options.val_scenes, self._given)
+        return split_tiles(self._collection, self.options.val_scenes, self._given)
 
     @cached_property
-    def _training(self) -> list[Place]:
+    def _training(self) -> list[TileRegion]:
         scenes, held_out = self._split
-        places = open_scenes(self._collection, scenes, self.layers, self.crop, "train on")
-        return places if held_out else [split_place(places[0], self._val_sides[0])[0]]
+        places = open_tiles(self._collection, scenes, self.layers, self.crop, "train on")
+        return places if held_out else [split_region(places[0], self._val_sides[0])[0]]
 
-    def _require_layers(self, collection: Collection, layers: Sequence[str]) -> None:
+    def _require_layers(self, collection: TileCollection, layers: Sequence[str]) -> None:
         found = sorted({layer for scene in collection.scenes for layer in scene.files})
         if missing := [layer for layer in layers if layer not in found]:
             raise UserError(
@@ -188,13 +194,14 @@ class LandData:
                 f"it has {', '.join(found) or 'none'}. "
                 "A layer is known by its folder (images/, masks/, dem/, sar/) or by the end of its "
                 "name (a_mask.png), or is named with --columns labels=FOLDER. "
-                "--inputs and --output choose among them." + impostor_under(Path(collection.origin))
+                "--inputs and --output choose among them."
+                + wrong_type_hint(Path(collection.origin))
             )
 
 
-def hold_out(
-    collection: Collection, names: Sequence[str], given: Collection | None
-) -> tuple[list[Scene], list[Scene]]:
+def split_tiles(
+    collection: TileCollection, names: Sequence[str], given: TileCollection | None
+) -> tuple[list[Tile], list[Tile]]:
     """By `--val-data`, by `names`, by the data's own split, or else every ninth scene.
 
     It does not depend on the layers in use, so a U-Net and a generator hold out the same scenes.
@@ -219,7 +226,7 @@ def hold_out(
     return [scene for scene in train if id(scene) not in apart], held_out
 
 
-def split_place(place: Place, crop: tuple[int, int]) -> tuple[Place, Place]:
+def split_region(place: TileRegion, crop: tuple[int, int]) -> tuple[TileRegion, TileRegion]:
     """A single scene's training part, and the last ninth of its rows or, if need be, columns."""
     for start, side, least in [("top", "height", crop[0]), ("left", "width", crop[1])]:
         whole = getattr(place.box, side)
@@ -232,11 +239,11 @@ def split_place(place: Place, crop: tuple[int, int]) -> tuple[Place, Place]:
     )
 
 
-def _real_files(scene: Scene) -> set[Path]:
+def _real_files(scene: Tile) -> set[Path]:
     return {path.resolve() for paths in scene.files.values() for path in paths}
 
 
-def _called(name: str, collection: Collection) -> list[Scene]:
+def _called(name: str, collection: TileCollection) -> list[Tile]:
     if not (found := [s for s in collection.scenes if f"/{name.strip('/')}/" in f"/{s.name}/"]):
         parts = {part for scene in collection.scenes for part in scene.name.split("/")}
         raise UserError(
@@ -246,16 +253,16 @@ def _called(name: str, collection: Collection) -> list[Scene]:
     return found
 
 
-def open_scenes(
-    collection: Collection,
-    scenes: list[Scene],
+def open_tiles(
+    collection: TileCollection,
+    scenes: list[Tile],
     layers: Sequence[str],
     crop: tuple[int, int],
     purpose: str,
-) -> list[Place]:
+) -> list[TileRegion]:
     """The scenes that can be used. The others are named and counted."""
 
-    def attempt(scene: Scene) -> Place | UserError:
+    def attempt(scene: Tile) -> TileRegion | UserError:
         try:
             return _place(scene, layers, crop, collection.alpha)
         except UserError as error:
@@ -264,7 +271,7 @@ def open_scenes(
     scenes = [scene for scene in scenes if scene.files.keys() & set(layers)]
     pool = ThreadPoolExecutor(torch.get_num_threads())  # GDAL decodes without Python's lock
     try:
-        results = list(progress(pool.map(attempt, scenes), "reading scenes", len(scenes)))
+        results = list(progress_bar(pool.map(attempt, scenes), "reading scenes", len(scenes)))
     finally:
         pool.shutdown(cancel_futures=True)
     errors = [result for result in results if isinstance(result, UserError)]
@@ -274,17 +281,19 @@ def open_scenes(
         log.warning(f"skipped: {error}")
     if errors:
         log.warning(f"skipped {len(errors)} of the {counted(len(results), 'scene')} to {purpose}")
-    return [result for result in results if isinstance(result, Place)]
+    return [result for result in results if isinstance(result, TileRegion)]
 
 
-def _place(scene: Scene, layers: Sequence[str], crop: tuple[int, int], alpha: bool) -> Place:
+def _place(scene: Tile, layers: Sequence[str], crop: tuple[int, int], alpha: bool) -> TileRegion:
     for layer in layers:
         if layer not in scene.files:
             present = next(scene.files[name][0] for name in layers if name in scene.files)
             raise UserError(f"{present} has no {layer} file of the same name.")
         if len(paths := scene.files[layer]) > 1:
             raise UserError(f"{paths[0]} and {paths[1]} are both the {layer} of {scene.name}.")
-    files = {layer: survey(scene.files[layer][0], layer == "labels", alpha) for layer in layers}
+    files = {
+        layer: scan_raster(scene.files[layer][0], layer == "labels", alpha) for layer in layers
+    }
     check_aligned([(file.path, file.header) for file in files.values()])
     first = files[layers[0]]
     height, width = first.header.height, first.header.width
@@ -293,10 +302,10 @@ def _place(scene: Scene, layers: Sequence[str], crop: tuple[int, int], alpha: bo
             f"{first.path} is {width}x{height}, "
             f"smaller than a crop of {crop[1]}x{crop[0]}: see --crop and --val-crop."
         )
-    return Place(scene.name, files, Box(0, 0, height, width))
+    return TileRegion(scene.name, files, Box(0, 0, height, width))
 
 
-def check_files(places: Sequence[Place], encoding: Encoding) -> None:
+def check_files(places: Sequence[TileRegion], encoding: LandEncoding) -> None:
     """Refuse rasters whose bands or type are not those of the encoding."""
     for scaling in encoding.scalings:
         for file in (place.files[scaling.layer] for place in places):
@@ -304,14 +313,16 @@ def check_files(places: Sequence[Place], encoding: Encoding) -> None:
             check_raster(file.path, typed, scaling)
 
 
-def warn_of_new_classes(places: Sequence[Place], classes: Sequence[LandClass]) -> None:
+def warn_of_new_classes(places: Sequence[TileRegion], classes: Sequence[LandClass]) -> None:
     """Name held-out label maps with values that are no class. If they have no other, refuse."""
-    legend = Legend(classes)
+    legend = ClassLegend(classes)
     files = [place.files["labels"] for place in places if classes]
     odd = [(file, *found) for file in files if (found := legend.counts(file))[1]]
     if odd and sum(counts.sum() for _, counts, _ in odd) == 0 and len(odd) == len(files):
-        raise UserError(never_seen(odd[0][0].path, odd[0][2], legend))
+        raise UserError(unknown_class_message(odd[0][0].path, odd[0][2], legend))
     for file, _, unknown in odd[:_MOST_NAMED]:
-        log.warning(f"{never_seen(file.path, unknown, legend)} Those pixels are not scored.")
+        log.warning(
+            f"{unknown_class_message(file.path, unknown, legend)} Those pixels are not scored."
+        )
     if len(odd) > _MOST_NAMED:
         log.warning(f"{len(odd)} held-out label maps have such values")

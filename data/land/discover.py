@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
-from common.file_checks import refuse_impostor
-from common.files import list_folder, natural_key, unwrapped
-from common.land import DFC2020, GEONRW, Encoding
+from common.file_checks import check_file_type
+from common.files import list_folder, natural_key, skip_wrapper_folders
+from common.land import DFC2020, GEONRW, LandEncoding
 from data.land.raster import RASTER_SUFFIXES
 from data.splits import split_of
 
@@ -29,7 +29,7 @@ _DFC_LAYERS = {"s1": "sar", "s2": "image", "dfc": "labels"}
 
 
 @dataclass
-class Scene:
+class Tile:
     """One place."""
 
     name: str
@@ -39,32 +39,32 @@ class Scene:
     """By layer. More than one is a mistake, which is reported if that layer is wanted."""
 
 
-class Collection(NamedTuple):
+class TileCollection(NamedTuple):
     """The scenes of a folder or a data set, in natural order."""
 
     origin: str
-    scenes: list[Scene]
-    known: Encoding = Encoding()
+    scenes: list[Tile]
+    known: LandEncoding = LandEncoding()
     """What the layout itself says about classes and scalings."""
     alpha: bool = True
     """Whether a band that is tagged as alpha is one. GeoNRW's fourth is infrared."""
 
 
-def find_in_folder(root: Path, choices: Sequence[str] = ()) -> Collection:
+def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
     """GeoNRW, DFC2020, or a user's own files. `choices`, as LAYER=FOLDER, name their folders."""
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     if root.is_file():
-        refuse_impostor(root)
+        check_file_type(root)
         raise UserError(f"{root} is a file. Name the folder that holds the images and label maps.")
-    collection, inner = Collection(str(root), []), unwrapped(root)
+    collection, inner = TileCollection(str(root), []), skip_wrapper_folders(root)
     # A wrapping folder's name says nothing of splits or layers, unless it is all that does.
     root = inner.parent if inner != root and _is_one_layer(inner) else inner
     files = [path.relative_to(root) for path in _walk(root)]
-    scenes: dict[object, Scene] = {}
+    scenes: dict[object, Tile] = {}
 
     def add(key: object, name: str, split: str, layer: str, file: Path) -> None:
-        scene = scenes.setdefault(key, Scene(name, split))
+        scene = scenes.setdefault(key, Tile(name, split))
         scene.files.setdefault(layer, []).append(root / file)
 
     if patches := [(file, match) for file in files if (match := _DFC.fullmatch(file.name))]:

@@ -6,18 +6,18 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from common.land import NO_CLASS, Encoding, LandClass, rgb
+from common.land import NO_CLASS, LandClass, LandEncoding, hex_to_rgb
 
 _LINE = 20
 _GAP = 6
 
 
-def visible(layer: str, x: Tensor, encoding: Encoding) -> Tensor:
+def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
     """A batch of one layer as (batch, 3, height, width) in 0..1."""
     if layer == "labels":
         colours = torch.ones(NO_CLASS + 1, 3)
         colours[: len(encoding.classes)] = (
-            torch.tensor([rgb(c.colour) for c in encoding.classes]) / 255
+            torch.tensor([hex_to_rgb(c.colour) for c in encoding.classes]) / 255
         )
         return colours[x.cpu().long()].permute(0, 3, 1, 2)
     x = x.cpu().float()
@@ -29,7 +29,7 @@ def visible(layer: str, x: Tensor, encoding: Encoding) -> Tensor:
     return x[:, :3].expand(-1, 3, -1, -1).clamp(0, 1)
 
 
-def with_legend(picture: Image.Image, classes: Sequence[LandClass]) -> Image.Image:
+def add_legend(picture: Image.Image, classes: Sequence[LandClass]) -> Image.Image:
     """The picture, with each class's colour and name under it."""
     font, places, x, y = ImageFont.load_default(13), [], _GAP, picture.height
     for land in classes:

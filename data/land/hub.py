@@ -8,18 +8,18 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
-from common.files import whole_or_absent
-from common.logging import progress
+from common.files import atomic_write
+from common.logging import progress_bar
 from common.sampling import keyed_seed
-from data.cache import cache_root, one_at_a_time
+from data.cache import cache_lock, cache_root
 from data.hub import cell_file, named_splits
-from data.land.discover import LAYER_OF, Collection, Scene
+from data.land.discover import LAYER_OF, Tile, TileCollection
 
 _PICTURES = (datasets.Image, datasets.Array2D, datasets.Array3D)
 _ROLES = LAYER_OF | {"pixel_values": "image"}
 
 
-def find_in_hub(spec: str, choices: Sequence[str]) -> Collection:
+def find_in_hub(spec: str, choices: Sequence[str]) -> TileCollection:
     """A row is a scene, and a column of images or arrays is a layer."""
     splits = named_splits(spec)
     train = next(iter(splits.values()))
@@ -43,8 +43,8 @@ def find_in_hub(spec: str, choices: Sequence[str]) -> Collection:
         files = {layer: _written(rows, name) for layer, name in columns.items()}
         for row in range(len(rows)):
             name = f"{split} row {row}".strip()
-            scenes.append(Scene(name, split, {k: [v[row]] for k, v in files.items()}))
-    return Collection(spec, scenes)
+            scenes.append(Tile(name, split, {k: [v[row]] for k, v in files.items()}))
+    return TileCollection(spec, scenes)
 
 
 def _written(rows: datasets.Dataset, column: str) -> list[Path]:
@@ -52,12 +52,12 @@ def _written(rows: datasets.Dataset, column: str) -> list[Path]:
     feature = rows.features[column]
     suffix = "" if isinstance(feature, datasets.Image) else ".npy"  # GDAL goes by the content
     files = [folder / f"{Path(column).name}-row-{row}{suffix}" for row in range(len(rows))]
-    with one_at_a_time(folder):
+    with cache_lock(folder):
         if not folder.exists():
             cells = rows.select_columns([column]).with_format("arrow")
-            with whole_or_absent(folder) as staged:
+            with atomic_write(folder) as staged:
                 staged.mkdir()
-                for row in progress(range(len(rows)), f"unpacking {column}", len(rows)):
+                for row in progress_bar(range(len(rows)), f"unpacking {column}", len(rows)):
                     _write(staged / files[row].name, cells[row][column].to_pylist()[0], feature)
     return files
 

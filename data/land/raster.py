@@ -12,9 +12,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from common.errors import UserError, reason
-from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, expansion, refuse_impostor
+from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
 from common.safe_load import read_arrays
-from data.images import as_bytes, opened_image
+from data.images import as_bytes, open_image
 
 RASTER_SUFFIXES = {
     ".tif",
@@ -130,12 +130,12 @@ class RasterFile:
         """GDAL tags any fourth 8-bit band as alpha, though it is often infrared."""
         if self.dataset.driver in ("PNG", "WEBP"):
             return True
-        cover = boxes(self.dataset.height, self.dataset.width, 128)
+        cover = covering_boxes(self.dataset.height, self.dataset.width, 128)
         with _reading(self.path):
             values = np.concatenate(
                 [
                     self.dataset.read(band, window=((y, y + height), (x, x + width))).ravel()
-                    for y, x, height, width in (cover[i] for i in spread(len(cover), 32))
+                    for y, x, height, width in (cover[i] for i in spread_indices(len(cover), 32))
                 ]
             )
         return bool(np.isin(values, (0, 255, 65535)).mean() > 0.9)
@@ -151,7 +151,7 @@ def colour_codes(rgb: np.ndarray) -> np.ndarray:
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
-def boxes(height: int, width: int, side: int) -> list[Box]:
+def covering_boxes(height: int, width: int, side: int) -> list[Box]:
     """Windows that cover a raster, row by row."""
     return [
         Box(top, left, min(side, height - top), min(side, width - left))
@@ -160,7 +160,7 @@ def boxes(height: int, width: int, side: int) -> list[Box]:
     ]
 
 
-def spread(size: int, count: int) -> list[int]:
+def spread_indices(size: int, count: int) -> list[int]:
     """Up to `count` of `range(size)`, in golden steps, which fall in with no number of columns."""
     if size <= count:
         return list(range(size))
@@ -168,7 +168,7 @@ def spread(size: int, count: int) -> list[int]:
 
 
 @contextmanager
-def gdal() -> Iterator[Any]:
+def gdal_env() -> Iterator[Any]:
     """rasterio, with bounded memory and no side files. A raster need not be on a map."""
     import rasterio
 
@@ -187,15 +187,15 @@ def open_raster(
     path: Path, palette: bool | None = None, alpha: bool | None = None
 ) -> Iterator[RasterFile]:
     """In a GeoTIFF, a colour table is by default a look. Elsewhere its order means nothing."""
-    with gdal() as rasterio, ExitStack() as stack:
+    with gdal_env() as rasterio, ExitStack() as stack:
         with _reading(path):
             if path.suffix.lower() == ".npy":
                 dataset = array_raster(rasterio, stack, path)
             else:
-                refuse_impostor(path)  # GDAL would look inside an archive
+                check_file_type(path)  # GDAL would look inside an archive
                 dataset = stack.enter_context(rasterio.open(path))
                 check_size(dataset, path)
-                dataset = as_shown(rasterio, stack, dataset, path)
+                dataset = as_displayed(rasterio, stack, dataset, path)
             if not dataset.count or "complex" in dataset.dtypes[0]:
                 raise ValueError("it has no bands of real numbers")
         if palette is None:
@@ -228,17 +228,17 @@ def check_size(dataset: Any, path: Path) -> None:
         height, width = dataset.block_shapes[0] if dataset.count else (0, 0)
         FRAME_LIMIT.check(height * width // 8, f"a block of {path}")
     elif dataset.driver != "VRT":
-        expansion(path).check(dataset.height * dataset.width * dataset.count, path)
+        expansion_limit(path).check(dataset.height * dataset.width * dataset.count, path)
 
 
-def as_shown(rasterio: Any, stack: ExitStack, dataset: Any, path: Path) -> Any:
+def as_displayed(rasterio: Any, stack: ExitStack, dataset: Any, path: Path) -> Any:
     """`dataset`; or for a picture off the map that GDAL misreads, what a viewer shows."""
     inked = dataset.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") in ("CMYK", "YCbCrK")
     placed = dataset.crs or not dataset.transform.is_identity
     animated = dataset.driver == "GIF" and dataset.count > 1  # GDAL makes a band of each frame
     if placed or not (inked or animated or _is_turned(dataset, path)):
         return dataset
-    with opened_image(path) as stored:
+    with open_image(path) as stored:
         image = ImageOps.exif_transpose(stored)
         (image.convert("RGB") if inked else image).save(shown := BytesIO(), "PNG", compress_level=1)
     return stack.enter_context(stack.enter_context(rasterio.MemoryFile(shown.getvalue())).open())

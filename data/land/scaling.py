@@ -8,8 +8,8 @@ import numpy as np
 
 from common.errors import UserError
 from common.land import Raster, Scaling
-from data.land.raster import Box, Header, RasterFile, boxes, spread
-from data.land.scan import Surveyed
+from data.land.raster import Box, Header, RasterFile, covering_boxes, spread_indices
+from data.land.scan import RasterInfo
 
 _FILES = 64
 _WINDOWS = 640
@@ -86,7 +86,7 @@ def check_aligned(files: Sequence[tuple[Path, Header]]) -> None:
 
 
 def find_scaling(
-    layer: Raster, files: Sequence[Surveyed], bands: Sequence[int], crop: int
+    layer: Raster, files: Sequence[RasterInfo], bands: Sequence[int], crop: int
 ) -> Scaling:
     """8 bits span their range. Wider values span what was found. Heights become relief."""
     files = [file for file in files if not file.blank] or files
@@ -113,21 +113,21 @@ def find_scaling(
     return replace(raw, kind="clipped", low=tuple(low.tolist()), high=tuple(high.tolist()))
 
 
-def with_mean(scaling: Scaling, files: Sequence[Surveyed]) -> Scaling:
+def with_mean(scaling: Scaling, files: Sequence[RasterInfo]) -> Scaling:
     """The scaling, with the mean colour of these files."""
     return replace(
         scaling, mean=tuple(_sample_pixels(files, scaling).mean(axis=1, dtype=float).tolist())
     )
 
 
-def _sample_pixels(files: Sequence[Surveyed], scaling: Scaling) -> np.ndarray:
+def _sample_pixels(files: Sequence[RasterInfo], scaling: Scaling) -> np.ndarray:
     """(channels, pixels) that have data, from evenly spaced windows of evenly spaced files."""
-    chosen = [files[i] for i in spread(len(files), _FILES)]
-    covers = [boxes(file.header.height, file.header.width, _SIDE) for file in chosen]
+    chosen = [files[i] for i in spread_indices(len(files), _FILES)]
+    covers = [covering_boxes(file.header.height, file.header.width, _SIDE) for file in chosen]
     share, found = min(1, _WINDOWS / sum(map(len, covers))), []
     for surveyed, cover in zip(chosen, covers, strict=True):
         with surveyed.open() as file:
-            for number in spread(len(cover), max(1, round(share * len(cover)))):
+            for number in spread_indices(len(cover), max(1, round(share * len(cover)))):
                 values, valid = read_scaled(file, cover[number], scaling)
                 found.append(values[:, ::4, ::4][:, valid[::4, ::4]])
     if not (pixels := np.concatenate(found, axis=1)).size:

@@ -15,22 +15,28 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError
-from common.files import whole_or_absent, write_text
+from common.files import atomic_write, write_text
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, one_at_a_time
+from data.cache import cache_lock, cache_root, file_stamp
 from data.images import read_image
 from data.land.raster import (
     Box,
     Header,
     RasterFile,
-    boxes,
     colour_codes,
-    gdal,
+    covering_boxes,
+    gdal_env,
     open_file,
     open_raster,
 )
-from data.soft_edges import JPEG_MASK, inside, on_slopes, sharpened, tally
+from data.soft_edges import (
+    JPEG_MASK_ADVICE,
+    count_values,
+    edge_blends,
+    patch_interiors,
+    sharpen_mask,
+)
 
 _VERSION = 3  # part of the key: raise it when the same file would give another entry
 _MOST_CODES = 1000
@@ -40,7 +46,7 @@ _MOST_OPEN = 160  # macOS allows a process 256 files
 
 
 @dataclass
-class Surveyed:
+class RasterInfo:
     """A file that is known to be readable."""
 
     path: Path
@@ -69,13 +75,13 @@ class Surveyed:
         return open_raster(self.readable, self.palette, self.alpha)
 
 
-def survey(path: Path, labels: bool, alpha: bool = True) -> Surveyed:
+def scan_raster(path: Path, labels: bool, alpha: bool = True) -> RasterInfo:
     """From the cache, which is filled first if need be. Without `alpha`, no band is a mask."""
     key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
     entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
     if found := _open(path, entry):
         return found
-    with one_at_a_time(entry):
+    with cache_lock(entry):
         if not _open(path, entry):
             _build(path, entry, labels, alpha)
     found = _open(path, entry)
@@ -83,7 +89,7 @@ def survey(path: Path, labels: bool, alpha: bool = True) -> Surveyed:
     return found
 
 
-def _open(path: Path, entry: Path) -> Surveyed | None:
+def _open(path: Path, entry: Path) -> RasterInfo | None:
     """The entry, unless it is absent or a clean-up took part of it."""
     try:
         stored = read_json(entry)
@@ -96,7 +102,7 @@ def _open(path: Path, entry: Path) -> Surveyed | None:
     header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
     stored["sloping"] = dict(stored["sloping"])
     rest = (stored[key] for key in ("nodata", "solid", "sloping", "mended", "blank"))
-    return Surveyed(path, readable, header, palette, alpha, counts, colours, *rest)
+    return RasterInfo(path, readable, header, palette, alpha, counts, colours, *rest)
 
 
 def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
@@ -111,14 +117,14 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
         header, nodata = file.header, file.dataset.nodata
         if mended := labels and _mend(file, copy):
             copied, file = True, stack.enter_context(open_raster(copy, palette=False))
-        windows = boxes(header.height, header.width, 1024)
+        windows = covering_boxes(header.height, header.width, 1024)
         if not (labels or copied):
             file.read(windows[-1])  # a download that was cut short fails here, not in training
         for box in windows if labels else []:
             codes, valid = file.read_codes(box, by_colour=False)
-            counts.update(tally(codes[valid]))
-            sloping.update(tally(on_slopes(codes)))
-            solid.update(np.unique(inside(codes)).tolist())
+            counts.update(count_values(codes[valid]))
+            sloping.update(count_values(edge_blends(codes)))
+            solid.update(np.unique(patch_interiors(codes)).tolist())
             if len(counts) > _MOST_CODES:
                 raise UserError(
                     f"{path} has over {_MOST_CODES} values, which is no label map. "
@@ -158,14 +164,14 @@ def _mend(file: RasterFile, copy: Path) -> bool:
         # Pillow smooths a JPEG's halved chroma, where GDAL leaves steps.
         pixels = read_image(file.path) if lossy else np.moveaxis(values, 0, -1)
         if valid.all() and pixels.shape == (height, width, bands):
-            mended = sharpened(pixels, lossy)
+            mended = sharpen_mask(pixels, lossy)
     if mended is None:
         if lossy:
-            raise UserError(f"{file.path} {JPEG_MASK}")
+            raise UserError(f"{file.path} {JPEG_MASK_ADVICE}")
         return False
     with (
-        gdal() as rasterio,
-        whole_or_absent(copy) as staged,
+        gdal_env() as rasterio,
+        atomic_write(copy) as staged,
         rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
     ):
         new.write(np.moveaxis(mended, -1, 0))
@@ -176,7 +182,7 @@ def _copy(file: RasterFile, copy: Path) -> None:
     from rasterio import shutil
     from rasterio._err import CPLE_BaseError
 
-    with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(copy) as staged:
+    with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(copy) as staged:
         try:
             shutil.copy(
                 file.dataset,
@@ -201,7 +207,7 @@ class RasterPool:
     def __reduce__(self) -> tuple[Any, ...]:
         return RasterPool, ()
 
-    def __getitem__(self, surveyed: Surveyed) -> RasterFile:
+    def __getitem__(self, surveyed: RasterInfo) -> RasterFile:
         files, path = self._open[os.getpid()], surveyed.readable
         if path not in files:
             files[path] = open_file(path, surveyed.palette, surveyed.alpha)

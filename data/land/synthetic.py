@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common.files import whole_or_absent
-from common.land import Encoding, numbered_classes
+from common.files import atomic_write
+from common.land import LandEncoding, numbered_classes
 from common.sampling import keyed_rng
-from data.cache import cache_root, one_at_a_time
-from data.land.discover import Collection, find_in_folder
-from data.land.raster import gdal
+from data.cache import cache_lock, cache_root
+from data.land.discover import TileCollection, find_in_folder
+from data.land.raster import gdal_env
 
 _VERSION = 1
 _COUNT = 45
@@ -32,19 +32,19 @@ _LOOKS = np.array([[35, 70, 110], [150, 155, 85], [50, 105, 50], [150, 148, 145]
 _BACKSCATTER = np.array([-22, -13, -9, -18, -4])  # decibels
 
 
-def built_in_scenes(crop: int) -> Collection:
+def built_in_tiles(crop: int) -> TileCollection:
     """Written to the cache on first use, large enough for the crop, and read like a user's."""
     side = max(_SIDE, crop)
     folder = cache_root() / "landscapes" / f"{_VERSION}-{side}"
-    with one_at_a_time(folder):
+    with cache_lock(folder):
         if not folder.exists():
-            with whole_or_absent(folder) as staged:
+            with atomic_write(folder) as staged:
                 staged.mkdir()
                 for number in range(_COUNT):
                     for name, bands in _landscape(keyed_rng("landscape", number), side).items():
                         _write(staged / f"{number}_{name}.tif", bands)
     return find_in_folder(folder)._replace(
-        origin="the built-in landscapes", known=Encoding(_CLASSES)
+        origin="the built-in landscapes", known=LandEncoding(_CLASSES)
     )
 
 
@@ -88,7 +88,7 @@ def _landscape(rng: np.random.Generator, side: int) -> dict[str, np.ndarray]:
 def _write(path: Path, bands: np.ndarray) -> None:
     count, height, width = bands.shape
     with (
-        gdal() as rasterio,
+        gdal_env() as rasterio,
         rasterio.open(path, "w", "GTiff", width, height, count, dtype=bands.dtype) as file,
     ):
         file.write(bands)

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from common.files import whole_or_absent
+from common.files import atomic_write
 from common.logging import log
-from data.land.raster import Box, gdal
+from data.land.raster import Box, gdal_env
 
-Window = tuple[Box, np.ndarray, np.ndarray]
+OutputWindow = tuple[Box, np.ndarray, np.ndarray]
 """Where it goes, its (bands, height, width) values, and where those have data."""
 
 
 def write_raster(
     path: Path,
     like: Any,
-    windows: Iterable[Window],
+    windows: Iterable[OutputWindow],
     colours: Mapping[int, tuple[int, ...]] | None = None,
     nodata: float | None = None,
 ) -> None:
@@ -27,7 +27,7 @@ def write_raster(
 
     Pixels without data get `nodata`. Without such a value they get 0, and the file has a mask.
     """
-    with gdal() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), whole_or_absent(path) as staged:
+    with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(path) as staged:
         from rasterio import shutil
         from rasterio._err import CPLE_BaseError
 
@@ -49,7 +49,7 @@ def _write_geotiff(
     rasterio: Any,
     path: Path,
     like: Any,
-    windows: Iterable[Window],
+    windows: Iterable[OutputWindow],
     colours: Mapping[int, tuple[int, ...]] | None,
     nodata: float | None,
 ) -> None:

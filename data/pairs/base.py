@@ -20,9 +20,9 @@ from data.cameras import View
 
 _BY_MATCH = ("matches", "distances", "ratios", "mutuals")
 
-REQUIRED = ("xs", "Rs", "ts")
+REQUIRED_FIELDS = ("xs", "Rs", "ts")
 _INTRINSICS = ("f1s", "cx1s", "cy1s", "f2s", "cx2s", "cy2s")
-NAMES = (*REQUIRED, "ys", "ratios", "mutuals", *_INTRINSICS)
+OANET_FIELDS = (*REQUIRED_FIELDS, "ys", "ratios", "mutuals", *_INTRINSICS)
 _FOR_NO_NUMBER = {"ys": 1, "ratios": 1, "mutuals": 0}  # 0 over 0 says nothing for a match
 
 
@@ -52,7 +52,9 @@ class Pair(NamedTuple):
         return self._replace(**{name: x[rows] for name, x in columns.items() if x is not None})
 
 
-def labelled(matches: Tensor, rotation: Tensor, translation: Tensor, **rest: Tensor | None) -> Pair:
+def label_pair(
+    matches: Tensor, rotation: Tensor, translation: Tensor, **rest: Tensor | None
+) -> Pair:
     """A pair whose distances are worked out from its pose. Matches that are not finite go."""
     matches, rotation, translation = matches.double(), rotation.double(), translation.double()
     translation = translation / translation.norm()
@@ -88,7 +90,7 @@ class PairSource(Protocol):
         """Its photographs, if they are known."""
 
 
-class Part(NamedTuple):
+class PairSubset(NamedTuple):
     """Some of a source's pairs."""
 
     label: str
@@ -97,10 +99,10 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Pairs:
+class PairDataset:
     """The pairs of several parts, one after another and as they are stored."""
 
-    parts: list[Part]
+    parts: list[PairSubset]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -168,7 +170,7 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
         reach = np.median(sizes[usable])
         raise UserError(f"{name}: xs are about {reach:.0f}. They should be normalised, not pixels.")
 
-    given = {key for key in NAMES if record.get(key) is not None}
+    given = {key for key in OANET_FIELDS if record.get(key) is not None}
     columns = {"xs": matches}
     for key in given & _FOR_NO_NUMBER.keys():
         values = field(key, len(matches))
@@ -185,7 +187,7 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
     pose = torch.from_numpy(rotation), torch.from_numpy(translation)
     if "ys" in found:
         return Pair(found["xs"], found["ys"], *pose, **rest)
-    return labelled(found["xs"], *pose, **rest)
+    return label_pair(found["xs"], *pose, **rest)
 
 
 def to_record(pair: Pair) -> dict[str, np.ndarray]:

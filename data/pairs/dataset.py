@@ -12,13 +12,13 @@ from torch import Tensor
 
 from common.epipolar import homogeneous
 from common.errors import UserError, did_you_mean
-from common.files import natural_key, require_unused, whole_or_absent
-from common.logging import log, progress
+from common.files import atomic_write, natural_key, require_unused
+from common.logging import log, progress_bar
 from data.colmap import reconstruction_around
-from data.pairs.base import Pair, Pairs, Part, labelled
-from data.pairs.discover import Scene, files_beside, find_scenes
-from data.pairs.pairing import Choice
-from data.pairs.sift import Sift
+from data.pairs.base import Pair, PairDataset, PairSubset, label_pair
+from data.pairs.discover import PairScene, find_pair_scenes, sibling_split_files
+from data.pairs.pairing import PairSelection
+from data.pairs.sift import SiftConfig
 from data.pairs.synthetic import SyntheticPairs
 from data.splits import every_ninth, split_by_name
 
@@ -37,16 +37,16 @@ class PairData:
     val_data: str | None = None
     val_scenes: Sequence[str] = ()
     """Scenes of `data` that are not trained on and, without `val_data`, are scored."""
-    choice: Choice = Choice(10_000)
-    val_choice: Choice = Choice(100)
-    sift: Sift = Sift()
+    choice: PairSelection = PairSelection(10_000)
+    val_choice: PairSelection = PairSelection(100)
+    sift: SiftConfig = SiftConfig()
     built_in_matches: int = 2000
     columns: Sequence[str] = ()
     needs: Sequence[str] = ()
     """Which of `ratios` and `mutuals` the pairs must have."""
 
     @cached_property
-    def train(self) -> Pairs:
+    def train(self) -> PairDataset:
         """The pairs to train on."""
         if self.data is None:
             return self._built_in("train")
@@ -58,7 +58,7 @@ class PairData:
         return self._checked((scene.open(self.choice, self.sift) for scene in scenes), "train on")
 
     @cached_property
-    def val(self) -> Pairs:
+    def val(self) -> PairDataset:
         """The pairs that are held out."""
         if self.data is None and self.val_data is None:
             return self._built_in("val")
@@ -77,20 +77,22 @@ class PairData:
             raise UserError(
                 f"--export {folder} is inside --data, which would then hold its pairs twice."
             )
-        with whole_or_absent(folder) as staged:
+        with atomic_write(folder) as staged:
             staged.mkdir()
             for split, pairs in [("train", self.train), ("val", self.val)]:
-                rows = progress(range(len(pairs)), f"writing {split}", len(pairs))
+                rows = progress_bar(range(len(pairs)), f"writing {split}", len(pairs))
                 write_pairs(staged / f"pairs-{split}.hdf5", map(pairs.sample, rows))
         log.info(f"wrote {self.train}, and {self.val}, to {folder}")
 
-    def _built_in(self, split: str) -> Pairs:
+    def _built_in(self, split: str) -> PairDataset:
         if self.val_scenes:
             raise UserError("--val-scenes goes with --data: the built-in pairs have no scenes.")
         source = SyntheticPairs(split, _BUILT_IN[split], self.built_in_matches)
-        return self._checked([Part("the built-in surfaces", source, range(len(source)))], split)
+        return self._checked(
+            [PairSubset("the built-in surfaces", source, range(len(source)))], split
+        )
 
-    def _checked(self, parts: Iterable[Part], purpose: str) -> Pairs:
+    def _checked(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:
         if not (filled := [part for part in parts if len(part.rows)]):
             raise UserError(f"there is no usable pair to {purpose}.")
         for label, source, rows in filled:
@@ -100,21 +102,21 @@ class PairData:
                     f"the pairs of {label} have no {lacks[0]}, which a model with "
                     f"--{lacks[0][:-1]} other than none needs."
                 )
-        return Pairs(filled)
+        return PairDataset(filled)
 
     @cached_property
-    def _given(self) -> list[Scene]:
+    def _given(self) -> list[PairScene]:
         """What `val_data` offers: its held-out split if it has one, else all of it."""
-        scenes = find_scenes(self.val_data, self.columns) if self.val_data else []
+        scenes = find_pair_scenes(self.val_data, self.columns) if self.val_data else []
         return split_by_name(scenes)[1] or scenes
 
     @cached_property
-    def _split(self) -> tuple[list[Scene], list[Scene]]:
+    def _split(self) -> tuple[list[PairScene], list[PairScene]]:
         """No held-out scenes means that the one training scene has to be divided."""
         assert self.data is not None
-        scenes = find_scenes(self.data, self.columns)
+        scenes = find_pair_scenes(self.data, self.columns)
         if Path(self.data).is_file():
-            scenes += files_beside(Path(self.data))
+            scenes += sibling_split_files(Path(self.data))
         named = [scene for name in self.val_scenes for scene in self._called(name, scenes)]
         names, places = {scene.name for scene in named}, {scene.place for scene in self._given}
         train, held_out = split_by_name(scenes)
@@ -126,7 +128,7 @@ class PairData:
         kept, ninths = every_ninth(len(train))
         return [train[i] for i in kept], [train[i] for i in ninths]
 
-    def _called(self, name: str, scenes: list[Scene]) -> list[Scene]:
+    def _called(self, name: str, scenes: list[PairScene]) -> list[PairScene]:
         """Of a scene that is in several splits, only the last: test, else val."""
         name = name.strip("/")
         if not (found := [scene for scene in scenes if f"/{scene.name}".endswith(f"/{name}")]):
@@ -139,7 +141,7 @@ class PairData:
         return list({scene.name: scene for scene in found}.values())
 
     @cached_property
-    def _divided(self) -> tuple[Part, Part]:
+    def _divided(self) -> tuple[PairSubset, PairSubset]:
         label, source, rows = self._split[0][0].open(self.choice, self.sift)
         if len(rows) and source.views(rows[0]):
             names = [{view.name for view in source.views(row) or ()} for row in rows]
@@ -153,7 +155,9 @@ class PairData:
             f"{label} cannot be split by scene, so {how} are held out. For scores on unseen "
             "scenes, give more scenes or --val-data."
         )
-        return Part(label, source, sorted(set(rows) - set(val))), Part(label, source, val)
+        return PairSubset(label, source, sorted(set(rows) - set(val))), PairSubset(
+            label, source, val
+        )
 
 
 class Augmentation(NamedTuple):
@@ -174,7 +178,7 @@ class Augmentation(NamedTuple):
         ends = homogeneous(pair.matches.unflatten(1, (2, 2)).double())
         rays = torch.einsum("vij,nvj->nvi", torch.stack([first, second]), ends)
         depth = rays[..., 2:].where(rays[..., 2:] > 0.1, torch.nan)  # turned out of sight
-        return labelled(
+        return label_pair(
             (rays[..., :2] / depth).flatten(1),
             second @ pair.rotation.double() @ first.T,
             second @ pair.translation.double(),
@@ -204,7 +208,7 @@ def _spoilt(pair: Pair, share: float, rng: np.random.Generator) -> Pair:
 
 
 @dataclass
-class TrainingPairs(Pairs):
+class TrainingPairs(PairDataset):
     """One pair with too few matches would cut its whole batch short, so the next stands in."""
 
     admitted: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
@@ -235,7 +239,7 @@ class TrainingPairs(Pairs):
         )
 
 
-def example_inputs(pairs: Pairs, run: Path) -> list[str | Path]:
+def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
     """Its photographs, if their cameras will be found; else its matches, left in `samples/`."""
     index = len(pairs) // 2
     if (views := pairs.views(index)) and reconstruction_around(views[0].path):
@@ -243,7 +247,7 @@ def example_inputs(pairs: Pairs, run: Path) -> list[str | Path]:
     pair, path = pairs.sample(index), run / "samples" / "matches.npz"
     if not path.exists():
         arrays = {"matches": pair.matches, "ratios": pair.ratios, "mutuals": pair.mutuals}
-        with whole_or_absent(path) as staged:
+        with atomic_write(path) as staged:
             np.savez(
                 staged, allow_pickle=False, **{k: x for k, x in arrays.items() if x is not None}
             )

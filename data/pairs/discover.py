@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
-from common.file_checks import impostor_under
+from common.file_checks import wrong_type_hint
 from common.files import list_folder
 from common.logging import log
 from data.colmap import find_reconstruction, scene_folder
-from data.pairs.base import Part
-from data.pairs.oanet import is_raw_scene, published_list, raw_pairing
-from data.pairs.pairing import Choice, Pairing, colmap_pairing
-from data.pairs.sift import Sift
-from data.splits import split_word, usual_name
+from data.pairs.base import PairSubset
+from data.pairs.oanet import is_oanet_scene, oanet_pairing, published_list
+from data.pairs.pairing import Pairing, PairSelection, colmap_pairing
+from data.pairs.sift import SiftConfig
+from data.splits import canonical_split, split_word
 
 _HDF5 = (".hdf5", ".h5")
 
 
-class Scene(NamedTuple):
+class PairScene(NamedTuple):
     """Pairs that are trained on or held out together. Nothing is read until `open`."""
 
     name: str
@@ -27,17 +27,17 @@ class Scene(NamedTuple):
     """Such as `train` or `val`, if the data has a split of its own."""
     place: str
     """The same however the scene was reached."""
-    open: Callable[[Choice, Sift], Part]
+    open: Callable[[PairSelection, SiftConfig], PairSubset]
 
 
-def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
+def find_pair_scenes(spec: str, columns: Sequence[str] = ()) -> list[PairScene]:
     """The scenes of a file, a folder or `hf:NAME`, in natural order."""
     if spec.startswith("hf:"):
-        from data.pairs.hub import hub_parts
+        from data.pairs.hub import hub_subsets
 
         return [
-            Scene(part.label, split, f"{spec} {split} {part.label}", partial(_ready, part))
-            for split, part in hub_parts(spec, columns)
+            PairScene(part.label, split, f"{spec} {split} {part.label}", partial(_ready, part))
+            for split, part in hub_subsets(spec, columns)
         ]
     root = Path(spec)
     if not root.exists():
@@ -47,49 +47,51 @@ def find_scenes(spec: str, columns: Sequence[str] = ()) -> list[Scene]:
             f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
             "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
             "reconstruct them with COLMAP first, or give two of them to predict.py."
-            + impostor_under(root)
+            + wrong_type_hint(root)
         )
-    first: dict[str, Scene] = {}
+    first: dict[str, PairScene] = {}
     for scene in scenes:
         if first.setdefault(scene.place, scene) is not scene:
             log.warning(f"{scene.place} has several reconstructions: using the first by name")
     return list(first.values())
 
 
-def files_beside(path: Path) -> list[Scene]:
+def sibling_split_files(path: Path) -> list[PairScene]:
     """For `x-train.hdf5`: `x-val.hdf5`, `x-test.hdf5` and the like, where they exist."""
 
     def rest(file: Path) -> str:
         return file.name.lower().replace(split_word(file.stem), "")
 
-    if usual_name(split_word(path.stem)) != "train":
+    if canonical_split(split_word(path.stem)) != "train":
         return []
     others = (e for e in list_folder(path.parent) if split_word(e.stem) and e != path)
     return [_file_scene(e, path.parent) for e in others if rest(e) == rest(path) and e.is_file()]
 
 
-def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Scene]:
+def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[PairScene]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
-    if is_raw_scene(folder):
-        split = usual_name(split_word(folder.name))
+    if is_oanet_scene(folder):
+        split = canonical_split(split_word(folder.name))
         if split != "test" and published_list(folder):
             return  # a test scene is never trained or validated on
         name = _name(folder.parent if split else folder, root)
-        yield Scene(name, split, str(real), partial(_matched, name, partial(raw_pairing, folder)))
+        yield PairScene(
+            name, split, str(real), partial(_matched, name, partial(oanet_pairing, folder))
+        )
     elif model := find_reconstruction(folder):
         scene = scene_folder(model)
         name, split = _name(scene, root), _split_of(folder.relative_to(root))
         opener = partial(_matched, name, partial(colmap_pairing, model))
-        yield Scene(name, split, str(scene.resolve()), opener)
+        yield PairScene(name, split, str(scene.resolve()), opener)
     else:
         for entry in list_folder(folder):
             if entry.is_dir():
                 yield from _walk(entry, root, (*above, real))
             elif entry.suffix.lower() in _HDF5:
-                from data.pairs.hdf5 import holds_other_things
+                from data.pairs.hdf5 import is_hdf5_without_pairs
 
-                if holds_other_things(entry):
+                if is_hdf5_without_pairs(entry):
                     log.warning(f"skipped {entry}, which has no group xs")
                 else:
                     yield _file_scene(entry, root)
@@ -105,25 +107,27 @@ def _split_of(path: Path) -> str:
     return next((p.lower() for p in path.parts[-2::-1] if split_word(p) == p.lower()), "")
 
 
-def _file_scene(path: Path, root: Path) -> Scene:
+def _file_scene(path: Path, root: Path) -> PairScene:
     name = _name(path.with_suffix(""), root)
     split = split_word(path.stem) or _split_of(path.relative_to(root))
-    return Scene(name, split, str(path.resolve()), partial(_open_file, name, path))
+    return PairScene(name, split, str(path.resolve()), partial(_open_file, name, path))
 
 
-def _ready(part: Part, choice: Choice, sift: Sift) -> Part:
+def _ready(part: PairSubset, choice: PairSelection, sift: SiftConfig) -> PairSubset:
     return part
 
 
-def _open_file(name: str, path: Path, choice: Choice, sift: Sift) -> Part:
+def _open_file(name: str, path: Path, choice: PairSelection, sift: SiftConfig) -> PairSubset:
     from data.pairs.hdf5 import PairFile
 
     source = PairFile(path)
-    return Part(name, source, range(len(source)))
+    return PairSubset(name, source, range(len(source)))
 
 
-def _matched(name: str, pair_up: Callable[[Choice], Pairing], choice: Choice, sift: Sift) -> Part:
-    from data.pairs.hdf5 import matched_scene
+def _matched(
+    name: str, pair_up: Callable[[PairSelection], Pairing], choice: PairSelection, sift: SiftConfig
+) -> PairSubset:
+    from data.pairs.hdf5 import match_scene
 
-    source = matched_scene(name, pair_up(choice), sift)
-    return Part(name, source, range(len(source)))
+    source = match_scene(name, pair_up(choice), sift)
+    return PairSubset(name, source, range(len(source)))

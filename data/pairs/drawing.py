@@ -49,7 +49,7 @@ def blank_views(matches: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     return [np.full((_HEIGHT, _HEIGHT, 1), 40, np.uint8)] * 2, pixels
 
 
-def tiled(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
+def image_grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
     """A grid of pictures that may differ in size."""
     width = max(image.width for row in rows for image in row) + 3 * _GAP
     height = max(image.height for row in rows for image in row) + _GAP

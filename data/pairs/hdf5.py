@@ -13,21 +13,21 @@ import numpy as np
 import torch
 
 from common.errors import UserError, reason
-from common.file_checks import MATCHES_LIMIT, unreadable
-from common.files import discard, whole_or_absent
-from common.logging import counted, log, progress
+from common.file_checks import MATCHES_LIMIT, read_error
+from common.files import atomic_write, remove_path
+from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, one_at_a_time
+from data.cache import cache_lock, cache_root, file_stamp
 from data.cameras import Camera, View
-from data.pairs.base import NAMES, REQUIRED, Pair, from_record, labelled, to_record
+from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, from_record, label_pair, to_record
 from data.pairs.pairing import Pairing
 from data.pairs.sift import (
     Features,
-    Sift,
+    SiftConfig,
     find_features,
     match_features,
-    normalised,
+    normalise_matches,
     read_photograph,
 )
 
@@ -43,7 +43,7 @@ class PairFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._open: tuple[int, dict[str, Any]] | None = None  # a process, and its groups
-        if missing := [key for key in REQUIRED if key not in self._groups()]:
+        if missing := [key for key in REQUIRED_FIELDS if key not in self._groups()]:
             raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
         self._count = len(self._groups()["xs"])
 
@@ -71,10 +71,15 @@ class PairFile:
         if self._open is None or self._open[0] != os.getpid():
             try:
                 file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
-                groups = {key: file[key] for key in NAMES if isinstance(file.get(key), h5py.Group)}
+                groups = {
+                    key: file[key] for key in OANET_FIELDS if isinstance(file.get(key), h5py.Group)
+                }
             except (OSError, RuntimeError) as error:
-                raise unreadable(self.path, error, "HDF5") from error
-            self._open = os.getpid(), {k: g for k, g in groups.items() if k in REQUIRED or len(g)}
+                raise read_error(self.path, error, "HDF5") from error
+            self._open = (
+                os.getpid(),
+                {k: g for k, g in groups.items() if k in REQUIRED_FIELDS or len(g)},
+            )
         return self._open[1]
 
 
@@ -89,7 +94,7 @@ def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
     return values
 
 
-def holds_other_things(path: Path) -> bool:
+def is_hdf5_without_pairs(path: Path) -> bool:
     """Whether this is sound HDF5 without pairs, such as a file of features."""
     try:
         with h5py.File(path, "r", locking=False) as file:
@@ -101,7 +106,7 @@ def holds_other_things(path: Path) -> bool:
 def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
     """Write a new file. A field that some of the pairs lack is left out."""
     with h5py.File(path, "w", locking=False) as file:
-        for key in REQUIRED:
+        for key in REQUIRED_FIELDS:
             file.create_group(key)
         for index, pair in enumerate(pairs):
             for key, values in to_record(pair).items():
@@ -127,7 +132,7 @@ class MatchedScene(PairFile):
         return self._views[index]
 
 
-def matched_scene(label: str, pairing: Pairing, sift: Sift) -> MatchedScene:
+def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
     """From the cache, which is filled first if need be."""
     stamps = (
         f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
@@ -136,11 +141,11 @@ def matched_scene(label: str, pairing: Pairing, sift: Sift) -> MatchedScene:
     key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
     folder = cache_root() / "pairs" / f"{key:016x}"
     if (scene := _open(label, pairing, folder)) is None:
-        with one_at_a_time(folder):
+        with cache_lock(folder):
             if _open(label, pairing, folder) is None:
                 log.info(f"matching {label} once, into {cache_root()}")
-                discard(folder)
-                with whole_or_absent(folder) as staged:
+                remove_path(folder)
+                with atomic_write(folder) as staged:
                     _build(pairing, sift, staged)
         scene = MatchedScene(label, pairing.views, folder)
 
@@ -162,7 +167,7 @@ def _open(label: str, pairing: Pairing, folder: Path) -> MatchedScene | None:
         return None
 
 
-def _build(pairing: Pairing, sift: Sift, folder: Path) -> None:
+def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
     kept: list[tuple[int, int]] = []
     skipped: list[str] = []
 
@@ -176,7 +181,7 @@ def _build(pairing: Pairing, sift: Sift, folder: Path) -> None:
         return find_features(photograph.pixels, sift), photograph.camera
 
     def pairs() -> Iterator[Pair]:
-        for a, b in progress(pairing.pairs, "matching", len(pairing.pairs)):
+        for a, b in progress_bar(pairing.pairs, "matching", len(pairing.pairs)):
             one, other, first, second = (
                 pairing.views[a],
                 pairing.views[b],
@@ -189,8 +194,8 @@ def _build(pairing: Pairing, sift: Sift, folder: Path) -> None:
                 skipped.append(f"{one.name} and {other.name} were taken from one spot.")
             elif first and second:
                 found, cameras = match_features(first[0], second[0]), (first[1], second[1])
-                pair = labelled(
-                    normalised(found.pixels, *cameras),
+                pair = label_pair(
+                    normalise_matches(found.pixels, *cameras),
                     rotation,
                     translation,
                     ratios=found.ratios,

@@ -7,9 +7,9 @@ import datasets
 
 from common.errors import UserError
 from data.hub import named_splits
-from data.pairs.base import NAMES, REQUIRED, Pair, Part, from_record
+from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, PairSubset, from_record
 
-_ROLES = (*NAMES, "scene")
+_ROLES = (*OANET_FIELDS, "scene")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Rows:
         return None
 
 
-def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
+def hub_subsets(spec: str, choices: Sequence[str]) -> list[tuple[str, PairSubset]]:
     """Each part with its split, if it has one. A `scene` column makes a part of each scene."""
     splits = named_splits(spec)
     train = next(iter(splits.values()))
@@ -48,7 +48,7 @@ def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
                 f"{', '.join(_ROLES)}; its columns are {', '.join(present)}."
             )
         columns[role] = name
-    if missing := [role for role in REQUIRED if role not in columns]:
+    if missing := [role for role in REQUIRED_FIELDS if role not in columns]:
         raise UserError(
             f"{spec} has no column {missing[0]}; its columns are {', '.join(present)}. "
             f"Name it with --columns {missing[0]}=NAME."
@@ -65,5 +65,5 @@ def hub_parts(spec: str, choices: Sequence[str]) -> list[tuple[str, Part]]:
             rows.with_format(None)[scene] if scene else [origin] * len(rows)
         ):
             groups.setdefault(str(label), []).append(row)
-        parts += [(split, Part(label, source, numbers)) for label, numbers in groups.items()]
+        parts += [(split, PairSubset(label, source, numbers)) for label, numbers in groups.items()]
     return parts

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import refuse_impostor
+from common.file_checks import check_file_type
 from common.safe_load import read_plain_pickle, text_lines
 from data.cameras import Camera, View
-from data.pairs.pairing import Choice, Pairing
-from data.splits import split_word, usual_name
+from data.pairs.pairing import Pairing, PairSelection
+from data.splits import canonical_split, split_word
 
 _LISTS = ("images.txt", "calibration.txt", "visibility.txt")
 
 
-def is_raw_scene(folder: Path) -> bool:
+def is_oanet_scene(folder: Path) -> bool:
     """Whether this is one split of a scene, such as `reichstag/test`."""
     return (folder / "images.txt").is_file() and (folder / "calibration.txt").is_file()
 
@@ -25,7 +25,7 @@ def published_list(folder: Path) -> Path | None:
     return next(filter(Path.is_file, files), None)
 
 
-def raw_pairing(folder: Path, choice: Choice) -> Pairing:
+def oanet_pairing(folder: Path, choice: PairSelection) -> Pairing:
     """The published test pairs, or those that OANet draws from the visibility files."""
     images, calibrations, visibilities = (
         [line for _, line in text_lines(folder / name) if line] for name in _LISTS
@@ -37,7 +37,7 @@ def raw_pairing(folder: Path, choice: Choice) -> Pairing:
         )
     views = [_view(folder, *files) for files in zip(images, calibrations, strict=True)]
     if (
-        usual_name(split_word(folder.name)) == "test"
+        canonical_split(split_word(folder.name)) == "test"
         and not choice.ignore_list
         and (file := published_list(folder))
     ):
@@ -59,7 +59,7 @@ def _view(folder: Path, image: str, calibration: str) -> View:
         with h5py.File(folder / calibration, "r", locking=False) as file:
             k, rotation, translation, size = (np.reshape(file[x][()], s) for x, s in shapes.items())
     except (OSError, KeyError, ValueError) as error:
-        refuse_impostor(folder / calibration)
+        check_file_type(folder / calibration)
         raise UserError(
             f"cannot read K, R, T and imsize from {folder / calibration}: {reason(error)}."
         ) from error

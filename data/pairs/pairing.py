@@ -17,7 +17,7 @@ _SHARED_POINTS = 15
 _NEAREST = 50  # cameras that each is tried with, when nothing else tells of overlap
 
 
-class Choice(NamedTuple):
+class PairSelection(NamedTuple):
     """How a scene is paired."""
 
     limit: int
@@ -34,7 +34,7 @@ class Pairing(NamedTuple):
     """If given, the pairs are only candidates: the first so many that prove to overlap are kept."""
 
 
-def colmap_pairing(reconstruction: Path, choice: Choice) -> Pairing:
+def colmap_pairing(reconstruction: Path, choice: PairSelection) -> Pairing:
     """By `pairs.txt`; else by shared points; else by trying the nearest cameras."""
     views, images = read_reconstruction(reconstruction), image_folder(reconstruction)
     if not any(view.path.exists() for view in views):

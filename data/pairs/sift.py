@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.flags import Count
+from common.flags import PositiveInt
 from data.cameras import Camera, View
 from data.images import read_image, resize
 
@@ -19,11 +19,11 @@ class Photograph(NamedTuple):
     camera: Camera
 
 
-class Sift(NamedTuple):
+class SiftConfig(NamedTuple):
     """How keypoints are found."""
 
-    keypoints: Count = 2000
-    max_side: Count = 2048
+    keypoints: PositiveInt = 2000
+    max_side: PositiveInt = 2048
     """A larger picture is shrunk first: at 24 megapixels, SIFT takes gigabytes."""
 
 
@@ -62,7 +62,7 @@ def read_photograph(view: View) -> Photograph:
     )
 
 
-def find_features(pixels: np.ndarray, sift: Sift = Sift()) -> Features:
+def find_features(pixels: np.ndarray, sift: SiftConfig = SiftConfig()) -> Features:
     """Plain SIFT with almost no contrast threshold, as in OANet's data."""
     import cv2
 
@@ -95,7 +95,7 @@ def match_features(first: Features, second: Features) -> Matches:
     )
 
 
-def normalised(pixels: np.ndarray, first: Camera, second: Camera) -> Tensor:
+def normalise_matches(pixels: np.ndarray, first: Camera, second: Camera) -> Tensor:
     """(n, 4) matches in normalised camera coordinates, as float64."""
     ends = first.normalise(pixels[:, :2]), second.normalise(pixels[:, 2:])
     return torch.from_numpy(np.hstack(ends))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from common.sampling import keyed_rng
-from data.pairs.base import Pair, labelled
+from data.pairs.base import Pair, label_pair
 
 _MIDDLE = np.array([0, 0, 4.0])  # of the surface, in the first camera
 _NOISE = 1e-3
@@ -34,7 +34,7 @@ class SyntheticPairs:
         matches = matches[: self.matches] + rng.normal(0, _NOISE, (self.matches, 4))
         right = round(rng.uniform(*self.right) * self.matches)
         matches[right:, 2:] = rng.uniform(-0.5, 0.5, (self.matches - right, 2))
-        return labelled(*map(torch.from_numpy, (rng.permutation(matches), rotation, translation)))
+        return label_pair(*map(torch.from_numpy, (rng.permutation(matches), rotation, translation)))
 
     def name(self, index: int) -> str:
         return f"built-in {self.split} pair {index}"

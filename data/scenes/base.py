@@ -12,9 +12,9 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.logging import counted, log
-from common.sampling import Runs
-from common.viewpoints import focus, looking
-from data.images import as_bytes, centre_crop, channels_last, fit
+from common.sampling import BlockShuffle
+from common.viewpoints import focus_point, look_along
+from data.images import as_bytes, centre_crop, channels_last, crop_and_resize
 
 T = TypeVar("T")
 
@@ -26,14 +26,14 @@ _reported: set[str] = set()
 _DISTANCE = 10 / 3  # of the cameras from the origin, as in DeepMind's Shepard-Metzler scenes
 
 
-class Pictures(Protocol):
+class ViewImages(Protocol):
     """A picture a view, as uint8. Taking one may decode it, and so may raise a `UserError`."""
 
     def __getitem__(self, view: int, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyImages:
     """Pictures that are read when they are taken."""
 
     read: Callable[[Any], np.ndarray]
@@ -44,16 +44,16 @@ class Lazy:
 
 
 @dataclass(frozen=True)
-class Scene:
+class PosedScene:
     """The views of one scene."""
 
     cameras: np.ndarray
     """float32 (views, entries): see common/viewpoints.py. Fewer than five are not a pose."""
-    images: Pictures
+    images: ViewImages
     """Each (height, width, channels)."""
-    context_images: Pictures | None = None
+    context_images: ViewImages | None = None
     """What a model is given of each view, if that is not its image: a sketch, say."""
-    masks: Pictures | None = None
+    masks: ViewImages | None = None
     """Each (height, width): 0 for the background, and an object's number, the same in all views."""
     factors: np.ndarray | None = None
     """(objects, factors): what made each object, in the order of their numbers."""
@@ -67,11 +67,11 @@ class Scene:
         """The views that are not held out."""
         return [view for view in range(len(self.cameras)) if view not in self.held_out]
 
-    def take(self, views: Sequence[int], held_out: tuple[int, ...] = ()) -> "Scene":
+    def take(self, views: Sequence[int], held_out: tuple[int, ...] = ()) -> "PosedScene":
         """The scene with only these views."""
         layers = {name: getattr(self, name) for name in ("images", "context_images", "masks")}
         taken: dict[str, Any] = {
-            name: Lazy(layer.__getitem__, views)
+            name: LazyImages(layer.__getitem__, views)
             for name, layer in layers.items()
             if layer is not None
         }
@@ -79,7 +79,7 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadConfig:
     """What is wanted of the files, for the readers that need to know."""
 
     size: tuple[int, int]
@@ -90,19 +90,19 @@ class Reading:
     """If not, pictures without cameras will do."""
 
 
-class Scenes:
+class SceneSource:
     """Numbered scenes. Reading one raises a `UserError` that names it, if it is damaged."""
 
-    runs = Runs()
+    runs = BlockShuffle()
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         """The same scene at every call."""
         raise NotImplementedError
 
-    def draw(self, index: int, rng: np.random.Generator) -> Scene:
+    def draw(self, index: int, rng: np.random.Generator) -> PosedScene:
         """The scene for training, which may vary, without any test views of its own."""
         scene = self.scene(index)
         return scene.take(scene.kept) if scene.held_out else scene
@@ -112,7 +112,7 @@ class Scenes:
         raise NotImplementedError
 
 
-class Shards(Scenes):
+class ShardedScenes(SceneSource):
     """Scenes in several files, each with its own number of them."""
 
     def __init__(self, counts: Sequence[int]) -> None:
@@ -127,23 +127,23 @@ class Shards(Scenes):
         return shard, index - self._starts[shard]
 
 
-class Part(Scenes):
+class SceneSubset(SceneSource):
     """`count` of the scenes of `whole`; `place` says which each is."""
 
-    def __init__(self, whole: Scenes, count: int, place: Callable[[int], int]) -> None:
+    def __init__(self, whole: SceneSource, count: int, place: Callable[[int], int]) -> None:
         self._whole, self._count, self._place, self.runs = whole, count, place, whole.runs
 
     def __len__(self) -> int:
         return self._count
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         return self._whole.scene(self._place(index))
 
     def name(self, index: int) -> str:
         return self._whole.name(self._place(index))
 
 
-def first_readable(scenes: Scenes, index: int, read: Callable[[int], T]) -> T:
+def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) -> T:
     """`read(index)`; for a damaged scene, which is named, that of the next one that is not."""
     for step in range(min(len(scenes), _TRIES)):
         try:
@@ -164,13 +164,13 @@ def report_damage(problem: UserError) -> None:
             log.warning(message)
 
 
-def scene_of(
+def scene_from_arrays(
     name: str,
     cameras: Any,
     images: Any,
     read: Callable[[Any], np.ndarray] | None = None,
     **others: Any,
-) -> Scene:
+) -> PosedScene:
     """A scene, checked. Pictures are an array, or a list for `read`."""
     try:
         cameras = _as_cameras(np.asarray(cameras, np.float32), len(images))
@@ -179,24 +179,26 @@ def scene_of(
             if len(layer) != len(cameras):
                 raise ValueError(f"it has {len(cameras)} cameras, but {len(layer)} {role}")
             if read and isinstance(layer, list):
-                layers[role] = Lazy(read, layer)
+                layers[role] = LazyImages(read, layer)
             else:
                 layers[role] = (_as_masks if role == "masks" else _as_pixels)(np.asarray(layer))
         if "masks" in layers and layers["masks"][0].shape != layers["images"][0].shape[:2]:
             raise ValueError("its masks are not of its images' size")
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} is not a posed scene: {reason(error)}.") from error
-    return Scene(cameras, **layers)
+    return PosedScene(cameras, **layers)
 
 
-def gather(pictures: Pictures, views: Sequence[int], size: tuple[int, int], channels: int) -> Any:
+def gather_images(
+    pictures: ViewImages, views: Sequence[int], size: tuple[int, int], channels: int
+) -> Any:
     """(views, height, width, channels) of uint8, cropped to the shape of `size` and resized."""
     if isinstance(pictures, np.ndarray) and pictures.shape[1:] == (*size, channels):
         return pictures[views]
     return np.stack([_fitted(pictures[view], size, channels) for view in views])
 
 
-def gather_masks(masks: Pictures, views: Sequence[int], size: tuple[int, int]) -> np.ndarray:
+def gather_masks(masks: ViewImages, views: Sequence[int], size: tuple[int, int]) -> np.ndarray:
     """(views, height, width), cropped as pictures are, with the label at each pixel's centre."""
 
     def fitted(mask: np.ndarray) -> np.ndarray:
@@ -211,10 +213,12 @@ def gather_masks(masks: Pictures, views: Sequence[int], size: tuple[int, int]) -
 
 def _fitted(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
     if {pixels.shape[2], channels} <= {1, 3}:
-        return fit(pixels, size, channels)
+        return crop_and_resize(pixels, size, channels)
     if pixels.shape[2] < channels:
         raise UserError(f"the pictures have {pixels.shape[2]} channels, and {channels} are wanted.")
-    return np.concatenate([fit(pixels[..., c : c + 1], size, 1) for c in range(channels)], axis=2)
+    return np.concatenate(
+        [crop_and_resize(pixels[..., c : c + 1], size, 1) for c in range(channels)], axis=2
+    )
 
 
 def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
@@ -225,7 +229,7 @@ def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
     if stored.shape[1:] in ((3, 4), (4, 4)):  # from camera to world, looking along -z
         if not np.linalg.det(stored[:, :3, :3]).all():
             raise ValueError("a camera's matrix holds no rotation")
-        return world_of(stored[:, :3]).cameras(stored[:, :3])
+        return fit_world_frame(stored[:, :3]).cameras(stored[:, :3])
     if stored.size % views or (stored.ndim > 1 and stored.shape[-2] != views):
         raise ValueError(f"it has {views} images, but cameras of shape {stored.shape}")
     cameras = stored.reshape(views, -1)
@@ -257,7 +261,7 @@ def _as_masks(masks: np.ndarray) -> np.ndarray:
     return masks.astype(np.uint8)
 
 
-class World(NamedTuple):
+class WorldFrame(NamedTuple):
     """A pose is (3, 4): the columns are right, up, backward and the position."""
 
     rotation: np.ndarray = np.eye(3)
@@ -267,10 +271,10 @@ class World(NamedTuple):
     def cameras(self, poses: np.ndarray) -> np.ndarray:
         """(poses, 5). A camera's roll is lost."""
         position = self.scale * (poses[:, :, 3] - self.centre) @ self.rotation.T
-        return looking(position, -poses[:, :, 2] @ self.rotation.T)
+        return look_along(position, -poses[:, :, 2] @ self.rotation.T)
 
 
-def world_of(poses: np.ndarray) -> World:
+def fit_world_frame(poses: np.ndarray) -> WorldFrame:
     """As it is, if the cameras are level and near the origin; else upright, centred and scaled."""
     right, up, backward = (
         poses[..., :3] / np.linalg.norm(poses[..., :3], axis=1)[:, None]
@@ -278,7 +282,7 @@ def world_of(poses: np.ndarray) -> World:
     position = poses[..., 3]
     level = np.abs(right[:, 2]).max() < 0.02 and up[:, 2].min() > -0.02
     if level and 0.1 < np.linalg.norm(position, axis=1).max() < 20:
-        return World()
+        return WorldFrame()
 
     # Up is across every camera's right. Where they all face one way, their own up decides.
     mean_up = up.mean(axis=0)
@@ -287,7 +291,9 @@ def world_of(poses: np.ndarray) -> World:
     x = np.cross(z, right[np.abs(right @ z).argmin()])
     x /= np.linalg.norm(x)
     spread = np.linalg.norm(position - position.mean(axis=0), axis=1).max() or 1.0
-    centre = focus(position, -backward, position.mean(axis=0) - 2 * spread * backward.mean(axis=0))
+    centre = focus_point(
+        position, -backward, position.mean(axis=0) - 2 * spread * backward.mean(axis=0)
+    )
     distance = np.linalg.norm(position - centre, axis=1).mean()
     scale = _DISTANCE / distance if distance > 1e-6 * spread else 1.0
-    return World(np.stack([x, np.cross(z, x), z]), centre, scale)
+    return WorldFrame(np.stack([x, np.cross(z, x), z]), centre, scale)

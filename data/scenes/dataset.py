@@ -12,12 +12,19 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.flags import Count
-from common.logging import counted, log, progress
+from common.flags import PositiveInt
+from common.logging import counted, log, progress_bar
 from common.sampling import keyed_rng, keyed_seed
-from data.scenes.base import Part, Reading, Scene, Scenes, first_readable, gather
-from data.scenes.discover import Found, OnlyVideo, find_scenes, one_scene
-from data.scenes.synthetic import Generated, ScenePool
+from data.scenes.base import (
+    PosedScene,
+    ReadConfig,
+    SceneSource,
+    SceneSubset,
+    first_readable,
+    gather_images,
+)
+from data.scenes.discover import FoundScenes, OnlyVideoError, find_scenes, shared_nerf_scene
+from data.scenes.synthetic import RenderedScenes, SceneKindName
 from data.splits import every_ninth
 
 _READ_THROUGH = 256  # scenes: a set of no more is checked whole before the run starts
@@ -31,20 +38,20 @@ _BUILT_IN_HELD_OUT = 512
 class BuiltInOptions:
     """The scenes that are ray-cast when there is no --data."""
 
-    generated: Generated = "rooms"
+    generated: SceneKindName = "rooms"
     """Their kind."""
-    scenes: Count = 20_000
+    scenes: PositiveInt = 20_000
     """How many are trained on. They are rendered once, into the cache."""
 
 
-class Split(NamedTuple):
+class SceneSplit(NamedTuple):
     """Scenes, and what to call them."""
 
-    scenes: Scenes
+    scenes: SceneSource
     description: str
 
 
-class Survey(NamedTuple):
+class SceneSummary(NamedTuple):
     """What a few evenly spaced scenes are like."""
 
     views: int
@@ -71,7 +78,7 @@ class SceneData:
         self,
         data: str | None,
         val_data: str | None,
-        reading: Reading,
+        reading: ReadConfig,
         built_in: BuiltInOptions,
         clip: tuple[int, int] | None = None,
         as_video: bool = False,
@@ -84,7 +91,7 @@ class SceneData:
             if not as_video:
                 self._found = _find(data, val_data, reading, built_in)
                 return
-        except OnlyVideo:
+        except OnlyVideoError:
             if clip is None:
                 raise
         from data.scenes.video import find_clips
@@ -93,13 +100,13 @@ class SceneData:
         self.clip, self._found = clip, find_clips(data, val_data, reading, *clip)
 
     @cached_property
-    def train(self) -> Split:
+    def train(self) -> SceneSplit:
         """The scenes to train on."""
         found = self._found
         return _described(found.train(), found.origin) if found.val else self._divided[0]
 
     @cached_property
-    def val(self) -> Split:
+    def val(self) -> SceneSplit:
         """The scenes that are held out."""
         found = self._found
         if found.val is None:
@@ -107,16 +114,16 @@ class SceneData:
         return _described(found.val(), found.val_origin or found.origin)
 
     @cached_property
-    def others(self) -> Scenes | None:
+    def others(self) -> SceneSource | None:
         """Where to find another scene than a held-out one, if there is any."""
         if isinstance(self.val.scenes, _ViewsOfOne):
             return None
         return self.val.scenes if len(self.val.scenes) > 1 else self.train.scenes
 
     @cached_property
-    def survey(self) -> Survey:
+    def survey(self) -> SceneSummary:
         """Of the training scenes."""
-        return survey(self.train.scenes)
+        return summarise_scenes(self.train.scenes)
 
     @property
     def channels(self) -> int:
@@ -137,11 +144,11 @@ class SceneData:
 
         def means(index: int) -> tuple[np.ndarray, np.ndarray]:
             scene = self.train.scenes.draw(index, keyed_rng("mean image", index))
-            views, size = spaced(len(scene.cameras), 16), self.reading.size
-            images = gather(scene.images, views, size, channels)
+            views, size = spaced_indices(len(scene.cameras), 16), self.reading.size
+            images = gather_images(scene.images, views, size, channels)
             if scene.context_images is None:
                 return (mean := images.mean(axis=0)), mean
-            context = gather(scene.context_images, views, size, context_channels)
+            context = gather_images(scene.context_images, views, size, context_channels)
             return images.mean(axis=0), context.mean(axis=0)
 
         images, context = zip(*_probe(self.train.scenes, _AVERAGED, means), strict=True)
@@ -149,18 +156,18 @@ class SceneData:
         return image.movedim(-1, 0), given.movedim(-1, 0)
 
     @cached_property
-    def _divided(self) -> tuple[Split, Split]:
+    def _divided(self) -> tuple[SceneSplit, SceneSplit]:
         origin = self._found.origin
         whole = _described(self._found.train(), origin).scenes
         if len(whole) == 1:
             return _by_views(whole)
         held = max(1, len(whole) // 9)
-        train = Part(whole, len(whole) - held, _kept)
-        val = Part(whole, held, partial(add, len(whole) - 1) if len(whole) < 9 else _ninth)
-        return Split(train, _count(train, origin)), Split(val, _count(val, origin))
+        train = SceneSubset(whole, len(whole) - held, _kept)
+        val = SceneSubset(whole, held, partial(add, len(whole) - 1) if len(whole) < 9 else _ninth)
+        return SceneSplit(train, _count(train, origin)), SceneSplit(val, _count(val, origin))
 
 
-def survey(scenes: Scenes) -> Survey:
+def summarise_scenes(scenes: SceneSource) -> SceneSummary:
     """Look at a few of `scenes`."""
 
     def look(index: int) -> tuple[np.ndarray, str, int, int, int]:
@@ -179,10 +186,10 @@ def survey(scenes: Scenes) -> Survey:
     channels, context_channels, factors = map(max, others)
     alike = np.concatenate([c for c in cameras if c.shape[1] == cameras[0].shape[1]])
     views, fingerprint = max(map(len, cameras)), keyed_seed(*names, alike.round(2).tobytes().hex())
-    return Survey(views, alike, channels, context_channels, factors, f"{fingerprint:x}")
+    return SceneSummary(views, alike, channels, context_channels, factors, f"{fingerprint:x}")
 
 
-def spaced(size: int, count: int) -> list[int]:
+def spaced_indices(size: int, count: int) -> list[int]:
     """Up to `count` evenly spaced positions in `range(size)`, which end with the last."""
     count = min(count, size)
     return [(i + 1) * size // count - 1 for i in range(count)]
@@ -194,36 +201,40 @@ def _channels(asked: int | None, stored: int, option: str) -> int:
     return asked or stored
 
 
-def _probe(scenes: Scenes, count: int, read: Callable[[int], tuple]) -> list[tuple]:
+def _probe(scenes: SceneSource, count: int, read: Callable[[int], tuple]) -> list[tuple]:
     count = max(1, count // scenes.runs.length)  # a reader of runs pays for a whole one each time
-    starts = spaced(len(scenes), count)
+    starts = spaced_indices(len(scenes), count)
     near = range(min(scenes.runs.length, _PROBED, len(scenes) // len(starts)))
     return [first_readable(scenes, start - step, read) for start in starts for step in near]
 
 
-def _find(data: str | None, val_data: str | None, reading: Reading, own: BuiltInOptions) -> Found:
-    if data and val_data and (scene := one_scene(data, val_data)):
+def _find(
+    data: str | None, val_data: str | None, reading: ReadConfig, own: BuiltInOptions
+) -> FoundScenes:
+    if data and val_data and (scene := shared_nerf_scene(data, val_data)):
         return find_scenes(str(scene), reading)
     if data:
         found = find_scenes(data, reading)
     else:
-        pool = partial(ScenePool, own.generated, size=reading.size)
+        pool = partial(RenderedScenes, own.generated, size=reading.size)
         held_out = partial(pool, "val", min(own.scenes, _BUILT_IN_HELD_OUT))
-        found = Found(f"built-in {own.generated}", partial(pool, "train", own.scenes), held_out)
+        found = FoundScenes(
+            f"built-in {own.generated}", partial(pool, "train", own.scenes), held_out
+        )
     if val_data:
         other = find_scenes(val_data, reading)
-        return Found(found.origin, found.train, other.val or other.train, other.origin)
+        return FoundScenes(found.origin, found.train, other.val or other.train, other.origin)
     return found
 
 
-def _described(scenes: Scenes, origin: str) -> Split:
+def _described(scenes: SceneSource, origin: str) -> SceneSplit:
     """Without those that are damaged, if they are few enough to find out now."""
     if len(scenes) <= _READ_THROUGH:
         kept, problems = [], []
-        for index in progress(range(len(scenes)), "reading scenes", len(scenes)):
+        for index in progress_bar(range(len(scenes)), "reading scenes", len(scenes)):
             try:
                 scene = scenes.scene(index)
-                for view in spaced(len(scene.cameras), _DECODED):
+                for view in spaced_indices(len(scene.cameras), _DECODED):
                     scene.images[view]
                 kept.append(index)
             except UserError as error:
@@ -234,11 +245,11 @@ def _described(scenes: Scenes, origin: str) -> Split:
             for problem in problems:
                 log.warning(problem)
             log.warning(f"skipped {counted(len(problems), 'scene')} of {origin}")
-            scenes = Part(scenes, len(kept), kept.__getitem__)
-    return Split(scenes, _count(scenes, origin))
+            scenes = SceneSubset(scenes, len(kept), kept.__getitem__)
+    return SceneSplit(scenes, _count(scenes, origin))
 
 
-def _count(scenes: Scenes, origin: str) -> str:
+def _count(scenes: SceneSource, origin: str) -> str:
     return f"{counted(len(scenes), 'scene')} of {origin}"
 
 
@@ -250,16 +261,16 @@ def _ninth(index: int) -> int:
     return 9 * index + 8
 
 
-class _ViewsOfOne(Scenes):
+class _ViewsOfOne(SceneSource):
     """One scene, once for each view that is kept; or with each of `held_out` added as its last."""
 
-    def __init__(self, whole: Scenes, kept: list[int], held_out: list[int]) -> None:
+    def __init__(self, whole: SceneSource, kept: list[int], held_out: list[int]) -> None:
         self._whole, self._kept, self._held_out = whole, kept, held_out
 
     def __len__(self) -> int:
         return len(self._held_out or self._kept)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         if not self._held_out:
             return self._whole.scene(0).take(self._kept)
         return self._whole.scene(0).take([*self._kept, self._held_out[index]], (len(self._kept),))
@@ -268,7 +279,7 @@ class _ViewsOfOne(Scenes):
         return f"{self._whole.name(0)}, view {(self._held_out or self._kept)[index]}"
 
 
-def _by_views(whole: Scenes) -> tuple[Split, Split]:
+def _by_views(whole: SceneSource) -> tuple[SceneSplit, SceneSplit]:
     scene, name = whole.scene(0), whole.name(0)
     views = len(scene.cameras)
     held_out = list(scene.held_out) or every_ninth(views)[1]
@@ -278,6 +289,8 @@ def _by_views(whole: Scenes) -> tuple[Split, Split]:
             "two and hold out another."
         )
     return (
-        Split(_ViewsOfOne(whole, kept, []), f"{counted(len(kept), 'view')} of {name}"),
-        Split(_ViewsOfOne(whole, kept, held_out), f"{counted(len(held_out), 'view')} of {name}"),
+        SceneSplit(_ViewsOfOne(whole, kept, []), f"{counted(len(kept), 'view')} of {name}"),
+        SceneSplit(
+            _ViewsOfOne(whole, kept, held_out), f"{counted(len(held_out), 'view')} of {name}"
+        ),
     )

@@ -6,23 +6,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
-from common.file_checks import impostor_under
-from common.files import list_folder, unwrapped
+from common.file_checks import wrong_type_hint
+from common.files import list_folder, skip_wrapper_folders
 from common.logging import counted, log
 from data.colmap import find_reconstruction
 from data.images import IMAGE_SUFFIXES
-from data.scenes.base import Reading, Scenes
+from data.scenes.base import ReadConfig, SceneSource
 from data.scenes.hdf5 import HDF5Scenes
 from data.scenes.images import ImageScenes
 from data.scenes.npz import ListedScenes, is_scene_list, read_archive
-from data.scenes.photos import PhotographedScenes, is_transforms, scene_folder, transforms_files
+from data.scenes.photos import (
+    PhotographedScenes,
+    is_transforms,
+    nerf_scene_folder,
+    transforms_files,
+)
 from data.scenes.tfrecord import RecordScenes
 from data.scenes.torch_files import SceneFiles, open_torch_files
 from data.splits import split_by_name, split_of, split_word
 from data.video.sources import VIDEO_SUFFIXES
 
 # In order of preference, for a folder that has several, such as records and their converted copy.
-_READERS: dict[str, Callable[[Sequence[Path], Reading], Scenes]] = {
+_READERS: dict[str, Callable[[Sequence[Path], ReadConfig], SceneSource]] = {
     "TFRecord file": lambda paths, _: RecordScenes(paths),
     "scene list": lambda paths, _: ListedScenes(paths),
     "photographed scene": PhotographedScenes,
@@ -40,17 +45,17 @@ _SUFFIXES = {
 }
 
 
-class Found(NamedTuple):
+class FoundScenes(NamedTuple):
     """The splits of some data, which are opened only if they are asked for."""
 
     origin: str
-    train: Callable[[], Scenes]
+    train: Callable[[], SceneSource]
     """All of the data, if it has no held-out split."""
-    val: Callable[[], Scenes] | None = None
+    val: Callable[[], SceneSource] | None = None
     val_origin: str = ""
 
 
-class OnlyVideo(UserError):
+class OnlyVideoError(UserError):
     """The data holds no posed scenes, but does hold video."""
 
 
@@ -60,19 +65,19 @@ class _Item(NamedTuple):
     split: str
 
 
-def find_scenes(spec: str, reading: Reading) -> Found:
+def find_scenes(spec: str, reading: ReadConfig) -> FoundScenes:
     """The scenes at a path or `hf:NAME`."""
     if spec.startswith("hf:"):
         from data.scenes.hub import open_hub  # `datasets` takes a second to import
 
         train, val = open_hub(spec, reading)
-        return Found(spec, lambda: train, None if val is None else lambda: val)
+        return FoundScenes(spec, lambda: train, None if val is None else lambda: val)
 
     path = Path(spec).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
     by_kind: dict[str, list[_Item]] = {}
-    for item in _walk(root := unwrapped(path), (), frozenset()):
+    for item in _walk(root := skip_wrapper_folders(path), (), frozenset()):
         if not reading.posed and item.path.suffix.lower() == ".gif":
             item = item._replace(kind="picture")
         by_kind.setdefault(item.kind, []).append(item)
@@ -80,7 +85,7 @@ def find_scenes(spec: str, reading: Reading) -> Found:
     if not reading.posed:
         readers["picture"] = lambda paths, _: ImageScenes(paths, root)
 
-    def part(items: list[_Item]) -> Callable[[], Scenes]:
+    def part(items: list[_Item]) -> Callable[[], SceneSource]:
         return partial(readers[items[0].kind], [item.path for item in items], reading)
 
     if not reading.posed and (pictures := by_kind.get("picture")):
@@ -92,11 +97,11 @@ def find_scenes(spec: str, reading: Reading) -> Found:
             ]
     if not (kinds := [kind for kind in readers if kind in by_kind]):
         hint = " Pictures without cameras suit IODINE; frames of video, --arch narratives."
-        raise (OnlyVideo if "video" in by_kind else UserError)(
+        raise (OnlyVideoError if "video" in by_kind else UserError)(
             f"{path} holds no {'posed' if reading.posed else 'pictures or'} scenes. Expected "
             ".tfrecord, .pt.gz, .h5 or .npz files, folders with a transforms.json or a COLMAP "
             f"reconstruction, or MulMON's JSON lists.{hint if 'picture' in by_kind else ''}"
-            + impostor_under(path)
+            + wrong_type_hint(path)
         )
     kind = kinds[0]
     for other in kinds[1:]:
@@ -105,21 +110,21 @@ def find_scenes(spec: str, reading: Reading) -> Found:
 
     kept, held_out = split_by_name(by_kind[kind])
     if kept and held_out:
-        return Found(str(path), part(kept), part(held_out))
-    return Found(str(path), part(by_kind[kind]))
+        return FoundScenes(str(path), part(kept), part(held_out))
+    return FoundScenes(str(path), part(by_kind[kind]))
 
 
-def one_scene(data: str, val_data: str) -> Path | None:
+def shared_nerf_scene(data: str, val_data: str) -> Path | None:
     """The NeRF scene of which the two are different parts, if they are."""
     first, second = (Path(spec).expanduser().resolve() for spec in (data, val_data))
     return (
-        scene_folder(first)
-        if first != second and scene_folder(first) == scene_folder(second)
+        nerf_scene_folder(first)
+        if first != second and nerf_scene_folder(first) == nerf_scene_folder(second)
         else None
     )
 
 
-def _opens(part: Callable[[], Scenes]) -> bool:
+def _opens(part: Callable[[], SceneSource]) -> bool:
     try:
         return len(scenes := part()) > 0 and scenes.scene(0) is not None
     except UserError:

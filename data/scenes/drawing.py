@@ -11,7 +11,7 @@ PALETTE = torch.tensor(
 """(256, 3) colours for labels, in 0..1. Neighbours are far apart."""
 
 
-def coloured(labels: Tensor) -> Tensor:
+def colour_labels(labels: Tensor) -> Tensor:
     """From (..., height, width) labels to (..., 3, height, width)."""
     return PALETTE[labels.long().cpu() % len(PALETTE)].movedim(-1, -3)
 

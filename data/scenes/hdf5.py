@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reason
-from common.file_checks import SCENE_LIMIT, unreadable
+from common.file_checks import SCENE_LIMIT, read_error
 from common.logging import counted, log
 from common.safe_load import check_stored_size
 from data.cache import file_stamp
-from data.scenes.base import Scene, Shards, scene_of
+from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
 _NAMES = {
     "images": ("images", "frames"),
@@ -21,7 +21,7 @@ _NAMES = {
 }
 
 
-class HDF5Scenes(Shards):
+class HDF5Scenes(ShardedScenes):
     """Each process opens the files for itself, and reads a scene once."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -41,11 +41,13 @@ class HDF5Scenes(Shards):
             log.warning(f"skipped {counted(len(problems), 'file')}")
         super().__init__(counts)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         shard, number = self.locate(index)
         arrays = _arrays(*self._files[shard], os.getpid())
         try:
-            return scene_of(self.name(index), **{role: x[number] for role, x in arrays.items()})
+            return scene_from_arrays(
+                self.name(index), **{role: x[number] for role, x in arrays.items()}
+            )
         except OSError as error:
             raise UserError(f"cannot read {self.name(index)}: {reason(error)}.") from error
 
@@ -63,7 +65,7 @@ def _arrays(path: Path, stamp: str, process: int) -> dict[str, Any]:
         file = h5py.File(path, "r", locking=False)
         held = {name: x for name, x in file.items() if isinstance(x, h5py.Dataset) and x.ndim}
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
     arrays = {role: held[n] for role, names in _NAMES.items() for n in names[::-1] if n in held}
     if not {"images", "cameras"} <= arrays.keys() or len({len(x) for x in arrays.values()}) > 1:
         found = ", ".join(f"{name} {x.shape}" for name, x in held.items()) or "no arrays"

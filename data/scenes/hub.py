@@ -10,8 +10,8 @@ import numpy as np
 from common.errors import UserError
 from data.hub import cell_file, load_splits
 from data.images import read_image
-from data.scenes.base import Reading, Scene, Scenes, scene_of
-from data.scenes.images import numbered, picture_scene, read_labels
+from data.scenes.base import PosedScene, ReadConfig, SceneSource, scene_from_arrays
+from data.scenes.images import image_scene, read_labels, renumber_labels
 
 _NAMES = {
     "images": ("images", "frames"),
@@ -22,7 +22,7 @@ _NAMES = {
 _PICTURE_NAMES = {"image": ("image", "img"), "mask": ("mask", "annotation", "label")}
 
 
-class HubScenes(Scenes):
+class HubScenes(SceneSource):
     """One split. Pictures are a list of images, of which only those used are decoded, or arrays."""
 
     def __init__(self, origin: str, split: datasets.Dataset, roles: dict[str, str]) -> None:
@@ -41,37 +41,37 @@ class HubScenes(Scenes):
     def __len__(self) -> int:
         return len(self._split)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         row, name = self._split[index], self.name(index)
         cells = {role: row[column] for role, column in self._roles.items()}
         if isinstance(masks := cells.get("masks"), list):
             labels = [read_labels(cell_file(cell), f"a mask of {name}") for cell in masks]
             if len({mask.shape for mask in labels}) != 1:
                 raise UserError(f"the masks of {name} are not all of one size.")
-            cells["masks"] = numbered(np.stack(labels), f"a mask of {name}")
-        return scene_of(name, read=partial(_decode, name), **cells)
+            cells["masks"] = renumber_labels(np.stack(labels), f"a mask of {name}")
+        return scene_from_arrays(name, read=partial(_decode, name), **cells)
 
     def name(self, index: int) -> str:
         return f"{self._origin}, row {index}"
 
 
-class HubPictures(HubScenes):
+class HubImages(HubScenes):
     """A picture a row, with or without a mask."""
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         row = self._split[index]
         files = {
             role: cell_file(row[n]) for role, n in self._roles.items() if row[n] or role == "image"
         }
-        return picture_scene(self.name(index), files["image"], files.get("mask"))
+        return image_scene(self.name(index), files["image"], files.get("mask"))
 
 
-def open_hub(spec: str, reading: Reading) -> tuple[Scenes, Scenes | None]:
+def open_hub(spec: str, reading: ReadConfig) -> tuple[SceneSource, SceneSource | None]:
     """The training split, and the held-out one if there is one."""
     train, val = load_splits(spec)
     single = {name: f for name, f in train.features.items() if isinstance(f, datasets.Image)}
     if single and not reading.posed:
-        kind, roles = HubPictures, _roles(spec, single, _PICTURE_NAMES, reading.columns, 1)
+        kind, roles = HubImages, _roles(spec, single, _PICTURE_NAMES, reading.columns, 1)
     else:
         kind, roles = HubScenes, _roles(spec, train.features, _NAMES, reading.columns, 2)  # type: ignore[assignment]
     if val is None:

@@ -12,9 +12,9 @@ from common.errors import UserError, reason
 from common.file_checks import JSON_LIMIT
 from common.safe_load import read_arrays, read_json
 from common.sampling import keyed_seed
-from common.viewpoints import looking
+from common.viewpoints import look_along
 from data.images import channels_last
-from data.scenes.base import Scene, Scenes, scene_of
+from data.scenes.base import PosedScene, SceneSource, scene_from_arrays
 from data.scenes.synthetic import CLEVR_COLOURS
 
 
@@ -32,7 +32,7 @@ def is_scene_list(path: Path) -> bool:
         return False
 
 
-class ListedScenes(Scenes):
+class ListedScenes(SceneSource):
     """CLEVR-MV and CLEVR-Aug, whose lists have the cameras; or lists of paths alone."""
 
     def __init__(self, lists: Sequence[Path]) -> None:
@@ -48,7 +48,7 @@ class ListedScenes(Scenes):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         path, record = self._entries[index]
         return read_archive(path, record) if "camera" in record else read_archive(path)
 
@@ -56,7 +56,7 @@ class ListedScenes(Scenes):
         return str(self._entries[index].path)
 
 
-def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
+def read_archive(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
     """An archive of `images`, and of `camera` unless a CLEVR `record` has the cameras."""
     if not isinstance(arrays := read_arrays(path), dict):  # whatever its suffix says
         raise UserError(f"{path} is one array, and not an archive of images and camera.")
@@ -67,11 +67,11 @@ def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
     images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
     if record is None:
         context = arrays.get("context_images")
-        return scene_of(str(path), cameras, images, masks=masks, context_images=context)
+        return scene_from_arrays(str(path), cameras, images, masks=masks, context_images=context)
 
     try:
         position = np.array(record["camera"]["location"], float)
-        cameras = looking(position, -position)
+        cameras = look_along(position, -position)
         if masks is not None and masks.ndim == 4:
             masks = masks[..., 0]  # the others are whole silhouettes
         if masks is not None and "depth_orders" in record:
@@ -80,7 +80,7 @@ def read_archive(path: Path, record: dict[str, Any] | None = None) -> Scene:
         raise UserError(
             f"the camera.location or depth_orders listed for {path} do not fit it: {reason(error)}."
         ) from error
-    scene = scene_of(str(path), cameras, images, masks=masks)
+    scene = scene_from_arrays(str(path), cameras, images, masks=masks)
     return replace(scene, factors=_factors(record.get("objects")), in_sequence=True)
 
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.files import list_folder, whole_or_absent
+from common.files import atomic_write, list_folder
 from common.logging import counted, log
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, one_at_a_time
+from data.cache import cache_lock, cache_root, file_stamp
 from data.colmap import find_reconstruction, read_reconstruction
-from data.images import fit, read_image
-from data.scenes.base import Reading, Scene, Scenes, World, world_of
-from data.splits import split_by_name, split_word, usual_name
+from data.images import crop_and_resize, read_image
+from data.scenes.base import PosedScene, ReadConfig, SceneSource, WorldFrame, fit_world_frame
+from data.splits import canonical_split, split_by_name, split_word
 
 _FILE = re.compile(r"transforms(?:_([a-z]+))?\.json", re.IGNORECASE)
 _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG")  # Blender's sets leave it off
@@ -27,7 +27,7 @@ _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG")  # Blender's sets leav
 _HELD = 200  # scenes whose files stay mapped
 
 
-class Frame(NamedTuple):
+class PosedFrame(NamedTuple):
     """A picture and its pose."""
 
     path: Path | None
@@ -43,7 +43,7 @@ def transforms_files(folder: Path) -> list[Path]:
         return [folder / "transforms.json"]
     entries = list_folder(folder) if folder.is_dir() else []
     named = [(_FILE.fullmatch(file.name), file) for file in entries]
-    splits = {file: usual_name((name[1] or "").lower()) for name, file in named if name}
+    splits = {file: canonical_split((name[1] or "").lower()) for name, file in named if name}
     if whole := [file for file, split in splits.items() if not split]:
         return whole[:1]
     return [
@@ -51,7 +51,7 @@ def transforms_files(folder: Path) -> list[Path]:
     ]
 
 
-def scene_folder(path: Path) -> Path:
+def nerf_scene_folder(path: Path) -> Path:
     """The scene that `path` is one of the files of; else `path`."""
     return (
         path.parent
@@ -60,7 +60,7 @@ def scene_folder(path: Path) -> Path:
     )
 
 
-def poses_of(frames: list[Frame]) -> np.ndarray:
+def stack_poses(frames: list[PosedFrame]) -> np.ndarray:
     """(frames, 3, 4)."""
     return np.stack([frame.to_world for frame in frames])
 
@@ -70,7 +70,7 @@ def is_transforms(path: Path) -> bool:
     return "frames" in read_json(path)
 
 
-def read_frames(file: Path, need_pictures: bool = True) -> list[Frame]:
+def read_frames(file: Path, need_pictures: bool = True) -> list[PosedFrame]:
     """The frames in their stored order. A split is named by the file, or by its lists of names."""
     content = read_json(file)
     frames = content.get("frames", content.get("camera_path"))
@@ -93,8 +93,8 @@ def read_frames(file: Path, need_pictures: bool = True) -> list[Frame]:
                 f"{file}: the transform_matrix of frame {number} should be 4x4 or 3x4, with "
                 "finite numbers, and a rotation in its first three columns."
             )
-        split = splits.get(path) or usual_name(split_word(file.stem))
-        result.append(Frame(path, matrix, split, _frame_path(file, frame.get("context_path"))))
+        split = splits.get(path) or canonical_split(split_word(file.stem))
+        result.append(PosedFrame(path, matrix, split, _frame_path(file, frame.get("context_path"))))
     return result
 
 
@@ -116,7 +116,7 @@ def _matrix(stored: Any) -> np.ndarray | None:
     return np.c_[axes, matrix[:3, 3]] if np.allclose(axes.T @ axes, np.eye(3), atol=0.05) else None
 
 
-def frames_of(path: Path) -> list[Frame]:
+def read_posed_frames(path: Path) -> list[PosedFrame]:
     """The posed pictures of a scene's folder, or of one JSON file."""
     if files := [path] if path.is_file() else transforms_files(path):
         frames = [frame for file in files for frame in read_frames(file)]
@@ -125,28 +125,28 @@ def frames_of(path: Path) -> list[Frame]:
     if (reconstruction := find_reconstruction(path)) is None:
         raise UserError(f"{path} has no transforms.json and no COLMAP reconstruction.")
     return [  # COLMAP's cameras have y down and z forward
-        Frame(view.path, np.c_[view.rotation.T * (1, -1, -1), view.centre])
+        PosedFrame(view.path, np.c_[view.rotation.T * (1, -1, -1), view.centre])
         for view in read_reconstruction(reconstruction)
     ]
 
 
-def world_at(path: Path) -> World:
+def world_frame_at(path: Path) -> WorldFrame:
     """A scene's world, which is the same whichever of its split's files is named."""
-    return world_of(poses_of(frames_of(scene_folder(path))))
+    return fit_world_frame(stack_poses(read_posed_frames(nerf_scene_folder(path))))
 
 
-class PhotographedScenes(Scenes):
+class PhotographedScenes(SceneSource):
     """A scene's pictures are shrunk once, into the cache, when it is first used."""
 
-    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+    def __init__(self, paths: Sequence[Path], reading: ReadConfig) -> None:
         self._paths, self._size = paths, reading.size
-        self._open: dict[int, Scene] = {}
+        self._open: dict[int, PosedScene] = {}
         self._warned: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._paths)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         if index not in self._open:
             if len(self._open) >= _HELD:
                 del self._open[next(iter(self._open))]
@@ -156,10 +156,10 @@ class PhotographedScenes(Scenes):
     def name(self, index: int) -> str:
         return str(self._paths[index])
 
-    def _read(self, index: int) -> Scene:
+    def _read(self, index: int) -> PosedScene:
         path = self._paths[index]
-        frames = frames_of(path)
-        world = world_of(poses_of(frames)) if path.is_dir() else world_at(path)
+        frames = read_posed_frames(path)
+        world = fit_world_frame(stack_poses(frames)) if path.is_dir() else world_frame_at(path)
         sketched = any(frame.context_path for frame in frames)
         if sketched and not all(frame.context_path for frame in frames):
             raise UserError(f"{path}: some frames have a context_path, and others do not.")
@@ -182,8 +182,8 @@ class PhotographedScenes(Scenes):
                 )
         held_out = tuple(i for i, frame in enumerate(frames) if frame.split not in ("", "train"))
         context = pixels[:, 1] if sketched else None
-        return Scene(
-            world.cameras(poses_of(frames)),
+        return PosedScene(
+            world.cameras(stack_poses(frames)),
             pixels[:, 0],
             context,
             in_sequence=True,
@@ -196,11 +196,11 @@ def _shrunk(files: list[list[Path]], size: tuple[int, int]) -> tuple[np.ndarray,
     key = keyed_seed(*size, *(file_stamp(file) for row in files for file in row))
     entry = cache_root() / "photographs" / f"{key:016x}"
     if not entry.exists():
-        with one_at_a_time(entry), ThreadPoolExecutor(4) as pool:
+        with cache_lock(entry), ThreadPoolExecutor(4) as pool:
             if not entry.exists():
                 rows = [*pool.map(partial(_read_row, size), files)]
                 problems = {i: row for i, row in enumerate(rows) if isinstance(row, str)}
-                with whole_or_absent(entry) as staged:
+                with atomic_write(entry) as staged:
                     staged.mkdir()
                     np.save(staged / "pixels.npy", [r for r in rows if not isinstance(r, str)])
                     (staged / "skipped.json").write_text(json.dumps(problems))
@@ -210,6 +210,8 @@ def _shrunk(files: list[list[Path]], size: tuple[int, int]) -> tuple[np.ndarray,
 
 def _read_row(size: tuple[int, int], files: list[Path]) -> np.ndarray | str:
     try:  # a pose is that of the pixels as they are stored, whatever EXIF says
-        return np.stack([fit(read_image(f, upright=False, over=255), size, 3) for f in files])
+        return np.stack(
+            [crop_and_resize(read_image(f, upright=False, over=255), size, 3) for f in files]
+        )
     except UserError as error:
         return str(error)

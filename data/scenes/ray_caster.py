@@ -25,7 +25,7 @@ class Solids(NamedTuple):
     colour: np.ndarray
 
 
-class Layout(NamedTuple):
+class SceneLayout(NamedTuple):
     """One scene; or many, with a further first axis."""
 
     solids: Solids
@@ -51,7 +51,9 @@ class Surface(NamedTuple):
     colour: np.ndarray
 
 
-def scatter(rng: np.random.Generator, radii: np.ndarray, reach: float, gap: float) -> np.ndarray:
+def scatter_discs(
+    rng: np.random.Generator, radii: np.ndarray, reach: float, gap: float
+) -> np.ndarray:
     """(objects, 2) places within ±`reach`, all redrawn until the discs are `gap` apart."""
     while True:
         places = rng.uniform(-reach, reach, (len(radii), 2))
@@ -60,7 +62,7 @@ def scatter(rng: np.random.Generator, radii: np.ndarray, reach: float, gap: floa
             return places
 
 
-def standing(
+def solids_on_floor(
     shapes: np.ndarray, places: np.ndarray, sizes: np.ndarray, yaws: np.ndarray, colours: np.ndarray
 ) -> Solids:
     """Solids that rest on the floor."""
@@ -84,7 +86,7 @@ def camera_rays(
     return origin, forward + across * right - down * up
 
 
-def cast(solids: Solids, origin: np.ndarray, direction: np.ndarray) -> Hits:
+def cast_rays(solids: Solids, origin: np.ndarray, direction: np.ndarray) -> Hits:
     """The nearest solid in front of each origin."""
     rays = np.broadcast_shapes(origin.shape, direction.shape)[1:]
     depth, label = np.full(rays, np.inf, np.float32), np.zeros(rays, np.uint8)
@@ -104,7 +106,7 @@ def cast(solids: Solids, origin: np.ndarray, direction: np.ndarray) -> Hits:
     return Hits(depth, label)
 
 
-def surface(solids: Solids, hits: Hits, origin: np.ndarray, direction: np.ndarray) -> Surface:
+def hit_surface(solids: Solids, hits: Hits, origin: np.ndarray, direction: np.ndarray) -> Surface:
     """What the rays of `hits` meet."""
     scene, view, pixel = where = np.nonzero(hits.label)
     shape, centre, size, yaw, colour = (x[scene, hits.label[where] - 1].T for x in solids)
@@ -118,11 +120,11 @@ def surface(solids: Solids, hits: Hits, origin: np.ndarray, direction: np.ndarra
     return Surface(point, _turned(np.where(flat, face * np.sign(local), local), yaw), colour)
 
 
-def shadowed(
+def in_shadow(
     solids: Solids, points: np.ndarray, normals: np.ndarray, to_light: np.ndarray
 ) -> np.ndarray:
     """Whether a solid stands between each point of a surface and a distant light."""
-    return cast(solids, points + 1e-4 * normals, to_light).label > 0
+    return cast_rays(solids, points + 1e-4 * normals, to_light).label > 0
 
 
 def _span(

@@ -9,13 +9,26 @@ import numpy as np
 import torch
 
 from common.errors import UserError
-from common.files import whole_or_absent
+from common.files import atomic_write
 from common.logging import log
 from common.panels import to_image
-from common.sampling import Runs, keyed_rng
-from common.viewpoints import POSE, Views
-from data.scenes.base import Scene, Scenes, first_readable, gather, gather_masks, report_damage
-from data.scenes.dataset import SceneData, Split, Survey, spaced, survey
+from common.sampling import BlockShuffle, keyed_rng
+from common.viewpoints import POSE_ENTRIES, Views
+from data.scenes.base import (
+    PosedScene,
+    SceneSource,
+    first_readable,
+    gather_images,
+    gather_masks,
+    report_damage,
+)
+from data.scenes.dataset import (
+    SceneData,
+    SceneSplit,
+    SceneSummary,
+    spaced_indices,
+    summarise_scenes,
+)
 
 _MOST_TARGETS = 10  # views of a held-out scene that are scored
 _MOST_WRITTEN = 16
@@ -45,15 +58,15 @@ class ViewFormat(NamedTuple):
             getattr(config, "camera_entries", 0),
         )
 
-    def views(self, scene: Scene, chosen: Any, context: bool = False) -> Any:
+    def views(self, scene: PosedScene, chosen: Any, context: bool = False) -> Any:
         """`Views` of arrays, for one scene, with the channels last. Only these are decoded."""
         pictures = scene.context_images if context else None
         pictures = scene.images if pictures is None else pictures
         channels = self.context_channels if context else self.channels
         cameras: Any = scene.cameras[chosen, : self.camera_entries]
-        return Views(gather(pictures, chosen, self.size, channels), cameras)
+        return Views(gather_images(pictures, chosen, self.size, channels), cameras)
 
-    def check_cameras(self, scene: Scene, name: str) -> None:
+    def check_cameras(self, scene: PosedScene, name: str) -> None:
         """Refuse cameras of another length than the model's."""
         if self.camera_entries not in (0, entries := scene.cameras.shape[1]):
             raise UserError(
@@ -61,7 +74,7 @@ class ViewFormat(NamedTuple):
                 f"{self.camera_entries}."
             )
 
-    def check(self, scene: Scene, name: str) -> Scene:
+    def check(self, scene: PosedScene, name: str) -> PosedScene:
         """Refuse a scene that the model cannot be trained or scored on."""
         self.check_cameras(scene, name)
         if self.camera_entries and len(scene.cameras) < 2:
@@ -83,7 +96,7 @@ def collate(rows: list[Sample]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _SceneSamples:
-    split: Split
+    split: SceneSplit
     format: ViewFormat
 
     collate = staticmethod(collate)
@@ -115,7 +128,7 @@ class TrainingViews(_SceneSamples):
     fingerprint: str = ""
 
     @property
-    def runs(self) -> Runs:
+    def runs(self) -> BlockShuffle:
         """The order that suits the reader."""
         return self.split.scenes.runs
 
@@ -155,7 +168,7 @@ class HeldOutViews(_SceneSamples):
 
     context: int
     targets: int
-    others: Scenes | None = None
+    others: SceneSource | None = None
     """Where another scene's context is to come from."""
 
     def usable(self, index: int) -> bool:
@@ -188,14 +201,14 @@ class HeldOutViews(_SceneSamples):
 
         def arrays(index: int) -> dict[str, Any]:
             scene = self.split.scenes.scene(index)
-            views = spaced(len(scene.cameras), _MOST_WRITTEN)
+            views = spaced_indices(len(scene.cameras), _MOST_WRITTEN)
             stored = dict(zip(("images", "cameras"), self.format.views(scene, views), strict=True))
             if scene.context_images is not None:
                 stored["context_images"] = self.format.views(scene, views, context=True).images
             return stored
 
         if not path.exists():
-            with whole_or_absent(path) as staged:
+            with atomic_write(path) as staged:
                 stored = first_readable(self.split.scenes, len(self) // 2, arrays)
                 if self.context:
                     np.savez(staged, **stored)
@@ -203,7 +216,7 @@ class HeldOutViews(_SceneSamples):
                     to_image(stored["images"][-1]).save(staged)
         return path
 
-    def choose(self, scene: Scene, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def choose(self, scene: PosedScene, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The context views, and the others with the query last."""
         order = np.arange(len(scene.cameras))
         if scene.in_sequence:
@@ -218,7 +231,7 @@ class HeldOutViews(_SceneSamples):
         scenes = self.split.scenes
         scene = self.format.check(scenes.scene(index), scenes.name(index))
         context, rest = self.choose(scene, index)
-        targets = rest[spaced(len(rest), self.targets)]
+        targets = rest[spaced_indices(len(rest), self.targets)]
         counts = np.arange(self.targets)[::-1] < len(targets)
         targets = _cycled(targets[::-1], self.targets)[::-1]
         sample = {"targets": self.format.views(scene, targets), "counts": counts}
@@ -226,7 +239,7 @@ class HeldOutViews(_SceneSamples):
             sample["context"] = self.format.views(scene, context, context=True)
         return sample | self._further(scene, context, targets)
 
-    def _further(self, scene: Scene, context: np.ndarray, targets: np.ndarray) -> Sample:
+    def _further(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
         unseen = np.setdiff1d(np.arange(len(scene.cameras)), [*context, targets[-1]])
         return {
             "wrong_camera": scene.cameras[unseen[len(unseen) // 2] if len(unseen) else context[0]]
@@ -251,7 +264,7 @@ def training_views(
 
     Without `targets`, `drawn` views are taken in all: by default one more than the most context.
     """
-    if widen and (widen[0] >= widen[1] or form.camera_entries < POSE):
+    if widen and (widen[0] >= widen[1] or form.camera_entries < POSE_ENTRIES):
         raise UserError("--widen takes two rising steps, and cameras that are poses.")
     if len(context) not in (1, 2) or context[0] > context[-1]:
         raise UserError("--context takes one number, or the fewest and the most.")
@@ -269,10 +282,10 @@ def training_views(
 
 
 def held_out_views(
-    data: SceneData, form: ViewFormat, context: int, others: Scenes | None = None
+    data: SceneData, form: ViewFormat, context: int, others: SceneSource | None = None
 ) -> HeldOutViews:
     """With as many of `context` views as leave one to predict."""
-    found = survey(data.val.scenes)
+    found = summarise_scenes(data.val.scenes)
     if context:
         _check_survey(found, data.val, form)
     if context >= found.views:
@@ -281,7 +294,7 @@ def held_out_views(
     return HeldOutViews(data.val, form, context, min(found.views - context, _MOST_TARGETS), others)
 
 
-def _check_survey(found: Survey, split: Split, form: ViewFormat) -> None:
+def _check_survey(found: SceneSummary, split: SceneSplit, form: ViewFormat) -> None:
     if (entries := found.cameras.shape[1]) != form.camera_entries:
         raise UserError(
             f"the model takes cameras of {form.camera_entries} entries, but those of "
@@ -316,7 +329,7 @@ class HeldOutObjects(HeldOutViews):
     factors: int = 0
     """How many an object has. A row of NaN is no object."""
 
-    def _further(self, scene: Scene, context: np.ndarray, targets: np.ndarray) -> Sample:
+    def _further(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
         views, size = [*context, *targets], self.format.size
         sample: Sample = {"masks": np.zeros((len(views), *size), np.uint8), "objects": -1}
         factors = np.full((_MOST_OBJECTS, self.factors), np.nan, np.float32)
@@ -338,5 +351,5 @@ def training_images(data: SceneData, form: ViewFormat) -> TrainingImages:
 
 def held_out_objects(data: SceneData, form: ViewFormat, context: int) -> HeldOutObjects:
     """The views that train_views.py scores. With no `context`, all of a scene's are targets."""
-    found, views = survey(data.val.scenes), held_out_views(data, form, context)
+    found, views = summarise_scenes(data.val.scenes), held_out_views(data, form, context)
     return HeldOutObjects(**vars(views), factors=found.factors)

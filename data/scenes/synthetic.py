@@ -9,24 +9,24 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from common.files import whole_or_absent
-from common.logging import progress
+from common.files import atomic_write
+from common.logging import progress_bar
 from common.sampling import keyed_rng
-from common.viewpoints import camera_axes, looking
-from data.cache import cache_root, one_at_a_time
-from data.scenes.base import Scene, Scenes
+from common.viewpoints import camera_axes, look_along
+from data.cache import cache_lock, cache_root
+from data.scenes.base import PosedScene, SceneSource
 from data.scenes.ray_caster import (
     ABSENT,
     CUBE,
     SPHERE,
-    Layout,
+    SceneLayout,
     Solids,
     camera_rays,
-    cast,
-    scatter,
-    shadowed,
-    standing,
-    surface,
+    cast_rays,
+    hit_surface,
+    in_shadow,
+    scatter_discs,
+    solids_on_floor,
 )
 
 CLEVR_COLOURS = {
@@ -46,7 +46,7 @@ _CLEVR_LENS = 32 / 70  # half the width over the focal length
 _CLEVR_LAMP = np.array([6.4, -2.9, 8.0])
 _LEAST_PIXELS = 48  # of an object, in the first view at 64x64
 
-Generated = Literal[
+SceneKindName = Literal[
     "rooms", "shepard-metzler-5", "shepard-metzler-7", "blocks", "blocks-ring", "clevr"
 ]
 
@@ -54,50 +54,50 @@ _VERSION = 2  # of the rules for scenes: a change to one must raise it
 _RAYS = 100_000  # cast at once, so that the arrays stay in the CPU's cache
 
 
-def blocks(rng: np.random.Generator, azimuths: np.ndarray) -> Layout:
+def lay_out_blocks(rng: np.random.Generator, azimuths: np.ndarray) -> SceneLayout:
     """Two or three spheres and cubes of different bright colours, seen from above."""
     radii, shapes = rng.uniform(0.9, 1.2, 3), rng.choice([SPHERE, CUBE], 3)
     shapes[rng.integers(2, 4) :] = ABSENT
     sizes, yaws = np.where(shapes == CUBE, 0.75, 1) * radii, rng.uniform(0, 2 * np.pi, 3)
     colours = rng.permutation(_BLOCK_COLOURS)[:3]
-    solids = standing(shapes, scatter(rng, radii, 2, 0.1), sizes, yaws, colours)
+    solids = solids_on_floor(shapes, scatter_discs(rng, radii, 2, 0.1), sizes, yaws, colours)
     elevation = math.radians(55)
     cameras = _ring(azimuths, 10 * math.cos(elevation), 10 * math.sin(elevation), 0.7)
-    return Layout(solids, cameras, np.zeros((2, 3), np.float32))
+    return SceneLayout(solids, cameras, np.zeros((2, 3), np.float32))
 
 
-def paint_blocks(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+def shade_blocks(layout: SceneLayout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """One light, no shadows, and a flat floor."""
     origin, direction = camera_rays(layout.cameras, size, 12 / 36)
-    hits = cast(layout.solids, origin, direction)
-    met, light = surface(layout.solids, hits, origin, direction), np.array([0.4, 0.3, 1])
+    hits = cast_rays(layout.solids, origin, direction)
+    met, light = hit_surface(layout.solids, hits, origin, direction), np.array([0.4, 0.3, 1])
     facing = (light[:, None] * met.normal).sum(axis=0) / np.linalg.norm(light)
     colours = np.full_like(direction, 0.4)
     colours[:, hits.label > 0] = met.colour * (0.6 + 0.4 * np.maximum(0, facing))
     return colours, hits.label
 
 
-def clevr(rng: np.random.Generator) -> Layout:
+def lay_out_clevr(rng: np.random.Generator) -> SceneLayout:
     """Three to six spheres, cylinders and cubes in CLEVR's colours, and CLEVR-MV's ten cameras."""
     cameras, count = _ring(-41.02 + 36 * np.arange(10), 9.9155, 3.5076, 0), rng.integers(3, 7)
     rays = camera_rays(cameras[None, :1], (64, 64), _CLEVR_LENS)
     while True:
         shapes, sizes = rng.integers(SPHERE, CUBE + 1, 6), rng.choice([0.7, 0.9], 6)
         shapes[count:] = ABSENT
-        places = np.resize(scatter(rng, sizes[:count], 3, 0.075), (6, 2))
+        places = np.resize(scatter_discs(rng, sizes[:count], 3, 0.075), (6, 2))
         colours = rng.choice(np.array([*CLEVR_COLOURS.values()]) / 255, 6)
-        solids = standing(shapes, places, sizes, rng.uniform(0, 2 * np.pi, 6), colours)
-        labels = cast(type(solids)(*(field[None] for field in solids)), *rays).label
+        solids = solids_on_floor(shapes, places, sizes, rng.uniform(0, 2 * np.pi, 6), colours)
+        labels = cast_rays(type(solids)(*(field[None] for field in solids)), *rays).label
         if np.bincount(labels.ravel(), minlength=7)[1 : count + 1].min() >= _LEAST_PIXELS:
             lamp = _CLEVR_LAMP + rng.uniform(-1, 1, 3)
-            return Layout(solids, cameras, np.array([lamp, lamp * 0], np.float32))
+            return SceneLayout(solids, cameras, np.array([lamp, lamp * 0], np.float32))
 
 
-def paint_clevr(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+def shade_clevr(layout: SceneLayout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """Matte surfaces under one distant lamp, whose shadows count as floor."""
     origin, direction = camera_rays(layout.cameras, size, _CLEVR_LENS)
-    hits = cast(layout.solids, origin, direction)
-    met, where = surface(layout.solids, hits, origin, direction), hits.label > 0
+    hits = cast_rays(layout.solids, origin, direction)
+    met, where = hit_surface(layout.solids, hits, origin, direction), hits.label > 0
     lamp = layout.setting[:, 0] / np.linalg.norm(layout.setting[:, 0], axis=1, keepdims=True)
 
     points = origin + origin[2] / np.maximum(-direction[2], 1e-3) * direction
@@ -105,45 +105,47 @@ def paint_clevr(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.n
     normals[2] = 1
     points[:, where], normals[:, where], colours[:, where] = met
     to_lamp = lamp.T[..., None, None]
-    lit = ~shadowed(layout.solids, points, normals, to_lamp)
+    lit = ~in_shadow(layout.solids, points, normals, to_lamp)
     return colours * (0.65 + 0.35 * lit * np.maximum(0, (normals * to_lamp).sum(0))), hits.label
 
 
 def _ring(degrees: np.ndarray, radius: float, height: float, aim: float) -> np.ndarray:
     angles = np.radians(degrees)
     position = np.c_[radius * np.cos(angles), radius * np.sin(angles), np.full(len(angles), height)]
-    return looking(position, (0, 0, aim) - position)
+    return look_along(position, (0, 0, aim) - position)
 
 
-class Kind(NamedTuple):
+class SceneKind(NamedTuple):
     """A rule for scenes."""
 
-    lay_out: Callable[[np.random.Generator], Layout]
-    paint: Callable[[Layout, tuple[int, int]], tuple[np.ndarray, np.ndarray]]
+    lay_out: Callable[[np.random.Generator], SceneLayout]
+    paint: Callable[[SceneLayout, tuple[int, int]], tuple[np.ndarray, np.ndarray]]
     """Colours (3, scenes, views, pixels) and labels (scenes, views, pixels)."""
     in_sequence: bool = False
     """Whether neighbouring views are neighbouring cameras."""
 
 
 def render(
-    kind: Kind, layouts: list[Layout], size: tuple[int, int]
+    kind: SceneKind, layouts: list[SceneLayout], size: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """uint8 images (scenes, views, height, width, 3), and masks without the last axis."""
     solids, cameras, settings = zip(*layouts, strict=True)
     fields = (np.stack(field) for field in zip(*solids, strict=True))
-    colours, labels = kind.paint(Layout(Solids(*fields), *map(np.stack, (cameras, settings))), size)
+    colours, labels = kind.paint(
+        SceneLayout(Solids(*fields), *map(np.stack, (cameras, settings))), size
+    )
     pixels = (255 * colours.clip(0, 1) + 0.5).astype(np.uint8)
     shape = (*labels.shape[:2], *size)
     return np.moveaxis(pixels, 0, -1).reshape(*shape, 3), labels.reshape(shape)
 
 
-def _room(rng: np.random.Generator) -> Layout:
+def _room(rng: np.random.Generator) -> SceneLayout:
     radii, shapes = rng.uniform(0.5, 0.7, 2), rng.integers(SPHERE, CUBE + 1, 2)
     count = rng.integers(1, 3)
     shapes[count:] = ABSENT
-    places = np.resize(scatter(rng, radii[:count], 1.1, 0.0), (2, 2))
+    places = np.resize(scatter_discs(rng, radii[:count], 1.1, 0.0), (2, 2))
     colours = np.array([colorsys.hsv_to_rgb(hue, 1, 1) for hue in rng.random(2)])
-    solids = standing(
+    solids = solids_on_floor(
         shapes, places, np.where(shapes == CUBE, 0.8, 1) * radii, np.zeros(2), colours
     )
 
@@ -151,10 +153,12 @@ def _room(rng: np.random.Generator) -> Layout:
     yaw = rng.uniform(0, 2 * np.pi, 6)
     pitch = -math.atan(1.8 / 3.2)
     cameras = np.array([(-3.2 * math.cos(a), 3.2 * math.sin(a), 2.2, a, pitch) for a in yaw], "f4")
-    return Layout(solids, cameras, np.array([colorsys.hsv_to_rgb(*x) for x in tints], np.float32))
+    return SceneLayout(
+        solids, cameras, np.array([colorsys.hsv_to_rgb(*x) for x in tints], np.float32)
+    )
 
 
-def _paint_rooms(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+def _paint_rooms(layout: SceneLayout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     origin, direction = camera_rays(layout.cameras, size, math.tan(math.radians(27.5)))
     light = np.array([1, 2, 3], np.float32) / math.sqrt(14)
 
@@ -165,22 +169,22 @@ def _paint_rooms(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.
     floor, walls = np.moveaxis(layout.setting, 0, -1)[..., None, None]
     colours = np.where(on_floor, floor * (0.7 + 0.3 * light[2]), walls * (0.7 + 0.3 * facing))
 
-    hits = cast(layout.solids, origin, direction)
-    met = surface(layout.solids, hits, origin, direction)
+    hits = cast_rays(layout.solids, origin, direction)
+    met = hit_surface(layout.solids, hits, origin, direction)
     colours[:, hits.label > 0] = met.colour * (0.7 + 0.3 * (light[:, None] * met.normal).sum(0))
     return colours, hits.label
 
 
-def shepard_metzler(cells: np.ndarray, hues: np.ndarray, cameras: np.ndarray) -> Layout:
+def shepard_metzler(cells: np.ndarray, hues: np.ndarray, cameras: np.ndarray) -> SceneLayout:
     """Cubes in these (cubes, 3) cells of a grid, placed as in DeepMind's scenes."""
     centres = (cells - (cells.min(axis=0) + cells.max(axis=0)) / 2) / 6 - (0, 0, 1 / 48)
     colours = [colorsys.hsv_to_rgb(hue, 1, 1) for hue in hues]
     fields = (centres, np.full(len(cells), 1 / 12), np.zeros(len(cells)), colours)
     solids = Solids(np.full(len(cells), CUBE), *(np.asarray(x, np.float32) for x in fields))
-    return Layout(solids, cameras.astype(np.float32), np.zeros((2, 3), np.float32))
+    return SceneLayout(solids, cameras.astype(np.float32), np.zeros((2, 3), np.float32))
 
 
-def _random_walk(rng: np.random.Generator, cubes: int) -> Layout:
+def _random_walk(rng: np.random.Generator, cubes: int) -> SceneLayout:
     cells, moves = [(0, 0, 0)], np.r_[np.eye(3, dtype=int), -np.eye(3, dtype=int)]
     while len(cells) < cubes:
         free = [cell for cell in map(tuple, (moves + cells[-1]).tolist()) if cell not in cells]
@@ -192,14 +196,14 @@ def _random_walk(rng: np.random.Generator, cubes: int) -> Layout:
     return shepard_metzler(np.array(cells), rng.random(cubes), cameras)
 
 
-def _paint_cubes(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+def _paint_cubes(layout: SceneLayout, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     origin, direction = camera_rays(layout.cameras, size, math.tan(math.radians(10)))
-    hits = cast(layout.solids, origin, direction)
-    met, where = surface(layout.solids, hits, origin, direction), hits.label > 0
+    hits = cast_rays(layout.solids, origin, direction)
+    met, where = hit_surface(layout.solids, hits, origin, direction), hits.label > 0
 
     points, normals = np.zeros_like(direction), np.zeros_like(direction)
     points[:, where], normals[:, where] = met.point, met.normal
-    dark = shadowed(layout.solids, points, normals, np.ones_like(origin))[where]
+    dark = in_shadow(layout.solids, points, normals, np.ones_like(origin))[where]
     lit = (met.normal.sum(axis=0) > 0) & ~dark
     forward = camera_axes(layout.cameras)[0][np.nonzero(where)[:2]].T
     glow = 0.4 + 0.2 * np.maximum(0, -(met.normal * forward).sum(axis=0))
@@ -208,20 +212,24 @@ def _paint_cubes(layout: Layout, size: tuple[int, int]) -> tuple[np.ndarray, np.
     return colours, hits.label
 
 
-KINDS: dict[Generated, Kind] = {
-    "rooms": Kind(_room, _paint_rooms),
-    "shepard-metzler-5": Kind(partial(_random_walk, cubes=5), _paint_cubes),
-    "shepard-metzler-7": Kind(partial(_random_walk, cubes=7), _paint_cubes),
-    "blocks": Kind(partial(blocks, azimuths=np.linspace(-45, 45, 8)), paint_blocks, True),
-    "blocks-ring": Kind(partial(blocks, azimuths=np.arange(16) * 22.5), paint_blocks, True),
-    "clevr": Kind(clevr, paint_clevr, True),
+KINDS: dict[SceneKindName, SceneKind] = {
+    "rooms": SceneKind(_room, _paint_rooms),
+    "shepard-metzler-5": SceneKind(partial(_random_walk, cubes=5), _paint_cubes),
+    "shepard-metzler-7": SceneKind(partial(_random_walk, cubes=7), _paint_cubes),
+    "blocks": SceneKind(
+        partial(lay_out_blocks, azimuths=np.linspace(-45, 45, 8)), shade_blocks, True
+    ),
+    "blocks-ring": SceneKind(
+        partial(lay_out_blocks, azimuths=np.arange(16) * 22.5), shade_blocks, True
+    ),
+    "clevr": SceneKind(lay_out_clevr, shade_clevr, True),
 }
 
 
-class ScenePool(Scenes):
+class RenderedScenes(SceneSource):
     """The first `count` scenes of a kind's split, which are the same at any size."""
 
-    def __init__(self, kind: Generated, split: str, count: int, size: tuple[int, int]) -> None:
+    def __init__(self, kind: SceneKindName, split: str, count: int, size: tuple[int, int]) -> None:
         self._kind, self._split, self._count, self._size = kind, split, count, size
         first = self._lay_out(0)
         views = len(first.cameras)
@@ -237,16 +245,16 @@ class ScenePool(Scenes):
         name = f"{kind}-{split}-{count}-{size[0]}x{size[1]}-v{_VERSION}.bin"
         self._path = cache_root() / "scenes" / name
         if not self._is_whole():
-            with one_at_a_time(self._path):
+            with cache_lock(self._path):
                 if not self._is_whole():
                     self._write(max(1, _RAYS // (views * size[0] * size[1])))
 
     def __len__(self) -> int:
         return self._count
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         cameras, images, masks, factors, objects = _fields(self._path, self._record)
-        return Scene(
+        return PosedScene(
             cameras[index],
             images[index],
             masks=masks[index],
@@ -257,7 +265,7 @@ class ScenePool(Scenes):
     def name(self, index: int) -> str:
         return f"{self._kind} {self._split} {index}"
 
-    def _lay_out(self, index: int) -> Layout:
+    def _lay_out(self, index: int) -> SceneLayout:
         return KINDS[self._kind].lay_out(keyed_rng("scene", self._kind, self._split, index))
 
     def _is_whole(self) -> bool:
@@ -266,8 +274,8 @@ class ScenePool(Scenes):
 
     def _write(self, at_once: int) -> None:
         starts = range(0, self._count, at_once)
-        with whole_or_absent(self._path) as staged, staged.open("wb") as file:
-            for start in progress(starts, "rendering", len(starts)):
+        with atomic_write(self._path) as staged, staged.open("wb") as file:
+            for start in progress_bar(starts, "rendering", len(starts)):
                 layouts = [*map(self._lay_out, range(start, min(start + at_once, self._count)))]
                 records = np.empty(len(layouts), self._record)
                 records["cameras"] = [layout.cameras for layout in layouts]
@@ -277,7 +285,7 @@ class ScenePool(Scenes):
                 file.write(records.tobytes())
 
 
-def _factors(layout: Layout) -> np.ndarray:
+def _factors(layout: SceneLayout) -> np.ndarray:
     """Each solid's x, y, size, shape, red, green and blue. Those that are absent come last."""
     solids = layout.solids
     return np.c_[solids.centre[:, :2], solids.size, solids.shape, solids.colour]

@@ -13,14 +13,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import RECORD_LIMIT, impostor, refuse_impostor
-from common.files import whole_or_absent, write_text
-from common.logging import counted, log, progress
+from common.file_checks import RECORD_LIMIT, check_file_type, describe_wrong_type
+from common.files import atomic_write, write_text
+from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, one_at_a_time
+from data.cache import cache_lock, cache_root, file_stamp
 from data.images import read_image
-from data.scenes.base import Scene, Shards, scene_of
+from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
 _CHECKED_WHOLE = 4 << 30  # bytes; of more, only the headers are read before the run starts
 _OFFSET = np.dtype("<u8")
@@ -29,7 +29,7 @@ _HEADER, _FOOTER = 12, 4  # bytes: a length and its checksum; the payload's chec
 _LENGTH = re.compile(rb"(?s)(?!\0{4}).{4}\0{4}")  # so a stretch of zeros is passed over at once
 
 
-class RecordScenes(Shards):
+class RecordScenes(ShardedScenes):
     """Each record's checksums are verified whenever it is read."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -40,8 +40,8 @@ class RecordScenes(Shards):
         if missing := [
             pair for pair in zip(paths, self._indexes, strict=True) if not pair[1].exists()
         ]:
-            for path, index in progress(missing, "indexing", len(missing)):
-                with one_at_a_time(index):
+            for path, index in progress_bar(missing, "indexing", len(missing)):
+                with cache_lock(index):
                     if not index.exists():
                         _write_index(path, index, whole)
 
@@ -49,7 +49,7 @@ class RecordScenes(Shards):
         problems = [line for note in notes if note.exists() for line in read_json(note)["skipped"]]
         counts = [index.stat().st_size // _OFFSET.itemsize for index in self._indexes]
         if not any(counts):
-            refuse_impostor(paths[0])
+            check_file_type(paths[0])
             raise UserError(f"{problems[0]} No record is sound: is it an uncompressed TFRecord?")
         for problem in problems:
             log.warning(problem)
@@ -57,7 +57,7 @@ class RecordScenes(Shards):
             log.warning(f"skipped {counted(len(problems), 'damaged record')}")
         super().__init__(counts)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         shard, number = self.locate(index)
         with self._indexes[shard].open("rb", buffering=0) as file:  # so no index is held in memory
             file.seek(number * _OFFSET.itemsize)
@@ -69,23 +69,25 @@ class RecordScenes(Shards):
             raise UserError(f"{name} is not an Example: {reason(error)}.") from error
         if not {"frames", "cameras"} <= features.keys():
             raise UserError(f"{name} should have frames and cameras, but has {list(features)}.")
-        return scene_of(name, features["cameras"], features["frames"], partial(decode, name))
+        return scene_from_arrays(
+            name, features["cameras"], features["frames"], partial(decode_frame, name)
+        )
 
     def name(self, index: int) -> str:
         shard, number = self.locate(index)
         return f"{self._paths[shard]}, scene {number}"
 
 
-def decode(scene: str, file: Any) -> np.ndarray:
+def decode_frame(scene: str, file: Any) -> np.ndarray:
     """A picture from the bytes of its file."""
     return read_image(BytesIO(file), f"a frame of {scene}", upright=False)
 
 
 def _write_index(path: Path, index: Path, whole: bool) -> None:
-    starts, problems = scan(path, whole)
+    starts, problems = scan_records(path, whole)
     if problems:
         write_text(index.with_suffix(".json"), json.dumps({"skipped": problems}))
-    with whole_or_absent(index) as staged:
+    with atomic_write(index) as staged:
         staged.write_bytes(np.array(starts, _OFFSET).tobytes())
 
 
@@ -97,11 +99,11 @@ def masked_crc(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
-def scan(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
+def scan_records(path: Path, check_payloads: bool) -> tuple[list[int], list[str]]:
     """Where each sound record starts, and a message for each stretch that is not one."""
     starts: list[int] = []
     problems, offset = [], 0
-    if message := impostor(path):
+    if message := describe_wrong_type(path):
         return [], [message]
     try:
         with path.open("rb", buffering=0) as file:

@@ -12,12 +12,12 @@ import torch
 
 from common.errors import UserError
 from common.files import write_text
-from common.logging import counted, log, progress
+from common.logging import counted, log, progress_bar
 from common.safe_load import read_json, read_torch_file
-from common.sampling import Runs, keyed_seed
-from data.cache import cache_root, file_stamp, one_at_a_time
-from data.scenes.base import Reading, Scene, Scenes, Shards, scene_of
-from data.scenes.tfrecord import decode
+from common.sampling import BlockShuffle, keyed_seed
+from data.cache import cache_lock, cache_root, file_stamp
+from data.scenes.base import PosedScene, ReadConfig, SceneSource, ShardedScenes, scene_from_arrays
+from data.scenes.tfrecord import decode_frame
 
 _StoredScene = namedtuple("_StoredScene", ["frames", "cameras"])
 _make_array = np.empty(0).__reduce__()[0]
@@ -31,31 +31,31 @@ _CLASS_SCALE = 1e-6  # the sketch fork's last camera entry is a ShapeNet class n
 _LANES = 8
 
 
-class SceneFiles(Scenes):
+class SceneFiles(SceneSource):
     """A scene a file."""
 
-    def __init__(self, paths: Sequence[Path], read: Callable[[Path], Scene]) -> None:
+    def __init__(self, paths: Sequence[Path], read: Callable[[Path], PosedScene]) -> None:
         self._paths, self._read = [*map(str, paths)], read
 
     def __len__(self) -> int:
         return len(self._paths)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         return self._read(Path(self._paths[index]))
 
     def name(self, index: int) -> str:
         return self._paths[index]
 
 
-class BatchedScenes(Shards):
+class BatchedScenes(ShardedScenes):
     """Lists of scenes. A file is unpickled whole, so its scenes are trained on close together."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         entry = cache_root() / "records" / f"{keyed_seed(*map(file_stamp, paths)):016x}.json"
-        with one_at_a_time(entry):
+        with cache_lock(entry):
             if not entry.exists():
-                counts = [*map(_count, progress(paths, "counting scenes", len(paths)))]
+                counts = [*map(_count, progress_bar(paths, "counting scenes", len(paths)))]
                 write_text(entry, json.dumps({"counts": counts}))
         counts = read_json(entry)["counts"]
         if problems := [count for count in counts if isinstance(count, str)]:
@@ -64,19 +64,19 @@ class BatchedScenes(Shards):
             log.warning(f"skipped {counted(len(problems), 'file')}")
         sizes = [0 if isinstance(count, str) else count for count in counts]
         super().__init__(sizes)
-        self.runs = Runs(max(1, *sizes), _LANES)
+        self.runs = BlockShuffle(max(1, *sizes), _LANES)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         shard, number = self.locate(index)
         images, cameras = _batch(self._paths[shard], file_stamp(self._paths[shard]))[number]
-        return scene_of(self.name(index), cameras, images)
+        return scene_from_arrays(self.name(index), cameras, images)
 
     def name(self, index: int) -> str:
         shard, number = self.locate(index)
         return f"{self._paths[shard]}, scene {number}"
 
 
-def open_torch_files(paths: Sequence[Path], reading: Reading) -> Scenes:
+def open_torch_files(paths: Sequence[Path], reading: ReadConfig) -> SceneSource:
     """The first file that opens tells which form they have."""
     for path in paths[:20]:
         try:
@@ -88,12 +88,12 @@ def open_torch_files(paths: Sequence[Path], reading: Reading) -> Scenes:
     return SceneFiles(paths, partial(_read_scene, reading))
 
 
-def _read_scene(reading: Reading, path: Path) -> Scene:
+def _read_scene(reading: ReadConfig, path: Path) -> PosedScene:
     stored, name = read_torch_file(path, _ALLOWED), str(path)
     try:
         if isinstance(stored, _StoredScene):
             frames = [*stored.frames] if np.ndim(stored.frames) == 1 else stored.frames
-            return scene_of(name, stored.cameras, frames, partial(decode, name))
+            return scene_from_arrays(name, stored.cameras, frames, partial(decode_frame, name))
         [sketches], [renders] = stored
         sketches, renders, cameras = (
             torch.cat([pair[part] for pair in pairs]).float().numpy()
@@ -107,7 +107,7 @@ def _read_scene(reading: Reading, path: Path) -> Scene:
             f"{path} holds no scene: expected a Scene of frames and cameras, or lists of "
             "sketches and renders."
         ) from error
-    return scene_of(name, cameras, images, context_images=context)
+    return scene_from_arrays(name, cameras, images, context_images=context)
 
 
 def _is_batch(stored: Any) -> bool:

@@ -6,17 +6,17 @@ import numpy as np
 
 from common.errors import UserError
 from common.sampling import keyed_rng
-from data.scenes.base import Reading, Scene, Scenes
-from data.scenes.discover import Found
+from data.scenes.base import PosedScene, ReadConfig, SceneSource
+from data.scenes.discover import FoundScenes
 from data.video.dataset import ClipData, Clips
 
 
-def times(frames: int) -> np.ndarray:
+def frame_times(frames: int) -> np.ndarray:
     """The cameras of a clip: (frames, 1), from 0 to 1."""
     return np.linspace(0, 1, frames, dtype=np.float32)[:, None]
 
 
-class ClipScenes(Scenes):
+class ClipScenes(SceneSource):
     """A scene a clip."""
 
     def __init__(self, clips: Clips) -> None:
@@ -25,20 +25,20 @@ class ClipScenes(Scenes):
     def __len__(self) -> int:
         return len(self._clips)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, index: int) -> PosedScene:
         return self.draw(index, keyed_rng("clip", index))
 
-    def draw(self, index: int, rng: np.random.Generator) -> Scene:
+    def draw(self, index: int, rng: np.random.Generator) -> PosedScene:
         frames = self._clips.sample(index, rng).movedim(1, -1).numpy()
-        return Scene(times(len(frames)), frames, in_sequence=True)
+        return PosedScene(frame_times(len(frames)), frames, in_sequence=True)
 
     def name(self, index: int) -> str:
         return self._clips.name(index)
 
 
 def find_clips(
-    data: str | None, val_data: str | None, reading: Reading, frames: int, stride: int
-) -> Found:
+    data: str | None, val_data: str | None, reading: ReadConfig, frames: int, stride: int
+) -> FoundScenes:
     """Whatever train_vae.py reads, with its splits; without `data`, moving digits."""
     if reading.channels not in (None, 1, 3):
         raise UserError(f"--channels is {reading.channels}, but video has 1 or 3.")
@@ -54,4 +54,6 @@ def find_clips(
     )
     origin = f"{frames} frames of {data or 'built-in digits'}"
     held_out = f"{frames} frames of {val_data}" if val_data else ""
-    return Found(origin, lambda: ClipScenes(clips.train), lambda: ClipScenes(clips.val), held_out)
+    return FoundScenes(
+        origin, lambda: ClipScenes(clips.train), lambda: ClipScenes(clips.val), held_out
+    )

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import FRAME_LIMIT, unreadable
+from common.file_checks import FRAME_LIMIT, read_error
 from common.files import natural_key
 from common.logging import log
 from common.safe_load import check_stored_size, read_arrays
 from data.cache import file_stamp
 from data.images import to_bytes_factor
-from data.video.sources import Reader, Source
+from data.video.sources import FrameReader, VideoSource
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
@@ -23,7 +23,7 @@ _READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # HDF5's
 Array = Any  # a NumPy array or an HDF5 data set: both read only what is sliced
 
 
-def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, Source]]:
+def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, VideoSource]]:
     """Each clip in the file, with the key of the array that holds it."""
     try:
         clips = [
@@ -33,7 +33,7 @@ def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, S
             for source in _sources(path, key, array, time_axis)
         ]
     except _READ_ERRORS as error:
-        raise unreadable(path, error, "an array file") from error
+        raise read_error(path, error, "an array file") from error
     if not clips:
         raise UserError(
             f"{path} has no array of frames. Expected numbers of shape (clips, time, height, "
@@ -67,7 +67,7 @@ def _holds_frames(array: Array) -> bool:
     return bool(min(array.shape[-3:-1] if channels_last else array.shape[-2:]) >= 16)
 
 
-def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[Source]:
+def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[VideoSource]:
     name = f"{path}:{key}" if key else str(path)
     axes = _axes(name, array, time_axis)
     FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
@@ -76,9 +76,9 @@ def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[
     stamp = f"{file_stamp(path)} {key} {axes}"
     read = partial(_readers, name, array, axes, scale)
     if "n" not in axes:
-        return [Source(name, stamp, partial(read, 0), grey)]
+        return [VideoSource(name, stamp, partial(read, 0), grey)]
     count = array.shape[axes.index("n")]
-    return [Source(f"{name}[{n}]", stamp, partial(read, n), grey) for n in range(count)]
+    return [VideoSource(f"{name}[{n}]", stamp, partial(read, n), grey) for n in range(count)]
 
 
 def _axes(name: str, array: Array, time_axis: int | None) -> str:
@@ -132,7 +132,7 @@ def _scale(name: str, array: Array) -> float:
         raise UserError(f"{name} holds {error}.") from error
 
 
-def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[Reader]:
+def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[FrameReader]:
     times = range(array.shape[axes.index("t")])
     return [partial(_frame, name, array, axes, scale, clip, time) for time in times]
 

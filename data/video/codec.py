@@ -12,7 +12,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from common.errors import UserError, reason
-from common.file_checks import FRAME_LIMIT, refuse_impostor
+from common.file_checks import FRAME_LIMIT, check_file_type
 
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _BOUND = {"max_pixels": str(FRAME_LIMIT.most)}
@@ -20,7 +20,7 @@ _BOUND = {"max_pixels": str(FRAME_LIMIT.most)}
 KeyFrame = Sequence[int]
 """A key frame's number and its timestamp."""
 
-Numbered = tuple[int, av.VideoFrame | UserError]
+NumberedFrame = tuple[int, av.VideoFrame | UserError]
 
 _X264, _VP9 = ("libx264", {"preset": "fast"}), ("libvpx-vp9", {"b": "0", "cpu-used": "4"})
 ENCODERS = {".mp4": _X264, ".mov": _X264, ".mkv": _X264, ".webm": _VP9}
@@ -37,10 +37,12 @@ class VideoFile:
         self.name = name or str(file)
         self._converter = VideoReformatter()  # a new one for each frame would take 6 times as long
         if isinstance(file, Path):
-            refuse_impostor(file)  # FFmpeg might find a stream in an archive
+            check_file_type(file)  # FFmpeg might find a stream in an archive
         try:
             # The option keeps FFmpeg from decoding a huge frame to learn about the stream.
-            self.container = av.open(address(file), "r", options=_BOUND, metadata_errors="ignore")
+            self.container = av.open(
+                ffmpeg_address(file), "r", options=_BOUND, metadata_errors="ignore"
+            )
         except (av.FFmpegError, OSError) as error:
             raise UserError(f"{self.name} cannot be read as a video: {reason(error)}.") from error
         stream = self.container.streams.best("video")
@@ -85,7 +87,7 @@ class VideoFile:
             if not (count or damaged):
                 yield UserError(f"{self.name} has no frames that decode.")
 
-    def frames_from(self, keys: Sequence[KeyFrame]) -> Iterator[Numbered]:
+    def frames_from(self, keys: Sequence[KeyFrame]) -> Iterator[NumberedFrame]:
         """What `frames` gives from the last of `keys` on, or from an earlier one; or nothing.
 
         Seeks often land late, and frames that lead a key frame may be wrong after one. So
@@ -134,7 +136,7 @@ def read_video(file: Path | BinaryIO, name: str | None = None) -> Iterator[np.nd
             yield frame if isinstance(frame, UserError) else video.pixels(frame)
 
 
-def address(file: Path | BinaryIO) -> str | BinaryIO:
+def ffmpeg_address(file: Path | BinaryIO) -> str | BinaryIO:
     """What to hand to FFmpeg, which takes the start of a name like `12:30.mp4` for a protocol."""
     return str(file.absolute()) if isinstance(file, Path) else file
 
@@ -148,7 +150,7 @@ def _is_mirrored(frame: av.VideoFrame) -> bool:
     return bool(np.linalg.det(matrix[:2, :2]) < 0)
 
 
-class Colours(NamedTuple):
+class ColourTags(NamedTuple):
     """A stream's colour tags, by their numbers in ITU-T H.273. The default is BT.709."""
 
     matrix: int = 1
@@ -165,11 +167,11 @@ class VideoWriter:
         size: tuple[int, int],
         rate: Fraction,
         time_base: Fraction,
-        colours: Colours,
+        colours: ColourTags,
         crf: int,
     ) -> None:
         encoder, options = ENCODERS[path.suffix.lower()]
-        self.container = av.open(address(path), "w")
+        self.container = av.open(ffmpeg_address(path), "w")
         stream = self.container.add_stream(encoder, rate, options=options | {"crf": str(crf)})
         assert isinstance(stream, av.VideoStream)
         self.stream, codec = stream, stream.codec_context
@@ -221,7 +223,7 @@ def write_video(
     frames, rate = iter(frames), Fraction(fps)
     first = next(frames)
     size = (first.shape[0], first.shape[1])
-    with closing(VideoWriter(path, size, rate, 1 / rate, Colours(), crf)) as writer:
+    with closing(VideoWriter(path, size, rate, 1 / rate, ColourTags(), crf)) as writer:
         for pixels, number in zip(chain([first], frames), numbers or count(), strict=False):
             writer.write(pixels, number)
         writer.finish()

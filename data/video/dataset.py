@@ -18,16 +18,24 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.files import discard, whole_or_absent
-from common.logging import counted, log, progress
+from common.files import atomic_write, remove_path
+from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, one_at_a_time
-from data.images import fit
+from data.cache import cache_lock, cache_root
+from data.images import crop_and_resize
 from data.splits import every_ninth
 from data.video.discover import Places
-from data.video.sources import Footage, Survey, Video, hold_out, long_enough, readable, summary
-from data.video.synthetic import Digits, MovingDigits, font_digits
+from data.video.sources import (
+    UsableVideo,
+    VideoCollection,
+    VideoScan,
+    describe_videos,
+    drop_short_segments,
+    readable_videos,
+    split_videos,
+)
+from data.video.synthetic import DigitPool, MovingDigits, font_digits
 
 _VERSION = 3  # part of the key: raise it when the same files would give another entry
 
@@ -42,7 +50,7 @@ class FrameStore:
 
     path: Path
     shape: tuple[int, int, int]
-    surveys: list[Survey]
+    surveys: list[VideoScan]
 
     @cached_property
     def frames(self) -> np.ndarray:
@@ -64,41 +72,41 @@ class FrameStore:
         return {name: value for name, value in vars(self).items() if name != "frames"}
 
 
-def decode(
-    footage: Footage, size: tuple[int, int], channels: int
-) -> tuple[FrameStore, list[Video]]:
+def decode_to_cache(
+    footage: VideoCollection, size: tuple[int, int], channels: int
+) -> tuple[FrameStore, list[UsableVideo]]:
     """The frames of `footage`, from the cache, and its readable videos."""
     stamps = (f"{source.name} {source.stamp}" for source in footage.sources)
     key = keyed_seed(_VERSION, *size, channels, footage.antialias, *stamps)
     folder, shape = cache_root() / "clips" / f"{key:016x}", (*size, channels)
     while (store := _open(folder, shape)) is None:
-        with one_at_a_time(folder):
+        with cache_lock(folder):
             if _open(folder, shape) is None:
-                discard(folder)
-                with whole_or_absent(folder) as staged:
+                remove_path(folder)
+                with atomic_write(folder) as staged:
                     _build(footage, staged, shape)
-    return store, readable(footage, store.surveys)
+    return store, readable_videos(footage, store.surveys)
 
 
 def _open(folder: Path, shape: tuple[int, int, int]) -> FrameStore | None:
     """The entry, unless it is absent or a clean-up took part of it."""
     try:
-        surveys = [Survey(**survey) for survey in read_json(folder / "index.json")["sources"]]
+        surveys = [VideoScan(**survey) for survey in read_json(folder / "index.json")["sources"]]
         store = FrameStore(folder / "frames.u8", shape, surveys)
         return store if store.path.stat().st_size == store.starts[-1] * math.prod(shape) else None
     except (UserError, OSError):
         return None
 
 
-def _build(footage: Footage, folder: Path, shape: tuple[int, int, int]) -> None:
+def _build(footage: VideoCollection, folder: Path, shape: tuple[int, int, int]) -> None:
     log.info(f"decoding {counted(len(footage.sources), 'video')} once, into {cache_root()}")
     folder.mkdir()
     surveys = []
     with (folder / "frames.u8").open("wb") as file:
-        for source in progress(footage.sources, "decoding", len(footage.sources)):
-            surveys.append(survey := Survey())
+        for source in progress_bar(footage.sources, "decoding", len(footage.sources)):
+            surveys.append(survey := VideoScan())
             for frame in survey.watch(source.frames()):
-                file.write(fit(frame, shape[:2], shape[2], footage.antialias).tobytes())
+                file.write(crop_and_resize(frame, shape[:2], shape[2], footage.antialias).tobytes())
     index = {"origin": footage.origin, "sources": [asdict(survey) for survey in surveys]}
     (folder / "index.json").write_text(json.dumps(index))
 
@@ -111,9 +119,9 @@ class CachedClips:
 
     def __init__(
         self,
-        footage: Footage,
+        footage: VideoCollection,
         store: FrameStore,
-        videos: list[Video],
+        videos: list[UsableVideo],
         *,
         frames: int,
         stride: int,
@@ -124,7 +132,7 @@ class CachedClips:
         self._span = span = (frames - 1) * stride + 1
         what = f"{'training' if training else 'held-out'} clips of {footage.origin}"
         advice = "Lower --context, --horizon or --frame-stride"
-        self._videos = long_enough(videos, span, what, advice)
+        self._videos = drop_short_segments(videos, span, what, advice)
 
         shares = []  # rows of (video, first start, last start + 1)
         for number, video in enumerate(self._videos):
@@ -140,7 +148,7 @@ class CachedClips:
         return self._length
 
     def __str__(self) -> str:
-        return summary(len(self), "clip", self._videos, self._origin)
+        return describe_videos(len(self), "clip", self._videos, self._origin)
 
     def name(self, index: int) -> str:
         """A held-out clip's video and first frame."""
@@ -185,7 +193,7 @@ class ClipData:
         if self.force_channels:
             return self.force_channels
         found = self._places.training
-        return 1 if isinstance(found, Digits) or all(s.grey for s in found.sources) else 3
+        return 1 if isinstance(found, DigitPool) or all(s.grey for s in found.sources) else 3
 
     @cached_property
     def train(self) -> Clips:
@@ -204,25 +212,25 @@ class ClipData:
     @cached_property
     def _divided(self) -> tuple[Clips, Clips]:
         found = self._places.training
-        if isinstance(found, Digits):
+        if isinstance(found, DigitPool):
             if len(found.images) < 2:
                 raise UserError(f"{found.origin} has one digit: too few to hold any out.")
             train, val = (
-                Digits(found.origin, found.images[i]) for i in every_ninth(len(found.images))
+                DigitPool(found.origin, found.images[i]) for i in every_ninth(len(found.images))
             )
             return self._moving(train), self._moving(val)
-        store, videos = decode(found, self.size, self.channels)
-        kept, held_out = hold_out(videos)
+        store, videos = decode_to_cache(found, self.size, self.channels)
+        kept, held_out = split_videos(videos)
         clips = partial(CachedClips, found, store, frames=self.frames, stride=self.stride)
         return clips(kept, training=True), clips(held_out, training=False)
 
-    def _whole(self, found: Footage | Digits, training: bool) -> Clips:
-        if isinstance(found, Digits):
+    def _whole(self, found: VideoCollection | DigitPool, training: bool) -> Clips:
+        if isinstance(found, DigitPool):
             return self._moving(found)
-        store, videos = decode(found, self.size, self.channels)
+        store, videos = decode_to_cache(found, self.size, self.channels)
         return CachedClips(
             found, store, videos, frames=self.frames, stride=self.stride, training=training
         )
 
-    def _moving(self, pool: Digits) -> MovingDigits:
+    def _moving(self, pool: DigitPool) -> MovingDigits:
         return MovingDigits(pool, self.frames, self.size, self.digits, self.stride, self.channels)

@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from common.errors import UserError
-from common.file_checks import impostor_under
+from common.file_checks import wrong_type_hint
 from common.files import list_folder
 from common.logging import counted, log
 from data.cache import file_stamp
 from data.images import IMAGE_SUFFIXES
-from data.splits import own_split, split_word
+from data.splits import declared_split, split_word
 from data.video.arrays import ARRAY_SUFFIXES, array_sources
-from data.video.sources import VIDEO_SUFFIXES, Footage, Source, frames_source, video_source
-from data.video.synthetic import Digits, is_idx_images, read_idx_images
+from data.video.sources import (
+    VIDEO_SUFFIXES,
+    VideoCollection,
+    VideoSource,
+    frames_source,
+    video_source,
+)
+from data.video.synthetic import DigitPool, is_idx_images, read_idx_images
 
-Part = Callable[[], Footage | Digits]
+SplitLoader = Callable[[], VideoCollection | DigitPool]
 """One split of the data, which is listed only if it is asked for."""
 
 _BAIR_FOLDER = re.compile(r"traj_\d+_to_\d+")
@@ -27,7 +33,9 @@ _CITYSCAPES_SNIPPET = 30
 _CITYSCAPES_EPOCH = 45_000
 
 
-def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, Part | None]:
+def find_in_files(
+    path: Path, side: int, time_axis: int | None
+) -> tuple[SplitLoader, SplitLoader | None]:
     """The data at `path` and, if it has a split of its own, the held-out part."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a video, an array file, a folder or hf:NAME.")
@@ -36,7 +44,7 @@ def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, P
 
     entries = list_folder(path)
     if idx_files := [entry for entry in entries if is_idx_images(entry)]:
-        train, val = own_split((split_word(f.name), f) for f in idx_files) or (idx_files, [])
+        train, val = declared_split((split_word(f.name), f) for f in idx_files) or (idx_files, [])
         return partial(_digits, train[0]), partial(_digits, val[0]) if val else None
 
     # The original prepares Cityscapes as train_64, test_64, train_128 and test_128.
@@ -49,7 +57,7 @@ def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, P
     usable = [
         e for e in entries if e.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES or e.is_dir()
     ]
-    train, val = own_split((entry.stem, entry) for entry in usable) or ([], [])
+    train, val = declared_split((entry.stem, entry) for entry in usable) or ([], [])
     if val:  # without it, a `train` among others is more likely a railway
         if unused := [entry.name for entry in usable if entry not in train + val]:
             log.info(f"{path} has its own split; not used: {', '.join(unused)}")
@@ -59,7 +67,7 @@ def find_in_files(path: Path, side: int, time_axis: int | None) -> tuple[Part, P
     return partial(_footage, [path], time_axis), None
 
 
-def sources_at(path: Path, time_axis: int | None = None) -> list[Source]:
+def sources_at(path: Path, time_axis: int | None = None) -> list[VideoSource]:
     """Every video in a file or under a folder, in natural path order."""
     if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
         return [video_source(path)]  # named on its own, it is tried whatever its suffix
@@ -70,34 +78,36 @@ def sources_at(path: Path, time_axis: int | None = None) -> list[Source]:
     return sources
 
 
-def single_source(path: Path) -> Source:
+def single_source(path: Path) -> VideoSource:
     """The one video at `path`."""
     sources = sources_at(path)
     if len(sources) != 1:
         raise UserError(
             f"{path} holds {counted(len(sources), 'clip')}. Name one video, one folder of "
             "numbered frames, or an array of one clip; several can follow one another."
-            + ("" if sources else impostor_under(path))
+            + ("" if sources else wrong_type_hint(path))
         )
     return sources[0]
 
 
-def _in_file(path: Path, time_axis: int | None) -> tuple[Part, Part | None]:
+def _in_file(path: Path, time_axis: int | None) -> tuple[SplitLoader, SplitLoader | None]:
     if is_idx_images(path):
         return partial(_digits, path), None
     if path.suffix.lower() not in ARRAY_SUFFIXES:
         return partial(_footage, [path], time_axis), None
     clips = array_sources(path, time_axis)
-    split = own_split((split_word(key), source) for key, source in clips)
+    split = declared_split((split_word(key), source) for key, source in clips)
     train, val = split or ([source for _, source in clips], [])
-    return partial(Footage, str(path), train), partial(Footage, str(path), val) if val else None
+    return partial(VideoCollection, str(path), train), partial(
+        VideoCollection, str(path), val
+    ) if val else None
 
 
-def _digits(path: Path) -> Digits:
-    return Digits(str(path), read_idx_images(path))
+def _digits(path: Path) -> DigitPool:
+    return DigitPool(str(path), read_idx_images(path))
 
 
-def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False) -> Footage:
+def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False) -> VideoCollection:
     sources = [source for path in paths for source in sources_at(path, time_axis)]
     if not sources:
         files = (file for file in paths[0].rglob("*") if file.is_file())
@@ -105,20 +115,20 @@ def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False)
         raise UserError(
             f"{paths[0]} holds no clips: it {'only has other files, ' if found else 'is empty'}"
             f"{found}. Expected videos, folders of numbered frames, .npy, .npz or HDF5 arrays, "
-            f"or MNIST's idx files.{impostor_under(paths[0])}"
+            f"or MNIST's idx files.{wrong_type_hint(paths[0])}"
         )
     first = Path(sources[0].name)
     if cityscapes or _CITYSCAPES_FRAME.fullmatch(first.stem):
         origin = f"Cityscapes at {paths[0]}"
-        return Footage(origin, sources, antialias=False, epoch=_CITYSCAPES_EPOCH)
+        return VideoCollection(origin, sources, antialias=False, epoch=_CITYSCAPES_EPOCH)
     if _BAIR_FOLDER.fullmatch(first.parent.name):
-        return Footage(f"BAIR at {paths[0]}", sources, antialias=False)
-    return Footage(str(paths[0]), sources)
+        return VideoCollection(f"BAIR at {paths[0]}", sources, antialias=False)
+    return VideoCollection(str(paths[0]), sources)
 
 
 def _walk(
     path: Path, time_axis: int | None, seen: set[Path], others: list[Path]
-) -> Iterator[Source]:
+) -> Iterator[VideoSource]:
     suffix = path.suffix.lower()
     if suffix in IMAGE_SUFFIXES:
         return  # a frame: its folder has dealt with it
@@ -141,7 +151,7 @@ def _walk(
         try:
             yield from (source for _, source in array_sources(path, time_axis))
         except UserError as error:
-            yield Source(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
+            yield VideoSource(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
     else:
         others.append(path)
 
@@ -173,7 +183,7 @@ def _frame_runs(entries: list[Path]) -> list[list[Path]]:
 class Places:
     """Looks at each place on first use, so that scoring a model needs no training data."""
 
-    data: str | tuple[Part, Part]
+    data: str | tuple[SplitLoader, SplitLoader]
     """A file, a folder or `hf:NAME`; or the two parts of built-in data."""
     val_data: str | None
     side: int
@@ -182,7 +192,7 @@ class Places:
     columns: Sequence[str] = ()
 
     @cached_property
-    def training(self) -> Footage | Digits:
+    def training(self) -> VideoCollection | DigitPool:
         """The training split, or all of the data if it has no split."""
         return self._parts[0]()
 
@@ -191,16 +201,16 @@ class Places:
         """Whether there is held-out data. If not, it has to come out of `training`."""
         return self.val_data is not None or self._parts[1] is not None
 
-    def held_out(self) -> Footage | Digits:
+    def held_out(self) -> VideoCollection | DigitPool:
         """`val_data`, else the data's own held-out split."""
         everything, held_out = self._find(self.val_data) if self.val_data else self._parts
         return (held_out or everything)()
 
     @cached_property
-    def _parts(self) -> tuple[Part, Part | None]:
+    def _parts(self) -> tuple[SplitLoader, SplitLoader | None]:
         return self._find(self.data) if isinstance(self.data, str) else self.data
 
-    def _find(self, spec: str) -> tuple[Part, Part | None]:
+    def _find(self, spec: str) -> tuple[SplitLoader, SplitLoader | None]:
         if spec.startswith("hf:"):
             from data.video.hub import find_in_hub  # `datasets` takes a second to import
 

@@ -10,10 +10,10 @@ import numpy as np
 from common.errors import UserError
 from common.logging import log
 from data.hub import cell_file, find_column, load_splits
-from data.images import fit, read_image
-from data.video.discover import Part
-from data.video.sources import Content, Footage, Reader, Source, past_damage
-from data.video.synthetic import Digits
+from data.images import crop_and_resize, read_image
+from data.video.discover import SplitLoader
+from data.video.sources import FrameReader, VideoCollection, VideoContent, VideoSource, skip_damaged
+from data.video.synthetic import DigitPool
 
 _LARGEST_DIGIT = 64  # pixels a side
 _ROLES: dict[str, Callable[[Any], bool]] = {
@@ -23,12 +23,12 @@ _ROLES: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def find_in_hub(spec: str, columns: Sequence[str]) -> tuple[Part, Part | None]:
+def find_in_hub(spec: str, columns: Sequence[str]) -> tuple[SplitLoader, SplitLoader | None]:
     """The training split and, if the data set has one, the held-out split."""
     train, val = load_splits(spec)
     role, column = find_column(spec, train.features, _ROLES, columns)
 
-    def part(rows: datasets.Dataset, origin: str) -> Footage | Digits:
+    def part(rows: datasets.Dataset, origin: str) -> VideoCollection | DigitPool:
         if not len(rows):
             raise UserError(f"{origin} has no rows.")
         stamp = rows._fingerprint
@@ -38,13 +38,15 @@ def find_in_hub(spec: str, columns: Sequence[str]) -> tuple[Part, Part | None]:
             return _digits(origin, rows[:][column].to_pylist())
         names = [f"{origin} row {i}" for i in range(len(rows))]
         read = partial(_content, rows, column)
-        return Footage(origin, [Source(n, stamp, partial(read, i, n)) for i, n in enumerate(names)])
+        return VideoCollection(
+            origin, [VideoSource(n, stamp, partial(read, i, n)) for i, n in enumerate(names)]
+        )
 
     held_out = None if val is None else partial(part, val, f"{spec} (held-out split)")
     return partial(part, train, spec), held_out
 
 
-def _content(rows: datasets.Dataset, column: str, index: int, name: str) -> Content:
+def _content(rows: datasets.Dataset, column: str, index: int, name: str) -> VideoContent:
     cell = rows[index][column][0].as_py()
     if isinstance(cell, list):
         return [partial(_picture, frame, name) for frame in cell]
@@ -55,9 +57,11 @@ def _picture(cell: dict[str, Any], name: str) -> np.ndarray:
     return read_image(cell_file(cell), name)
 
 
-def _digits(origin: str, cells: list[dict[str, Any]]) -> Digits:
-    readers: list[Reader] = [partial(_picture, c, f"{origin} row {i}") for i, c in enumerate(cells)]
-    pictures = past_damage(Source(origin, "", lambda: readers).frames())
+def _digits(origin: str, cells: list[dict[str, Any]]) -> DigitPool:
+    readers: list[FrameReader] = [
+        partial(_picture, c, f"{origin} row {i}") for i, c in enumerate(cells)
+    ]
+    pictures = skip_damaged(VideoSource(origin, "", lambda: readers).frames())
     first = next(pictures)
     height, width = first.shape[:2]
     if max(height, width) > _LARGEST_DIGIT:
@@ -65,7 +69,9 @@ def _digits(origin: str, cells: list[dict[str, Any]]) -> Digits:
             f"{origin} holds still pictures of {width}x{height}. Expected a video column, or, for "
             f"video prediction, digits of up to {_LARGEST_DIGIT} pixels a side to set moving."
         )
-    images = [fit(picture, (height, width), 1)[..., 0] for picture in [first, *pictures]]
+    images = [
+        crop_and_resize(picture, (height, width), 1)[..., 0] for picture in [first, *pictures]
+    ]
     if skipped := len(cells) - len(images):
         log.warning(f"{origin}: skipped {skipped} of {len(cells)} rows as unreadable")
-    return Digits(origin, np.stack(images))
+    return DigitPool(origin, np.stack(images))

@@ -18,41 +18,43 @@ import torch
 
 from common.errors import UserError
 from common.files import write_text
-from common.logging import progress
+from common.logging import progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, one_at_a_time
-from data.video.sources import Footage, Reader, Source, Survey
+from data.cache import cache_lock, cache_root
+from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSource
 
 _INDEX_VERSION = 1  # part of the key: raise it when the same file would give another index
 
 if TYPE_CHECKING:
-    from data.video.codec import Numbered, VideoFile
+    from data.video.codec import NumberedFrame, VideoFile
 
 
 @dataclass
-class Index(Survey):
+class KeyFrameIndex(VideoScan):
     """A survey, with the places that decoding can start from."""
 
     keys: list[list[int]] = field(default_factory=list)
     """[number, timestamp] of each key frame that its timestamp identifies."""
 
 
-def survey_all(footage: Footage) -> list[Survey]:
+def scan_videos(footage: VideoCollection) -> list[VideoScan]:
     """The sources' surveys. Their key frames stay on the disk, so that memory does not grow."""
 
-    def survey(source: Source) -> Survey:
-        index = index_of(source)
-        return Survey(index.pieces, index.problems)
+    def survey(source: VideoSource) -> VideoScan:
+        index = key_frame_index(source)
+        return VideoScan(index.pieces, index.problems)
 
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
-        return list(progress(pool.map(survey, footage.sources), "indexing", len(footage.sources)))
+        return list(
+            progress_bar(pool.map(survey, footage.sources), "indexing", len(footage.sources))
+        )
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def index_of(source: Source) -> Index:
+def key_frame_index(source: VideoSource) -> KeyFrameIndex:
     """From the cache, where one process puts it."""
     path = (
         cache_root()
@@ -60,14 +62,14 @@ def index_of(source: Source) -> Index:
         / f"{keyed_seed(_INDEX_VERSION, source.name, source.stamp):016x}.json"
     )
     if not path.exists():
-        with one_at_a_time(path):
+        with cache_lock(path):
             if not path.exists():
                 write_text(path, json.dumps(asdict(_scan(source))))
-    return Index(**read_json(path))
+    return KeyFrameIndex(**read_json(path))
 
 
-def _scan(source: Source) -> Index:
-    index = Index()
+def _scan(source: VideoSource) -> KeyFrameIndex:
+    index = KeyFrameIndex()
     try:
         content = source.content()
         if isinstance(content, list):
@@ -93,19 +95,19 @@ def _scan(source: Source) -> Index:
     return index
 
 
-class Cursor:
+class VideoCursor:
     """A place in one source. It keeps the frames of its last window, and nothing more.
 
     `prepare` is applied to each frame once, however many windows share it.
     """
 
-    def __init__(self, source: Source, prepare: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, source: VideoSource, prepare: Callable[[np.ndarray], np.ndarray]) -> None:
         self.source, self._prepare = source, prepare
         content = source.content()
-        self._pictures: list[Reader] | None = content if isinstance(content, list) else None
-        self._keys = [] if self._pictures else index_of(source).keys
+        self._pictures: list[FrameReader] | None = content if isinstance(content, list) else None
+        self._keys = [] if self._pictures else key_frame_index(source).keys
         self._video: VideoFile | None = None
-        self._decoded: Iterator[Numbered] = iter(())
+        self._decoded: Iterator[NumberedFrame] = iter(())
         self._next = 0
         self._kept: dict[int, np.ndarray] = {}
         self.first = 0

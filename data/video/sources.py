@@ -26,10 +26,10 @@ _READ_AHEAD = 8  # pictures that are decoded at once
 
 T = TypeVar("T")
 
-Reader = Callable[[], np.ndarray]
+FrameReader = Callable[[], np.ndarray]
 """Gives one uint8 frame, (height, width, channels), or raises a `UserError`."""
 
-Content = Path | BinaryIO | list[Reader]
+VideoContent = Path | BinaryIO | list[FrameReader]
 """A compressed video, or frames that can each be read on their own."""
 
 Frames = Iterator[np.ndarray | UserError]
@@ -41,13 +41,13 @@ _NAMED = 10  # of the videos that are left out
 
 
 @dataclass(frozen=True)
-class Source:
+class VideoSource:
     """One video: a file, a folder of frames, a row of an array or of a data set."""
 
     name: str
     stamp: str
     """Changes whenever the frames do."""
-    content: Callable[[], Content]
+    content: Callable[[], VideoContent]
     grey: bool = False
 
     def frames(self) -> Frames:
@@ -65,33 +65,33 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Footage:
+class VideoCollection:
     """The videos of one split."""
 
     origin: str
-    sources: list[Source]
+    sources: list[VideoSource]
     antialias: bool = True
     """Off for the benchmarks whose published preparation resizes without it."""
     epoch: int | None = None
     """Training samples an epoch, where a benchmark fixes that."""
 
 
-def video_source(path: Path) -> Source:
+def video_source(path: Path) -> VideoSource:
     """A video file."""
-    return Source(str(path), file_stamp(path), partial(Path, path))
+    return VideoSource(str(path), file_stamp(path), partial(Path, path))
 
 
-def frames_source(name: str, files: Sequence[Path]) -> Source:
+def frames_source(name: str, files: Sequence[Path]) -> VideoSource:
     """A video that is stored as a picture a frame."""
-    return Source(name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_readers, files))
+    return VideoSource(name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_readers, files))
 
 
-def _readers(files: Sequence[Path]) -> list[Reader]:
+def _readers(files: Sequence[Path]) -> list[FrameReader]:
     return [partial(read_image, file) for file in files]
 
 
-def _read_ahead(readers: list[Reader]) -> Frames:
-    def attempt(read: Reader) -> np.ndarray | UserError:
+def _read_ahead(readers: list[FrameReader]) -> Frames:
+    def attempt(read: FrameReader) -> np.ndarray | UserError:
         try:
             return read()
         except UserError as error:
@@ -106,7 +106,7 @@ def _read_ahead(readers: list[Reader]) -> Frames:
         yield from (future.result() for future in waiting)
 
 
-def past_damage(frames: Iterable[T | UserError]) -> Iterator[T]:
+def skip_damaged(frames: Iterable[T | UserError]) -> Iterator[T]:
     """The readable frames, with a warning for each unreadable part; an error if there are none."""
     problems, any_frame = [], False
     for frame in frames:
@@ -124,7 +124,7 @@ def past_damage(frames: Iterable[T | UserError]) -> Iterator[T]:
 
 
 @dataclass
-class Survey:
+class VideoScan:
     """What reading a source to its end showed."""
 
     pieces: list[list[int]] = field(default_factory=list)
@@ -148,20 +148,20 @@ class Survey:
                 yield frame
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Frames that a window may span."""
 
     frames: range
     size: tuple[int, int]
 
 
-class Video(NamedTuple):
+class UsableVideo(NamedTuple):
     """The usable frames of a source."""
 
     name: str
     source: int
     """Its place in the footage."""
-    pieces: list[Piece]
+    pieces: list[Segment]
 
     @property
     def length(self) -> int:
@@ -169,10 +169,12 @@ class Video(NamedTuple):
         return sum(len(piece.frames) for piece in self.pieces)
 
 
-def readable(footage: Footage, surveys: Sequence[Survey]) -> list[Video]:
+def readable_videos(footage: VideoCollection, surveys: Sequence[VideoScan]) -> list[UsableVideo]:
     """The sources that have frames. What is wrong with any is named and counted."""
     videos = [
-        Video(source.name, number, [Piece(range(a, b), (h, w)) for a, b, h, w in survey.pieces])
+        UsableVideo(
+            source.name, number, [Segment(range(a, b), (h, w)) for a, b, h, w in survey.pieces]
+        )
         for number, (source, survey) in enumerate(zip(footage.sources, surveys, strict=True))
         if survey.pieces
     ]
@@ -191,7 +193,7 @@ def readable(footage: Footage, surveys: Sequence[Survey]) -> list[Video]:
     return videos
 
 
-def hold_out(videos: list[Video]) -> tuple[list[Video], list[Video]]:
+def split_videos(videos: list[UsableVideo]) -> tuple[list[UsableVideo], list[UsableVideo]]:
     """Every ninth video; of a single one, the last ninth, but at least 30 frames and at most half.
 
     The cut ignores the window's length, so that no later evaluation can reach training frames.
@@ -207,14 +209,16 @@ def hold_out(videos: list[Video]) -> tuple[list[Video], list[Video]]:
     count = video.pieces[-1].frames.stop
     cut = count - max(count // 9, min(_LEAST_HELD_OUT, count // 2))
 
-    def between(start: int, stop: int) -> list[Video]:
+    def between(start: int, stop: int) -> list[UsableVideo]:
         parts = [(range(max(f.start, start), min(f.stop, stop)), size) for f, size in video.pieces]
-        return [video._replace(pieces=[Piece(*part) for part in parts if part[0]])]
+        return [video._replace(pieces=[Segment(*part) for part in parts if part[0]])]
 
     return between(0, cut) + strays, between(cut, count)
 
 
-def long_enough(videos: list[Video], span: int, what: str, advice: str) -> list[Video]:
+def drop_short_segments(
+    videos: list[UsableVideo], span: int, what: str, advice: str
+) -> list[UsableVideo]:
     """Only the pieces of `span` frames or more. `what` and `advice` go into the error."""
     lengths = ((len(piece.frames), video.name) for video in videos for piece in video.pieces)
     longest, name = max(lengths, default=(0, videos[0].name))
@@ -224,10 +228,10 @@ def long_enough(videos: list[Video], span: int, what: str, advice: str) -> list[
             f"a sample spans {span}. {advice}, or bring longer clips."
         )
     kept = [v._replace(pieces=[p for p in v.pieces if len(p.frames) >= span]) for v in videos]
-    return with_pieces(kept, f"of under {span} frames")
+    return drop_empty_videos(kept, f"of under {span} frames")
 
 
-def with_pieces(videos: list[Video], why: str) -> list[Video]:
+def drop_empty_videos(videos: list[UsableVideo], why: str) -> list[UsableVideo]:
     """The videos that have pieces left. The others are named, as videos `why`."""
     if names := [video.name for video in videos if not video.pieces]:
         listed = ", ".join(names[:_NAMED]) + (", and more" if len(names) > _NAMED else "")
@@ -235,7 +239,7 @@ def with_pieces(videos: list[Video], why: str) -> list[Video]:
     return [video for video in videos if video.pieces]
 
 
-def summary(samples: int, noun: str, videos: list[Video], origin: str) -> str:
+def describe_videos(samples: int, noun: str, videos: list[UsableVideo], origin: str) -> str:
     """What was found, for a run's first lines."""
     frames = sum(video.length for video in videos)
     return (
@@ -245,7 +249,7 @@ def summary(samples: int, noun: str, videos: list[Video], origin: str) -> str:
 
 
 @dataclass(frozen=True)
-class Cut:
+class WindowSpec:
     """How windows are cut from videos. A window's crop and flips hold for all of its frames."""
 
     frames: int

@@ -15,11 +15,11 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from common.errors import UserError
-from common.file_checks import refuse_impostor, unreadable
+from common.file_checks import check_file_type, read_error
 from common.logging import counted
 from common.safe_load import read_unpacked
 from common.sampling import keyed_rng
-from data.video.sources import Cut, Window
+from data.video.sources import Window, WindowSpec
 
 _SPEED = 4  # pixels a frame, at most
 
@@ -36,21 +36,21 @@ _SHAPES = 2
 
 
 @dataclass
-class Digits:
+class DigitPool:
     """A pool of uint8 pictures, (count, height, width), and where they came from."""
 
     origin: str
     images: np.ndarray
 
 
-class Bounce(NamedTuple):
+class Trajectory(NamedTuple):
     """One digit of a clip: its index in the pool, and its top left (y, x) in each frame."""
 
     digit: int
     positions: list[tuple[int, int]]
 
 
-def font_digits(count: int, split: str) -> Digits:
+def font_digits(count: int, split: str) -> DigitPool:
     """28x28 digits in Pillow's own font, varied in size, weight and slant."""
     rng = keyed_rng("font digits", split)
     fonts = [ImageFont.load_default(size) for size in range(44, 56)]
@@ -63,10 +63,12 @@ def font_digits(count: int, split: str) -> Digits:
         )
         slanted = canvas.rotate(rng.uniform(-20, 20), Image.Resampling.BILINEAR)
         images.append(np.asarray(slanted.reduce(2)))
-    return Digits("the built-in font", np.stack(images))
+    return DigitPool("the built-in font", np.stack(images))
 
 
-def bounce(randint: RandInt, pool: int, frames: int, room: tuple[int, int]) -> Bounce:
+def sample_trajectory(
+    randint: RandInt, pool: int, frames: int, room: tuple[int, int]
+) -> Trajectory:
     """Draw a digit and its path, with positions below `room`. A wall redraws the velocity."""
 
     def speed() -> int:
@@ -85,14 +87,14 @@ def bounce(randint: RandInt, pool: int, frames: int, room: tuple[int, int]) -> B
                 velocity[1 - axis] = speed()
         positions.append((position[0], position[1]))
         position = [p + v for p, v in zip(position, velocity, strict=True)]
-    return Bounce(digit, positions)
+    return Trajectory(digit, positions)
 
 
 @dataclass
 class MovingDigits:
     """Clips of bouncing digits, made on demand. An epoch has a clip for each digit of the pool."""
 
-    pool: Digits
+    pool: DigitPool
     frames: int
     size: tuple[int, int] = (64, 64)
     digits: int = 2
@@ -120,7 +122,7 @@ class MovingDigits:
         room = (self.size[0] - side, self.size[1] - side)
         clip = np.zeros((self.frames, *self.size), np.uint16)
         for _ in range(self.digits):
-            path = bounce(randint, len(self), (self.frames - 1) * self.stride + 1, room)
+            path = sample_trajectory(randint, len(self), (self.frames - 1) * self.stride + 1, room)
             image = Image.fromarray(self.pool.images[path.digit])
             digit = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
             for frame, (y, x) in zip(clip, path.positions[:: self.stride], strict=True):
@@ -139,9 +141,9 @@ def read_idx_images(path: Path) -> np.ndarray:
         content = read_unpacked(path)  # browsers unpack these files and keep the suffix
         magic, count, height, width = _HEADER.unpack_from(content)
     except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise unreadable(path, error, "MNIST images") from error
+        raise read_error(path, error, "MNIST images") from error
     if magic != _IMAGES_MAGIC:
-        refuse_impostor(path)
+        check_file_type(path)
         raise UserError(f"{path} is not an idx image file: it starts with {magic}, not 2051.")
     pixels = np.frombuffer(content, np.uint8, offset=_HEADER.size)
     if not pixels.size or pixels.size != count * height * width:
@@ -158,7 +160,7 @@ class MovingTextures:
 
     split: str
     count: int
-    cut: Cut
+    cut: WindowSpec
     size: tuple[int, int]
 
     def __len__(self) -> int:

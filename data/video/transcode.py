@@ -13,10 +13,17 @@ from av.container import InputContainer, OutputContainer
 
 from common.errors import UserError, reason
 from common.logging import log
-from data.video.codec import UNTAGGED, Colours, VideoFile, VideoWriter, address, quarter_turns
-from data.video.sources import past_damage
+from data.video.codec import (
+    UNTAGGED,
+    ColourTags,
+    VideoFile,
+    VideoWriter,
+    ffmpeg_address,
+    quarter_turns,
+)
+from data.video.sources import skip_damaged
 
-Filter = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
+FrameFilter = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 """Gives an RGB frame for each that it takes, in order. It may read ahead."""
 
 # Sound that a container takes as it is, and that players expect there. The first is the fallback.
@@ -30,11 +37,11 @@ _BT601 = 6
 _TALLEST_SD = 576
 
 
-def rewrite_video(source: Path, out: Path, change: Filter, crf: int) -> None:
+def rewrite_video(source: Path, out: Path, change: FrameFilter, crf: int) -> None:
     """Stream the upright frames of `source` through `change`. Of a damaged file, what decodes."""
     with ExitStack() as stack:
         video = stack.enter_context(closing(VideoFile(source)))
-        frames = past_damage(video.frames())
+        frames = skip_damaged(video.frames())
         first = next(frames)
         rate = video.stream.guessed_rate or video.stream.average_rate or Fraction(25)
         time_base = video.stream.time_base or 1 / rate
@@ -65,7 +72,9 @@ def rewrite_video(source: Path, out: Path, change: Filter, crf: int) -> None:
                 turned = quarter_turns(first) % 2
                 writer.stream.codec_context.sample_aspect_ratio = 1 / aspect if turned else aspect
             # Opened again, so that the sound keeps pace with the writing, not the reading.
-            again = stack.enter_context(av.open(address(source), "r", metadata_errors="ignore"))
+            again = stack.enter_context(
+                av.open(ffmpeg_address(source), "r", metadata_errors="ignore")
+            )
             sound = _Sound(again, writer.container, _SOUND[out.suffix.lower()])
             for pixels in chain([opening], changed):
                 timestamp, duration = times.popleft()
@@ -77,14 +86,14 @@ def rewrite_video(source: Path, out: Path, change: Filter, crf: int) -> None:
             raise UserError(f"cannot write a copy of {source}: {reason(error)}.") from error
 
 
-def _colours(frame: av.VideoFrame) -> Colours:
+def _colours(frame: av.VideoFrame) -> ColourTags:
     """The input's tags. Players guess a missing matrix from the size, which is about to change."""
     matrix = int(frame.colorspace)
     if frame.format.is_rgb or frame.format.has_palette:
-        matrix = Colours().matrix
+        matrix = ColourTags().matrix
     elif matrix == UNTAGGED and min(frame.height, frame.width) <= _TALLEST_SD:
         matrix = _BT601
-    return Colours(matrix, int(frame.color_primaries), int(frame.color_trc))
+    return ColourTags(matrix, int(frame.color_primaries), int(frame.color_trc))
 
 
 class _Sound:

@@ -10,22 +10,22 @@ import numpy as np
 import torch
 
 from common.errors import UserError
-from common.sampling import Runs
+from common.sampling import BlockShuffle
 from data.images import resize
 from data.video.discover import Places
-from data.video.seek import Cursor, survey_all
+from data.video.seek import VideoCursor, scan_videos
 from data.video.sources import (
-    Cut,
-    Footage,
-    Video,
+    UsableVideo,
+    VideoCollection,
     Window,
-    hold_out,
-    long_enough,
-    readable,
-    summary,
-    with_pieces,
+    WindowSpec,
+    describe_videos,
+    drop_empty_videos,
+    drop_short_segments,
+    readable_videos,
+    split_videos,
 )
-from data.video.synthetic import Digits, MovingTextures
+from data.video.synthetic import DigitPool, MovingTextures
 
 _SMALLEST = (36, 36)  # frames that leave an SSIM window once a border of 12 is dropped
 
@@ -40,13 +40,18 @@ class Windows:
     """
 
     def __init__(
-        self, footage: Footage, videos: list[Video], cut: Cut, runs: Runs, cursors: int = 1
+        self,
+        footage: VideoCollection,
+        videos: list[UsableVideo],
+        cut: WindowSpec,
+        runs: BlockShuffle,
+        cursors: int = 1,
     ) -> None:
         self._footage, self._cut, self._most_cursors = footage, cut, cursors
         self.runs = runs
         self._span = (cut.frames - 1) * cut.stride + 1
         what, advice = f"clips of {footage.origin}", "Lower --frames or --frame-stride"
-        self.videos = self._large_enough(long_enough(videos, self._span, what, advice))
+        self.videos = self._large_enough(drop_short_segments(videos, self._span, what, advice))
 
         self._pieces = [
             (number, frames[: len(frames) - self._span + 1 : cut.step])
@@ -54,14 +59,14 @@ class Windows:
             for frames, _ in video.pieces
         ]
         self._ends = np.cumsum([len(starts) for _, starts in self._pieces])
-        self._cursors: list[Cursor] = []  # the most recently used comes last
+        self._cursors: list[VideoCursor] = []  # the most recently used comes last
         self._process = os.getpid()
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
     def __str__(self) -> str:
-        return summary(len(self), "window", self.videos, self._footage.origin)
+        return describe_videos(len(self), "window", self.videos, self._footage.origin)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cursors": []}
@@ -96,7 +101,7 @@ class Windows:
         video, starts = self._pieces[piece]
         return video, starts[index - self._ends[piece]]
 
-    def _cursor(self, video: int, first: int) -> Cursor:
+    def _cursor(self, video: int, first: int) -> VideoCursor:
         """The cursor whose run this window continues, else the one that has rested longest."""
         if self._process != os.getpid():  # a forked worker must not move its parent's files
             self._cursors, self._process = [], os.getpid()
@@ -110,13 +115,13 @@ class Windows:
             if cursor.source is not source:
                 cursor.close()
                 cursor = None
-        self._cursors.append(cursor or Cursor(source, self._prepare))
+        self._cursors.append(cursor or VideoCursor(source, self._prepare))
         return self._cursors[-1]
 
     def _prepare(self, frame: np.ndarray) -> np.ndarray:
         return resize(frame, self._cut.resized((frame.shape[0], frame.shape[1])), 3)
 
-    def _large_enough(self, videos: list[Video]) -> list[Video]:
+    def _large_enough(self, videos: list[UsableVideo]) -> list[UsableVideo]:
         height, width = least = self._cut.crop or _SMALLEST
 
         def fits(size: tuple[int, int]) -> bool:
@@ -131,10 +136,10 @@ class Windows:
                 f"{'Lower --crop, or bring' if self._cut.crop else 'Bring'} the sharp originals: "
                 "training shrinks them itself."
             )
-        return with_pieces(kept, f"smaller than {width}x{height}")
+        return drop_empty_videos(kept, f"smaller than {width}x{height}")
 
 
-class WholeWindows(Windows):
+class FullFrameWindows(Windows):
     """Windows that differ in size, so that a batch of them is a list."""
 
     def collate(self, samples: list[Window]) -> list[Window]:
@@ -142,10 +147,10 @@ class WholeWindows(Windows):
         return samples
 
 
-class WholeTextures(MovingTextures):
-    """The built-in windows, batched as `WholeWindows` are."""
+class FullFrameTextures(MovingTextures):
+    """The built-in windows, batched as `FullFrameWindows` are."""
 
-    collate = WholeWindows.collate
+    collate = FullFrameWindows.collate
 
 
 @dataclass
@@ -155,8 +160,8 @@ class WindowData:
     data: str | None
     """A file, a folder or `hf:NAME`; without one, the built-in textures."""
     val_data: str | None
-    cut: Cut
-    runs: Runs
+    cut: WindowSpec
+    runs: BlockShuffle
     cursors: int
     """Runs that one loader process reads side by side."""
     columns: Sequence[str] = ()
@@ -167,7 +172,7 @@ class WindowData:
         if self.data is None:
             return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_FRAME)
         footage, videos = self._training
-        videos = videos if self._places.is_split else hold_out(videos)[0]
+        videos = videos if self._places.is_split else split_videos(videos)[0]
         windows = Windows(footage, videos, self.cut, self.runs, self.cursors)
         if len(sizes := windows.sizes()) > 1:
             listed = ", ".join(f"{width}x{height}" for height, width in sorted(sizes)[:5])
@@ -181,22 +186,22 @@ class WindowData:
         """The windows that are held out."""
         whole = replace(self.cut, crop=None, flip=False, reverse=False)
         if self.data is None and self.val_data is None:
-            return WholeTextures("val", 240, whole, _BUILT_IN_FRAME)
+            return FullFrameTextures("val", 240, whole, _BUILT_IN_FRAME)
         if self._places.is_split:
-            return WholeWindows(*_surveyed(self._places.held_out()), whole, Runs())
+            return FullFrameWindows(*_surveyed(self._places.held_out()), whole, BlockShuffle())
         footage, videos = self._training
-        return WholeWindows(footage, hold_out(videos)[1], whole, Runs())
+        return FullFrameWindows(footage, split_videos(videos)[1], whole, BlockShuffle())
 
     @cached_property
     def _places(self) -> Places:
         return Places(self.data or "", self.val_data, side=128, columns=self.columns)
 
     @cached_property
-    def _training(self) -> tuple[Footage, list[Video]]:
+    def _training(self) -> tuple[VideoCollection, list[UsableVideo]]:
         return _surveyed(self._places.training)
 
 
-def _surveyed(found: Footage | Digits) -> tuple[Footage, list[Video]]:
-    if isinstance(found, Digits):
+def _surveyed(found: VideoCollection | DigitPool) -> tuple[VideoCollection, list[UsableVideo]]:
+    if isinstance(found, DigitPool):
         raise UserError(f"{found.origin} holds digits. Super-resolution needs videos or frames.")
-    return found, readable(found, survey_all(found))
+    return found, readable_videos(found, scan_videos(found))

@@ -46,7 +46,7 @@ class SpectralConv(Conv2d):
         return self.convolve(x, weight / sigma, self.bias)
 
 
-def mirrored(x: Tensor, pixels: int = 1) -> Tensor:
+def reflect_pad(x: Tensor, pixels: int = 1) -> Tensor:
     """Padded with its own reflection."""
     return F.pad(x, (pixels,) * 4, mode="reflect")
 
@@ -68,7 +68,7 @@ class LabelMaps:
         return self._resized[key]
 
 
-class Style(NamedTuple):
+class BlockConfig(NamedTuple):
     """What all of a generator's blocks share."""
 
     maps: int
@@ -79,12 +79,12 @@ class Style(NamedTuple):
     there. Padding before a norm stretches the labels, by up to a cell."""
 
 
-class Norm(nn.Module):
+class SPADENorm(nn.Module):
     """Batch norm; with label maps, followed by a scale and shift that they choose for each pixel.
     That is SPADE (Park et al., 2019).
     """
 
-    def __init__(self, channels: int, style: Style) -> None:
+    def __init__(self, channels: int, style: BlockConfig) -> None:
         super().__init__()
         self.batch, self.modulation = SyncedBatchNorm(channels), None
         zeros, self.border = (1, 0) if style.original_padding else (0, 2)
@@ -106,27 +106,27 @@ class Norm(nn.Module):
         return torch.addcmul(last.convolve(hidden, beta, beta_bias), self.batch(x), scale)
 
 
-class Down(nn.Module):
+class DownBlock(nn.Module):
     """Half the size, and twice the channels."""
 
-    def __init__(self, inputs: int, style: Style) -> None:
+    def __init__(self, inputs: int, style: BlockConfig) -> None:
         super().__init__()
         self.zeros = style.original_padding
         self.conv = SpectralConv(inputs, 2 * inputs, 3, stride=2, padding=int(self.zeros))
-        self.norm = Norm(2 * inputs, style)
+        self.norm = SPADENorm(2 * inputs, style)
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
-        return self.norm(self.conv(x if self.zeros else mirrored(x)), labels).relu_()
+        return self.norm(self.conv(x if self.zeros else reflect_pad(x)), labels).relu_()
 
 
-class Residual(nn.Module):
+class SPADEResBlock(nn.Module):
     """Twice norm, ReLU and convolution. With `up`: twice the size, and half the channels."""
 
-    def __init__(self, inputs: int, style: Style, up: bool) -> None:
+    def __init__(self, inputs: int, style: BlockConfig, up: bool) -> None:
         super().__init__()
         outputs, self.pad_first = inputs // 2 if up else inputs, style.original_padding
-        self.norm1, self.conv1 = Norm(inputs, style), SpectralConv(inputs, outputs, 3)
-        self.norm2, self.conv2 = Norm(outputs, style), SpectralConv(outputs, outputs, 3)
+        self.norm1, self.conv1 = SPADENorm(inputs, style), SpectralConv(inputs, outputs, 3)
+        self.norm2, self.conv2 = SPADENorm(outputs, style), SpectralConv(outputs, outputs, 3)
         self.shortcut = nn.Conv2d(inputs, outputs, 1, bias=False) if up else None
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
@@ -135,7 +135,7 @@ class Residual(nn.Module):
             x, skip = (F.interpolate(y, scale_factor=2) for y in (x, self.shortcut(x)))
         for norm, conv in [(self.norm1, self.conv1), (self.norm2, self.conv2)]:
             if self.pad_first:
-                x = conv(norm(mirrored(x), labels).relu_())
+                x = conv(norm(reflect_pad(x), labels).relu_())
             else:
-                x = conv(mirrored(norm(x, labels).relu_()))
+                x = conv(reflect_pad(norm(x, labels).relu_()))
         return x + skip

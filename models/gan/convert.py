@@ -6,11 +6,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from common.file_checks import unreadable
+from common.file_checks import read_error
 from common.model_folder import checkpoint_folder, saved_steps
 from models.gan.discriminator import Discriminator
 from models.gan.spade import SPADE, SPADEConfig
-from models.pretrained import check_fit, importer, read_state_dict, renamed
+from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
 from models.segment.convert import (
     ORIGINAL_CONFIG,
     ORIGINAL_GENERATOR,
@@ -45,12 +45,12 @@ def load_spade(path: Path) -> SPADE:
     return import_spade(path) if is_original_run(path) else SPADE.from_pretrained(path)
 
 
-@importer("the original's generator")
+@checkpoint_importer("the original's generator")
 def import_spade(path: str | Path) -> SPADE:
     """The generator. `config.yml` gives the data set and the order of the inputs."""
     path = Path(path).expanduser()
     path = path / ORIGINAL_GENERATOR if path.is_dir() else path
-    weights = renamed(read_state_dict(path), _GENERATOR_RENAMES)
+    weights = rename_keys(read_state_dict(path), _GENERATOR_RENAMES)
     settings, encoding, inputs, output = read_original_config(path.with_name(ORIGINAL_CONFIG))
     for gamma in [name for name in weights if "mlp_gamma" in name]:
         both = [weights.pop(gamma), weights.pop(gamma.replace("gamma", "beta"))]
@@ -68,25 +68,25 @@ def import_spade(path: str | Path) -> SPADE:
         original_range=True,
     )
     with torch.device("meta"):
-        check_fit(
+        check_state_dict(
             path, weights, SPADE(config), f"the generator that its {ORIGINAL_CONFIG} describes"
         )
     return SPADE.from_weights(config, weights)
 
 
-@importer("a discriminator")
+@checkpoint_importer("a discriminator")
 def load_discriminator(path: Path, generator: SPADEConfig) -> Discriminator | None:
     """The one in a run folder of the original, or in our checkpoint or run's newest checkpoint."""
     if is_original_run(path):
         files = list((path if path.is_dir() else path.parent).glob(_DISCRIMINATOR_FILE))
-        weights = renamed(read_state_dict(files[0]), _DISCRIMINATOR_RENAMES) if files else {}
+        weights = rename_keys(read_state_dict(files[0]), _DISCRIMINATOR_RENAMES) if files else {}
     else:
         folder = next((checkpoint_folder(path, step) for step in saved_steps(path)[-1:]), path)
         files = sorted(folder.glob("model_*.safetensors"))[-1:]  # it is the last to be prepared
         try:
             weights = load_file(files[0]) if files else {}
         except (OSError, SafetensorError) as error:
-            raise unreadable(files[0], error) from error
+            raise read_error(files[0], error) from error
     if not files:
         return None
     width, scales = (
@@ -95,6 +95,6 @@ def load_discriminator(path: Path, generator: SPADEConfig) -> Discriminator | No
     )
     with torch.device("meta"):
         model = Discriminator(generator, width, scales)
-    check_fit(files[0], weights, model, "this generator's discriminator")
+    check_state_dict(files[0], weights, model, "this generator's discriminator")
     model.to_empty(device="cpu").load_state_dict(weights)
     return model

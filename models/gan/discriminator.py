@@ -12,7 +12,7 @@ from models.gan.blocks import SpectralConv
 from models.gan.spade import SPADEConfig
 
 
-class Judgement(NamedTuple):
+class DiscriminatorOutput(NamedTuple):
     """Of all the scales, the finest first."""
 
     logits: list[Tensor]
@@ -20,7 +20,7 @@ class Judgement(NamedTuple):
     """Four for each scale."""
 
 
-class _PatchJudge(nn.Module):
+class _PatchDiscriminator(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.first = Conv2d(inputs, width, 4, stride=2, padding=2)
@@ -44,16 +44,16 @@ class Discriminator(nn.Module):
         super().__init__()
         self.generator, self.width = generator, width
         inputs = generator.encoding.channels(*generator.inputs, generator.output)
-        self.scales = nn.ModuleList(_PatchJudge(inputs, width) for _ in range(scales))
+        self.scales = nn.ModuleList(_PatchDiscriminator(inputs, width) for _ in range(scales))
 
-    def forward(self, layers: Mapping[str, Tensor], image: Tensor) -> Judgement:
+    def forward(self, layers: Mapping[str, Tensor], image: Tensor) -> DiscriminatorOutput:
         """Where `layers` has a mask called `valid`, the image is hidden outside it."""
         config = self.generator
         image = image if config.original_range else 2 * image - 1
         if "valid" in layers:
             image = image * layers["valid"][:, None]
         x = torch.cat([config.encoding.stack(layers, *config.inputs), image], dim=1)
-        x, judgement = x.contiguous(memory_format=torch.channels_last), Judgement([], [])
+        x, judgement = x.contiguous(memory_format=torch.channels_last), DiscriminatorOutput([], [])
         for scale, judge in enumerate(self.scales):
             x = F.avg_pool2d(x, 2) if scale else x
             logits, features = judge(x)

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from common.land import Encoding, Layer, Sensor
+from common.land import LandEncoding, Layer, Sensor
 from common.sampling import NoiseSource
-from models.gan.blocks import Down, LabelMaps, Residual, SpectralConv, Style, mirrored
+from models.gan.blocks import (
+    BlockConfig,
+    DownBlock,
+    LabelMaps,
+    SPADEResBlock,
+    SpectralConv,
+    reflect_pad,
+)
 from models.pretrained import Pretrained
 
 
@@ -16,7 +23,7 @@ from models.pretrained import Pretrained
 class SPADEConfig:
     """The sizes are by default the paper's."""
 
-    encoding: Encoding
+    encoding: LandEncoding
     inputs: tuple[Layer, ...] = ("labels",)
     output: Sensor = "image"
     concat: bool = False
@@ -65,7 +72,7 @@ class SPADE(Pretrained):
         self._encoded = [x for x in config.inputs if x != "labels" or variant != "fusion"]
         self._modulated = variant in ("labels", "fusion")
         maps = len(encoding.classes) + config.noise if self._modulated else 0
-        style = Style(maps, config.label_width, config.original_padding)
+        style = BlockConfig(maps, config.label_width, config.original_padding)
         widths = [config.width * 2**level for level in range(config.levels + 1)]
 
         inputs = encoding.channels(*self._encoded) + config.noise
@@ -77,9 +84,11 @@ class SPADE(Pretrained):
                 widths[:-1],
                 config.body_blocks,
             )
-        self.encoder = nn.ModuleList(Down(width, style) for width in downs)
-        self.body = nn.ModuleList(Residual(widths[-1], style, up=False) for _ in range(blocks))
-        self.decoder = nn.ModuleList(Residual(width, style, up=True) for width in widths[:0:-1])
+        self.encoder = nn.ModuleList(DownBlock(width, style) for width in downs)
+        self.body = nn.ModuleList(SPADEResBlock(widths[-1], style, up=False) for _ in range(blocks))
+        self.decoder = nn.ModuleList(
+            SPADEResBlock(width, style, up=True) for width in widths[:0:-1]
+        )
         self.to_image = SpectralConv(widths[0], encoding.channels(config.output), 3)
 
     def forward(self, layers: Mapping[str, Tensor], noise: NoiseSource | None = None) -> Tensor:
@@ -103,12 +112,12 @@ class SPADE(Pretrained):
                 torch.cat([config.encoding.one_hot(layers["labels"]), *draws], dim=1)
             )
         if labels and config.variant == "labels":
-            x = mirrored(labels.at(height // config.multiple, width // config.multiple))
+            x = reflect_pad(labels.at(height // config.multiple, width // config.multiple))
         else:
-            x = mirrored(torch.cat([x, *draws], dim=1), 3)
+            x = reflect_pad(torch.cat([x, *draws], dim=1), 3)
 
         x = self.stem(x.contiguous(memory_format=torch.channels_last)).relu_()
         for block in (*self.encoder, *self.body, *self.decoder):
             x = block(x, labels)
-        image = self.to_image(mirrored(x)).float().tanh()
+        image = self.to_image(reflect_pad(x)).float().tanh()
         return image if config.original_range else (image + 1) / 2

@@ -20,7 +20,7 @@ from models.fast_paths import (
     flat_rows,
     is_eager_cpu,
 )
-from models.layers import SyncedBatchNorm, sum_over_processes
+from models.layers import SyncedBatchNorm, sum_across_ranks
 
 RING = 3
 """Neighbours of consecutive rank that the annular convolution takes together."""
@@ -55,7 +55,7 @@ class ContextNorm(BatchNorm):
 
     def _both_at_once(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
         """The second norm's mean is 0, and its variance follows from the first's."""
-        add_up = sum_over_processes if self.is_shared else torch.clone
+        add_up = sum_across_ranks if self.is_shared else torch.clone
         with torch.no_grad():
             mean, variance = _moments(pieces)
             first = (variance + self.context_eps).rsqrt()
@@ -70,7 +70,7 @@ class ContextNorm(BatchNorm):
         return result
 
 
-def unit(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
+def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
     """A linear map of each point, normalised."""
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
 
@@ -81,12 +81,12 @@ def _through(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
     return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
 
 
-class Residual(nn.Module):
+class PointResBlock(nn.Module):
     """Two units and a skip, which is projected only if the width changes."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.first, self.second = unit(inputs, outputs), unit(outputs, outputs)
+        self.first, self.second = linear_norm(inputs, outputs), linear_norm(outputs, outputs)
         self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ def nearest_neighbours(x: Tensor, count: int) -> Tensor:
     return rearrange(torch.cat(found, dim=1), "b n k -> n k b")
 
 
-def take(x: Tensor, indices: Tensor) -> Tensor:
+def gather_points(x: Tensor, indices: Tensor) -> Tensor:
     """The points of (points, batch, channels) that (..., batch) indices name."""
     return F.embedding(flat_rows(indices), x.flatten(0, 1))
 
@@ -113,7 +113,7 @@ def take(x: Tensor, indices: Tensor) -> Tensor:
 def take_each(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
     """`take` for each of (ranks, points, batch) indices."""
     if not is_eager_cpu(x):
-        return [take(x, rank) for rank in ranks]
+        return [gather_points(x, rank) for rank in ranks]
     taken: Sequence[Tensor] = _TakeEach.apply(x.flatten(0, 1), flat_rows(ranks))
     return taken
 
@@ -125,14 +125,14 @@ class GraphAttention(nn.Module):
         super().__init__()
         self.neighbours = neighbours
         self.edge, self.edge_norm = nn.Linear(2 * width, width, bias=False), ContextNorm(width)
-        self.summary = unit(width, width)
+        self.summary = linear_norm(width, width)
         self.gate = nn.Sequential(
             nn.Linear(neighbours, neighbours // RING),
             nn.ReLU(),
             nn.Linear(neighbours // RING, neighbours),
             nn.Sigmoid(),
         )
-        self.widen = unit(width, 2 * width)
+        self.widen = linear_norm(width, 2 * width)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)
@@ -157,8 +157,8 @@ class Annular(nn.Module):
 
     def __init__(self, width: int, neighbours: int) -> None:
         super().__init__()
-        self.within = unit(RING * 2 * width, width, BatchNorm)
-        self.across = unit(neighbours // RING * width, width, BatchNorm)
+        self.within = linear_norm(RING * 2 * width, width, BatchNorm)
+        self.across = linear_norm(neighbours // RING * width, width, BatchNorm)
 
     def forward(self, edges: list[Tensor]) -> Tensor:
         # A linear map of a ring's edges side by side is a sum of one map of each.
@@ -195,10 +195,10 @@ class Fusion(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mixers = unit(4, 16, BatchNorm)  # the four side by side
+        self.mixers = linear_norm(4, 16, BatchNorm)  # the four side by side
         self.weight = nn.Parameter(torch.empty(4, 4).uniform_(-0.5, 0.5))
         self.bias = nn.Parameter(torch.empty(4).uniform_(-0.5, 0.5))
-        self.last = nn.Sequential(*unit(4, 2, BatchNorm), nn.Linear(2, 1))
+        self.last = nn.Sequential(*linear_norm(4, 2, BatchNorm), nn.Linear(2, 1))
 
     def forward(self, maps: Tensor) -> Tensor:
         if self.training:

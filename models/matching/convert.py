@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from models.matching.sganet import SGANet, SGANetConfig
-from models.pretrained import check_fit, importer, read_state_dict, renamed
+from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
 
 _RENAMES = [
     (r"^ds_0", "first"),
@@ -52,7 +52,7 @@ def load_sganet(path: Path) -> SGANet:
     return import_sganet(path) if path.is_file() else SGANet.from_pretrained(path)
 
 
-@importer("the original SGA-Net")
+@checkpoint_importer("the original SGA-Net")
 def import_sganet(path: str | Path) -> SGANet:
     """`model_best.pth`, `checkpoint0.pth` or the like. The sizes are read from the weights."""
     path = Path(path).expanduser()
@@ -60,14 +60,14 @@ def import_sganet(path: str | Path) -> SGANet:
     weights = _converted(stored)
     config = replace(_sizes(weights), original_fusion=True)
     with torch.device("meta"):
-        check_fit(path, weights, SGANet(config), "the original SGA-Net")
+        check_state_dict(path, weights, SGANet(config), "the original SGA-Net")
     return SGANet.from_weights(config, weights)
 
 
 def _converted(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     weights = {
         name: rearrange(tensor, "o i 1 k -> o (k i)") if tensor.ndim == 4 else tensor
-        for name, tensor in renamed(stored, _RENAMES).items()
+        for name, tensor in rename_keys(stored, _RENAMES).items()
         if not re.search(f"{_UNUSED}|{_REMOVED_BY_A_NORM}", name)
     }
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from common.flags import Amount, Count
+from common.flags import NonNegativeFloat, PositiveInt
 from models.matching.sganet import Estimate
 
 Estimator = Literal["ransac", "magsac", "prosac"]
@@ -87,9 +87,9 @@ class PoseRecovery:
     candidates: Literal["residual", "logit"] = "logit"
     """What it is given: all matches within --pose-threshold of the network's fit, as in the
     original, or the survivors with a positive logit."""
-    top_k: Count | None = None
+    top_k: PositiveInt | None = None
     """Give it only the best so many of those."""
-    pose_threshold: Amount = 3e-5
+    pose_threshold: NonNegativeFloat = 3e-5
     """The squared epipolar distance within which a match votes among the fit's four poses."""
 
     def pose_alone(self, matches: np.ndarray, estimate: Estimate) -> Pose | None:

@@ -18,13 +18,13 @@ from models.matching.blocks import (
     ClusterTransformer,
     Fusion,
     GraphAttention,
-    Residual,
-    take,
-    unit,
+    PointResBlock,
+    gather_points,
+    linear_norm,
 )
 from models.pretrained import Pretrained
 
-Use = Literal["none", "filter", "input", "both"]
+SideInputUse = Literal["none", "filter", "input", "both"]
 """What is done with the ratio, or with the mutual flag, of each match."""
 
 _FIT = 8  # matches that determine the matrix
@@ -43,9 +43,9 @@ class SGANetConfig:
     """In each stage."""
     keep_share: float = 0.5
     """Of its matches, by each stage."""
-    ratio: Use = "none"
+    ratio: SideInputUse = "none"
     max_ratio: float = 0.8
-    mutual: Use = "none"
+    mutual: SideInputUse = "none"
     fundamental: bool = False
     """Work on pixels, centred and scaled, so that the intrinsics do not matter."""
     original_fusion: bool = False
@@ -81,7 +81,7 @@ class SGANetConfig:
         return passes.nonzero()[:, 0]
 
 
-class Verdict(NamedTuple):
+class InlierLogits(NamedTuple):
     """Logits that some of the matches are right. Both are (batch, n)."""
 
     logits: Tensor
@@ -89,10 +89,10 @@ class Verdict(NamedTuple):
     """Into the network's input."""
 
 
-class Pruning(NamedTuple):
+class SGANetOutput(NamedTuple):
     """What the network makes of a batch."""
 
-    verdicts: list[Verdict]
+    verdicts: list[InlierLogits]
     """Local and global of the first stage, the same of the second, and the final one."""
     matrix: Tensor
     """The fit, (batch, 3, 3), of unit norm and either sign, in the coordinates of `frames`."""
@@ -118,13 +118,13 @@ class Stage(nn.Module):
     def __init__(self, inputs: int, neighbours: int, config: SGANetConfig) -> None:
         super().__init__()
         width = config.width
-        self.stem = unit(inputs, width, BatchNorm)
-        self.before = nn.Sequential(*(Residual(width, width) for _ in range(config.depth)))
+        self.stem = linear_norm(inputs, width, BatchNorm)
+        self.before = nn.Sequential(*(PointResBlock(width, width) for _ in range(config.depth)))
         self.attention = GraphAttention(width, neighbours)
         self.annular = Annular(width, neighbours)
-        self.after = nn.Sequential(*(Residual(width, width) for _ in range(config.depth)))
+        self.after = nn.Sequential(*(PointResBlock(width, width) for _ in range(config.depth)))
         self.context = ClusterTransformer(width, config.clusters, config.heads)
-        self.merge = Residual(2 * width, width)
+        self.merge = PointResBlock(2 * width, width)
         self.local_head, self.global_head = nn.Linear(width, 1), nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,7 +152,7 @@ class SGANet(Pretrained):
         self.first = Stage(inputs, config.neighbours[0], config)
         self.second = Stage(inputs + 2, config.neighbours[1], config)
         self.fusion = Fusion()
-        self.refine = Residual(config.width, config.width)
+        self.refine = PointResBlock(config.width, config.width)
         self.head = nn.Linear(config.width, 2)
 
     def forward(
@@ -161,7 +161,7 @@ class SGANet(Pretrained):
         ratios: Tensor | None = None,
         mutuals: Tensor | None = None,
         focals: Tensor | None = None,
-    ) -> Pruning:
+    ) -> SGANetOutput:
         """Takes (batch, n, 4) matches that have passed the filters, and (batch, n) side inputs.
 
         `focals` is (batch, 2, 2), fx and fy of each camera. Only a fundamental matrix uses it.
@@ -173,20 +173,24 @@ class SGANet(Pretrained):
         features0, logits0 = self.first(x)
         kept0 = self._best(logits0)
         hints = logits0.detach().tanh().relu()
-        features1, logits1 = self.second(take(torch.cat([x, hints], dim=-1), kept0))
+        features1, logits1 = self.second(gather_points(torch.cat([x, hints], dim=-1), kept0))
         kept1 = self._best(logits1)
         kept = kept0.gather(0, kept1)
 
-        earlier = take(features0, kept1 if self.config.original_fusion else kept)
-        maps = torch.stack([*take(features1, kept1).chunk(2, -1), *earlier.chunk(2, -1)], dim=-1)
+        earlier = gather_points(features0, kept1 if self.config.original_fusion else kept)
+        maps = torch.stack(
+            [*gather_points(features1, kept1).chunk(2, -1), *earlier.chunk(2, -1)], dim=-1
+        )
         logits, log_weights = self.head(self.refine(self.fusion(maps))).float().permute(2, 1, 0)
         # sigmoid(z) exp(r) over its sum, in a form that cannot overflow.
         weights = (F.logsigmoid(logits) + log_weights).softmax(dim=-1)
-        matrix = weighted_eight_point(take(x, kept)[..., :4].transpose(0, 1), weights)
+        matrix = weighted_eight_point(gather_points(x, kept)[..., :4].transpose(0, 1), weights)
 
         stages = [(logits0, everyone), (logits1, kept0)]
-        verdicts = [Verdict(z.T, indices.T) for both, indices in stages for z in both.unbind(-1)]
-        return Pruning([*verdicts, Verdict(logits, kept.T)], matrix, frames)
+        verdicts = [
+            InlierLogits(z.T, indices.T) for both, indices in stages for z in both.unbind(-1)
+        ]
+        return SGANetOutput([*verdicts, InlierLogits(logits, kept.T)], matrix, frames)
 
     @torch.no_grad()
     def estimate(

@@ -11,7 +11,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.private_apis import uncompiled
 from common.sampling import NoiseSource
-from models.layers import Gaussian, Recomputing
+from models.layers import Checkpointable, Gaussian
 from models.objects.blocks import Refiner
 from models.objects.mixture import Mixture, Slots
 from models.pretrained import Pretrained
@@ -65,7 +65,7 @@ class Refinement(NamedTuple):
     kl: Tensor
 
 
-class SlotModel(Pretrained, Recomputing):
+class SlotModel(Pretrained, Checkpointable):
     """Explains a picture by slots, whose Gaussian posteriors a learned optimiser improves."""
 
     task = "objects"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from models.fast_paths import is_eager_cpu
 from models.grid_layers import Conv
 
-EVIDENCE = 17
+REFINER_CHANNELS = 17
 """Channels that the refiner is shown."""
 
 _CACHED = 5 * 2**18  # values
@@ -86,14 +86,14 @@ class Refiner(nn.Module):
         return change.float().unflatten(0, vector.shape[:2]), (hidden, cell)
 
 
-def halvings(widths: Sequence[int], padded: bool, activation: nn.Module) -> nn.Sequential:
+def strided_convs(widths: Sequence[int], padded: bool, activation: nn.Module) -> nn.Sequential:
     """The refiner's convolutions: 3x3, with a stride of 2."""
-    pairs = pairwise([EVIDENCE, *widths])
+    pairs = pairwise([REFINER_CHANNELS, *widths])
     return nn.Sequential(
         *(x for pair in pairs for x in (nn.Conv2d(*pair, 3, 2, int(padded)), activation))
     )
 
 
-def perceptron(*widths: int) -> nn.Sequential:
+def mlp(*widths: int) -> nn.Sequential:
     """Linear layers, with a ReLU between each two."""
     return nn.Sequential(*[x for p in pairwise(widths) for x in (nn.ReLU(), nn.Linear(*p))][1:])

@@ -6,10 +6,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from common.viewpoints import POSE, Encoding
+from common.viewpoints import POSE_ENTRIES, ViewpointEncoding
 from models.objects.iodine import IODINE, IODINEConfig
 from models.objects.mulmon import MulMON, MulMONConfig
-from models.pretrained import check_fit, importer, read_state_dict, renamed, stored_class
+from models.pretrained import (
+    check_state_dict,
+    checkpoint_importer,
+    read_state_dict,
+    rename_keys,
+    stored_class,
+)
 
 Weights = dict[str, Tensor]
 
@@ -54,28 +60,28 @@ def import_iodine(path: str | Path) -> IODINE:
     return _iodine(path, read_state_dict(path))
 
 
-@importer("the original MulMON or IODINE")
+@checkpoint_importer("the original MulMON or IODINE")
 def _mulmon(path: Path, stored: Weights) -> MulMON:
-    weights = renamed(stored, _MULMON)
+    weights = rename_keys(stored, _MULMON)
     _, _, height, width = weights.pop("decoder.coord_map_const").shape
     entries = len(weights["view_encoder.2.weight"])
-    known: dict[int, Encoding] = {3: "azimuth", 7: "cos-sin"}  # CLEVR and Jaco
+    known: dict[int, ViewpointEncoding] = {3: "azimuth", 7: "cos-sin"}  # CLEVR and Jaco
     config = MulMONConfig(
         size=(height - 8, width - 8),
         latent=weights["start"].shape[1] // 2,
         viewpoint=known.get(entries, "raw"),
-        camera_entries=POSE if entries in known else entries,
+        camera_entries=POSE_ENTRIES if entries in known else entries,
     )
     _split_first_layer(weights, [0, 1])
     weights[_FIRST] = weights[_FIRST][:, _MULMON_CHANNELS]
     with torch.device("meta"):
-        check_fit(path, weights, MulMON(config), "the original MulMON")
+        check_state_dict(path, weights, MulMON(config), "the original MulMON")
     return MulMON.from_weights(config, weights)
 
 
-@importer("the port of IODINE")
+@checkpoint_importer("the port of IODINE")
 def _iodine(path: Path, stored: Weights) -> IODINE:
-    weights = renamed(stored, _IODINE)
+    weights = rename_keys(stored, _IODINE)
     start = [weights.pop(f"posterior.init_{name}") for name in ("mean", "logvar")]
     weights["start"], latent = torch.cat(start)[None], len(start[0])
     layers = sum(bool(re.fullmatch(r"decoder\.layers.*weight", name)) for name in weights)
@@ -106,7 +112,7 @@ def _iodine(path: Path, stored: Weights) -> IODINE:
         lstm_width=state,
     )
     with torch.device("meta"):
-        check_fit(path, weights, IODINE(config), "the port of IODINE")
+        check_state_dict(path, weights, IODINE(config), "the port of IODINE")
     return IODINE.from_weights(config, weights)
 
 

@@ -8,7 +8,7 @@ from models.objects.mulmon import MulMON
 
 
 @torch.no_grad()
-def tune_slot_weights(model: MulMON | IODINE) -> None:
+def init_slot_weights(model: MulMON | IODINE) -> None:
     """He's rule, a decoder that starts with edges all over the picture, and quiet outputs."""
     decoder, refiner = model.decoder, model.refiner
     for layer in model.modules():

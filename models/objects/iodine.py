@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.sampling import NoiseSource, or_fresh
+from common.sampling import NoiseSource, noise_or_default
 from models.layers import Gaussian, kl
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
-from models.objects.blocks import BroadcastDecoder, Refiner, halvings
+from models.objects.blocks import BroadcastDecoder, Refiner, strided_convs
 from models.objects.mixture import Slots
 
 
@@ -42,7 +42,7 @@ class IODINE(SlotModel):
         self.start = nn.Parameter(torch.zeros(2 if config.background_sigma else 1, 2 * latent))
         kernels = [config.kernel] * (config.decoder_layers + 1)
         self.decoder = BroadcastDecoder(latent, config.decoder_width, kernels, True, nn.ELU())
-        convolutions = halvings(config.refiner_widths, True, nn.ELU())
+        convolutions = strided_convs(config.refiner_widths, True, nn.ELU())
         convolutions.append(nn.AdaptiveAvgPool2d(1))
         # The second ELU and the read of the LSTM's cell are the port's, and its weights need them.
         mlp = nn.Sequential(nn.Linear(config.refiner_widths[-1], state), nn.ELU(), nn.ELU())
@@ -63,7 +63,7 @@ class IODINE(SlotModel):
         iterations: int | None = None,
     ) -> Refinement:
         """The slots of each picture."""
-        first, noise = self.first_posterior(len(images), slots), or_fresh(noise, images)
+        first, noise = self.first_posterior(len(images), slots), noise_or_default(noise, images)
         return self._refine(images, first, self.render, noise, None, iterations)
 
     def render(self, latents: Tensor) -> Slots:

@@ -9,11 +9,18 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.private_apis import uncompiled
-from common.sampling import NoiseSource, or_fresh
-from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
-from models.layers import Gaussian, kl_at
+from common.sampling import NoiseSource, noise_or_default
+from common.viewpoints import (
+    POSE_ENTRIES,
+    ViewpointEncoding,
+    Views,
+    check_encoding,
+    encode_cameras,
+    viewpoint_size,
+)
+from models.layers import Gaussian, kl_at_sample
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
-from models.objects.blocks import BroadcastDecoder, Refiner, halvings, perceptron
+from models.objects.blocks import BroadcastDecoder, Refiner, mlp, strided_convs
 from models.objects.mixture import Slots
 
 
@@ -21,8 +28,8 @@ from models.objects.mixture import Slots
 class MulMONConfig(SlotConfig):
     """The defaults are the original's, for CLEVR."""
 
-    viewpoint: Encoding = "azimuth"
-    camera_entries: int = POSE
+    viewpoint: ViewpointEncoding = "azimuth"
+    camera_entries: int = POSE_ENTRIES
     position_scale: float = 1.0
     view_width: int = 128
     projector_width: int = 512
@@ -48,7 +55,7 @@ class MulMONConfig(SlotConfig):
         return height, width
 
 
-class Terms(NamedTuple):
+class MulMONOutput(NamedTuple):
     """The parts of the loss, for each scene."""
 
     nll: Tensor
@@ -73,15 +80,15 @@ class MulMON(SlotModel):
         self.start = nn.Parameter(
             torch.randn(2 if config.background_sigma else 1, 2 * latent) - 0.5
         )
-        self.view_encoder = perceptron(entries, config.view_width, entries)
-        self.projector = perceptron(latent + entries, config.projector_width, latent)
+        self.view_encoder = mlp(entries, config.view_width, entries)
+        self.projector = mlp(latent + entries, config.projector_width, latent)
         kernels = [*[config.kernel] * config.decoder_layers, 1]
         relu = nn.ReLU(inplace=True)
         self.decoder = BroadcastDecoder(latent, config.decoder_width, kernels, False, relu)
-        convolutions = halvings(config.refiner_widths, config.refiner_padding, relu)
+        convolutions = strided_convs(config.refiner_widths, config.refiner_padding, relu)
         features = config.refiner_widths[-1] * config.refined_size[0] * config.refined_size[1]
-        mlp = perceptron(features, 2 * state, state)
-        self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=False)
+        head = mlp(features, 2 * state, state)
+        self.refiner = Refiner(convolutions, head, state, latent, read_cell=False)
 
     @uncompiled(recursive=False)  # or each number of views would be compiled anew
     def forward(
@@ -91,7 +98,7 @@ class MulMON(SlotModel):
         noise: NoiseSource,
         sigma: Sigma | None = None,
         jitter: float = 0.0,
-    ) -> Terms:
+    ) -> MulMONOutput:
         """The training pass. `jitter` is the deviation of noise on the viewpoints."""
         seen, asked = (self.viewpoints(views.cameras) for views in (context, targets))
         if jitter:
@@ -103,7 +110,7 @@ class MulMON(SlotModel):
             return self.mixture(queries, images, sigma).nll
 
         latents = self._draw(views[-1].posterior, asked.shape[1], noise)
-        return Terms(
+        return MulMONOutput(
             torch.stack([view.nll for view in views], dim=1),
             torch.stack([view.kl for view in views], dim=1),
             self.by_view(nll, asked, latents, targets.pixels),
@@ -119,7 +126,7 @@ class MulMON(SlotModel):
         iterations: int | None = None,
     ) -> list[Refinement]:
         """The slots after each view in turn. The last posterior knows them all."""
-        viewpoints, noise = self.viewpoints(context.cameras), or_fresh(noise, self.start)
+        viewpoints, noise = self.viewpoints(context.cameras), noise_or_default(noise, self.start)
         return self._observe(context.pixels, viewpoints, noise, None, slots, iterations)
 
     @torch.no_grad()
@@ -127,7 +134,7 @@ class MulMON(SlotModel):
         self, posterior: Gaussian, cameras: Tensor, noise: NoiseSource | None = None
     ) -> Slots:
         """The slots at (scenes, views, entries) `cameras`, with a fresh draw for each view."""
-        latents = self._draw(posterior, cameras.shape[1], or_fresh(noise, self.start))
+        latents = self._draw(posterior, cameras.shape[1], noise_or_default(noise, self.start))
         return self.render(latents, cameras)
 
     def render(self, latents: Tensor, cameras: Tensor) -> Slots:
@@ -173,4 +180,4 @@ class MulMON(SlotModel):
         with torch.no_grad():
             to_z = (z - entry.mean) * (-entry.log_var).exp()
             gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean) - 0.5], dim=-1)
-        return kl_at(z, posterior, entry), gradient
+        return kl_at_sample(z, posterior, entry), gradient

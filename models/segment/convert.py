@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError, reason
-from common.land import DFC2020, GEONRW, METRES, Encoding
+from common.land import DFC2020, GEONRW, RAW_HEIGHTS, LandEncoding
 from common.safe_load import read_pickled_module, read_yaml
-from models.pretrained import check_fit, importer, renamed
+from models.pretrained import check_state_dict, checkpoint_importer, rename_keys
 from models.segment.unet import UNet, UNetConfig
 
 ORIGINAL_CONFIG = "config.yml"
@@ -29,7 +29,7 @@ def load_unet(path: Path) -> UNet:
     return import_unet(path) if is_original_run(path) else UNet.from_pretrained(path)
 
 
-@importer("the original's U-Net")
+@checkpoint_importer("the original's U-Net")
 def import_unet(path: str | Path) -> UNet:
     """The pickled module, or a state dict of it. `config.yml` gives the data set and the sensor."""
     path = Path(path).expanduser()
@@ -39,7 +39,7 @@ def import_unet(path: str | Path) -> UNet:
                 f"{path} should hold one U-Net, but has {len(files)} .pt files. Name it."
             )
         path = files[0]
-    weights = renamed(read_pickled_module(path, "models.unet.UNet"), _UNET_RENAMES)
+    weights = rename_keys(read_pickled_module(path, "models.unet.UNet"), _UNET_RENAMES)
     if "to_classes.weight" not in weights:
         raise UserError(f"{path} is not a U-Net of the original.")
     _, encoding, inputs, _ = read_original_config(
@@ -51,7 +51,9 @@ def import_unet(path: str | Path) -> UNet:
     )
     config = UNetConfig(encoding, inputs, width, levels)
     with torch.device("meta"):
-        check_fit(path, weights, UNet(config), f"the U-Net that its {ORIGINAL_CONFIG} describes")
+        check_state_dict(
+            path, weights, UNet(config), f"the U-Net that its {ORIGINAL_CONFIG} describes"
+        )
     return UNet.from_weights(config, weights)
 
 
@@ -65,7 +67,9 @@ def count_keys(weights: dict[str, Tensor], pattern: str) -> int:
     return sum(bool(re.fullmatch(pattern, name)) for name in weights)
 
 
-def read_original_config(path: Path, default_input: str = "seg") -> tuple[Any, Encoding, Any, Any]:
+def read_original_config(
+    path: Path, default_input: str = "seg"
+) -> tuple[Any, LandEncoding, Any, Any]:
     """The settings; and in our terms the encoding, the inputs, and the output if there is one."""
     try:
         settings = read_yaml(path)
@@ -82,5 +86,5 @@ def read_original_config(path: Path, default_input: str = "seg") -> tuple[Any, E
             "name (nrw or dfc), "
             "input (seg, dem, rgb or sar) and, for a generator, output."
         ) from error
-    scalings = tuple(s for s in (*known.scalings, METRES) if s.layer in (*inputs, output))
-    return settings, Encoding(known.classes, scalings), inputs, output
+    scalings = tuple(s for s in (*known.scalings, RAW_HEIGHTS) if s.layer in (*inputs, output))
+    return settings, LandEncoding(known.classes, scalings), inputs, output

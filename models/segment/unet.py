@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.land import Encoding, Raster
+from common.land import LandEncoding, Raster
 from models.layers import SyncedBatchNorm
 from models.pretrained import Pretrained
 
@@ -17,7 +17,7 @@ from models.pretrained import Pretrained
 class UNetConfig:
     """The sizes are by default the original's."""
 
-    encoding: Encoding
+    encoding: LandEncoding
     inputs: tuple[Raster, ...] = ("image",)
     width: int = 64
     levels: int = 4

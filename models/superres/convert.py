@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.logging import log
-from models.pretrained import check_fit, importer, read_state_dict, renamed
+from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
 from models.superres.flow import PretrainedFlow
 from models.superres.vsrnet import VSRNet, VSRNetConfig
 
@@ -39,7 +39,7 @@ def load_vsrnet(path: Path) -> VSRNet:
     return import_vsrnet(path) if path.is_file() else VSRNet.from_pretrained(path)
 
 
-@importer("the original VSRNet")
+@checkpoint_importer("the original VSRNet")
 def import_vsrnet(path: str | Path) -> VSRNet:
     """The original saves nothing; this reads the `state_dict()` of a user who added that."""
     path = Path(path).expanduser()
@@ -48,7 +48,7 @@ def import_vsrnet(path: str | Path) -> VSRNet:
         k.removeprefix(_FLOW_PREFIX): v for k, v in stored.items() if k.startswith(_FLOW_PREFIX)
     }
     fusion = {k: v for k, v in stored.items() if not k.startswith(_FLOW_PREFIX)}
-    weights = renamed(fusion, _FUSION_RENAMES) | _flow_weights(flow, "flow.network.")
+    weights = rename_keys(fusion, _FUSION_RENAMES) | _flow_weights(flow, "flow.network.")
     if not ({"extract.weight", "fuse.weight"} <= weights.keys() and flow):
         hint = " It looks like FlowNet2-SD: give it as --flow." if "conv0.0.bias" in stored else ""
         raise UserError(f"{path} is not a state dict of the original VSRNet.{hint}")
@@ -58,18 +58,18 @@ def import_vsrnet(path: str | Path) -> VSRNet:
     first, (second, joined) = len(weights["extract.weight"]), weights["fuse.weight"].shape[:2]
     config = VSRNetConfig(joined // first, (first, second), head="sigmoid", flow="flownet")
     with torch.device("meta"):
-        check_fit(path, weights, VSRNet(config), "the original VSRNet")
+        check_state_dict(path, weights, VSRNet(config), "the original VSRNet")
     return VSRNet.from_weights(config, weights)
 
 
-@importer("FlowNet2-SD")
+@checkpoint_importer("FlowNet2-SD")
 def import_flownet(path: str | Path, divisor: float = 20.0) -> PretrainedFlow:
     """The network in `FlowNet2-SD_checkpoint.pth.tar`. See `check_flow_unit` for `divisor`."""
     path = Path(path).expanduser()
     weights = _flow_weights(read_state_dict(path), "network.")
     with torch.device("meta"):
         flow = PretrainedFlow(64, divisor)
-    check_fit(path, weights, flow, "FlowNet2-SD without batch norm")
+    check_state_dict(path, weights, flow, "FlowNet2-SD without batch norm")
     flow.to_empty(device="cpu").load_state_dict(weights)
     return flow
 
@@ -102,4 +102,4 @@ def check_flow_unit(flow: PretrainedFlow, insist: bool = False) -> None:
 
 
 def _flow_weights(stored: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {prefix + name: tensor for name, tensor in renamed(stored, _FLOWNET_RENAMES).items()}
+    return {prefix + name: tensor for name, tensor in rename_keys(stored, _FLOWNET_RENAMES).items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.superres.flownet import MULTIPLE, FlowNetSD
-from models.superres.resampling import enlarge, inside, luma, pad_edges, warp
+from models.superres.resampling import crop_border, luma, pad_edges, upscale, warp
 
 
 def centre_and_neighbours(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +31,7 @@ class PretrainedFlow(nn.Module):
     def forward(self, windows: Tensor) -> Tensor:
         centred = windows - windows.mean(dim=(1, 3, 4), keepdim=True)
         pairs = torch.cat(centre_and_neighbours(_padded(centred)), dim=2)
-        flow = enlarge(self.network(pairs.flatten(0, 1))[0]) / self.divisor
+        flow = upscale(self.network(pairs.flatten(0, 1))[0]) / self.divisor
         return _cropped(flow, windows).unflatten(0, pairs.shape[:2])
 
 
@@ -45,7 +45,7 @@ class SelfSupervisedFlow(nn.Module):
     def forward(self, windows: Tensor) -> Tensor:
         centre, neighbours = centre_and_neighbours(windows)
         finest = self._flows(centre.flatten(0, 1), neighbours.flatten(0, 1))[0]
-        return _cropped(enlarge(finest), windows).unflatten(0, centre.shape[:2])
+        return _cropped(upscale(finest), windows).unflatten(0, centre.shape[:2])
 
     def loss(self, pairs: Tensor) -> Tensor:
         """The warping error and roughness of the three finest flows; `pairs` has a time of 2."""
@@ -54,15 +54,15 @@ class SelfSupervisedFlow(nn.Module):
         first, second = (brightness * (0.2 / (contrast + 0.02))).unbind(dim=1)
         terms = []
         for level, flow in enumerate(self._flows(*pairs.unbind(dim=1))[:3]):
-            full_size = _cropped(enlarge(flow, factor=4 << level), pairs)
-            error = (inside(warp(second, full_size) - first, 4).square() + 1e-6).sqrt().mean()
+            full_size = _cropped(upscale(flow, factor=4 << level), pairs)
+            error = (crop_border(warp(second, full_size) - first, 4).square() + 1e-6).sqrt().mean()
             roughness = flow.diff(dim=-1).abs().mean() + flow.diff(dim=-2).abs().mean()
             terms.append((error + 0.002 * roughness) / 2**level)
         return torch.stack(terms).sum()
 
     def _flows(self, first: Tensor, second: Tensor) -> list[Tensor]:
         def local_mean(x: Tensor) -> Tensor:
-            return enlarge(F.avg_pool2d(x, 16), factor=16)
+            return upscale(F.avg_pool2d(x, 16), factor=16)
 
         # Without normalising the local contrast, the network barely learns.
         first, second = _padded(first), _padded(second)

@@ -25,7 +25,7 @@ def _activation() -> nn.Module:
     return nn.LeakyReLU(0.1, inplace=True)
 
 
-class Refinement(nn.Module):
+class RefinementBlock(nn.Module):
     """Doubles the size of the features and of the flow, and predicts the flow anew."""
 
     def __init__(self, inputs: int, skip: int, width: int) -> None:
@@ -62,7 +62,7 @@ class FlowNetSD(nn.Module):
         self.decoder = nn.ModuleList()
         inputs = widths[-1]
         for skip, factor in zip(widths[-2:0:-1], (8, 4, 2, 1), strict=True):
-            self.decoder.append(level := Refinement(inputs, skip, width * factor))
+            self.decoder.append(level := RefinementBlock(inputs, skip, width * factor))
             inputs = level.outputs
 
         # For training from scratch, which the original never does: it starts at no motion.

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 SCALE = 4
 
-Shrink = Literal["block", "bicubic"]
+Downsampling = Literal["block", "bicubic"]
 
 
 def luma(rgb: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def luma(rgb: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def shrink(x: Tensor, kind: Shrink = "block", rounded: bool = False) -> Tensor:
+def downsample(x: Tensor, kind: Downsampling = "block", rounded: bool = False) -> Tensor:
     """A quarter of the size, by block means or antialiased bicubic; `rounded` to 8 bits or not."""
     planes = x.flatten(0, -4)
     if kind == "block":
@@ -29,7 +29,7 @@ def shrink(x: Tensor, kind: Shrink = "block", rounded: bool = False) -> Tensor:
     return (small.clamp(0, 1) * 255).round() / 255 if rounded else small
 
 
-def enlarge(x: Tensor, mode: str = "bilinear", factor: int = SCALE) -> Tensor:
+def upscale(x: Tensor, mode: str = "bilinear", factor: int = SCALE) -> Tensor:
     """`factor` times the size, with pixel centres that match those of `shrink`."""
     large = F.interpolate(x.flatten(0, -4), scale_factor=factor, mode=mode, align_corners=False)
     return large.unflatten(0, x.shape[:-3])
@@ -53,6 +53,6 @@ def pad_edges(x: Tensor, left: int, right: int, top: int, bottom: int) -> Tensor
     return padded.unflatten(0, x.shape[:-3])
 
 
-def inside(x: Tensor, border: int) -> Tensor:
+def crop_border(x: Tensor, border: int) -> Tensor:
     """Without `border` pixels on each side."""
     return x[..., border : x.shape[-2] - border, border : x.shape[-1] - border]

@@ -13,7 +13,15 @@ from common.errors import UserError
 from models.layers import SyncedBatchNorm
 from models.pretrained import Pretrained
 from models.superres.flow import DISFlow, PretrainedFlow, SelfSupervisedFlow, centre_and_neighbours
-from models.superres.resampling import SCALE, Shrink, enlarge, inside, luma, pad_edges, warp
+from models.superres.resampling import (
+    SCALE,
+    Downsampling,
+    crop_border,
+    luma,
+    pad_edges,
+    upscale,
+    warp,
+)
 
 Head = Literal["residual", "sigmoid"]
 Flow = Literal["none", "dis", "self-supervised", "flownet"]
@@ -34,7 +42,7 @@ class VSRNetConfig:
     flow_width: int = 64
     flow_divisor: float = 20.0
     """Turns the output of a pretrained `flownet` into pixels."""
-    shrink: Shrink = "block"
+    shrink: Downsampling = "block"
     """With `rounded`, how training made small frames of sharp ones. The network uses neither."""
     rounded: bool = False
 
@@ -43,7 +51,7 @@ class VSRNetConfig:
             raise UserError(f"frames is {self.frames}, but a window needs a centre: make it odd.")
 
 
-class Enlarged(NamedTuple):
+class VSRNetOutput(NamedTuple):
     """What a pass gives."""
 
     luma: Tensor
@@ -85,7 +93,7 @@ class VSRNet(Pretrained):
         elif config.frames > 1 and config.flow == "flownet":
             self.flow = PretrainedFlow(config.flow_width, config.flow_divisor)
 
-    def forward(self, windows: Tensor, flow_pairs: Tensor | None = None) -> Enlarged:
+    def forward(self, windows: Tensor, flow_pairs: Tensor | None = None) -> VSRNetOutput:
         """With `flow_pairs`, small frames in twos, also the loss of a self-supervised flow."""
         self._check(windows)
         # Half precision would misplace a warp's samples by up to a pixel.
@@ -93,7 +101,7 @@ class VSRNet(Pretrained):
             aligned = self.align(windows)
             flow_loss = None
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
-                flow_loss = self.flow.loss(enlarge(flow_pairs))
+                flow_loss = self.flow.loss(upscale(flow_pairs))
 
         # A convolution of the frames' joined features is the sum of one for each frame.
         shares = self.fuse.weight.chunk(self.config.frames, dim=1)
@@ -101,16 +109,16 @@ class VSRNet(Pretrained):
         x = F.leaky_relu(self.fuse_norm(x), 0.1, inplace=True)
         x = self.to_luma(x).float()
         if self.config.head == "sigmoid":
-            return Enlarged(x.sigmoid(), flow_loss)
-        return Enlarged(enlarge(luma(_centre(windows)), "bicubic") + 0.1 * x, flow_loss)
+            return VSRNetOutput(x.sigmoid(), flow_loss)
+        return VSRNetOutput(upscale(luma(_centre(windows)), "bicubic") + 0.1 * x, flow_loss)
 
     @torch.no_grad()
     def align(self, windows: Tensor) -> Tensor:
         """Each frame's luma, enlarged bilinearly and warped onto the centre frame."""
-        blurred = enlarge(luma(windows))
+        blurred = upscale(luma(windows))
         if self.flow is None:
             return blurred
-        warped = warp(centre_and_neighbours(blurred)[1], self.flow(enlarge(windows)))
+        warped = warp(centre_and_neighbours(blurred)[1], self.flow(upscale(windows)))
         before, after = warped.chunk(2, dim=1)
         return torch.cat([before, _centre(blurred)[:, None], after], dim=1)
 
@@ -135,12 +143,12 @@ class VSRNet(Pretrained):
             large = self(padded[..., row_view, column_view]).luma
             kept = large[..., _scaled(rows, row_view.start), _scaled(columns, column_view.start)]
             result[..., _scaled(rows), _scaled(columns)] = kept
-        return inside(result, SCALE * _REACH)
+        return crop_border(result, SCALE * _REACH)
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:
         """An enlarged luma with the chroma of the centre frames, as RGB clamped to 0..1."""
         mode = "bicubic" if self.config.head == "residual" else "bilinear"
-        rgb = enlarge(_centre(windows), mode)
+        rgb = upscale(_centre(windows), mode)
         # Adding one value to R, G and B changes Y alone: this equals a trip through YCbCr.
         return (rgb + (brightness - luma(rgb))).clamp(0, 1)
 

@@ -13,8 +13,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.fast_paths import Conv2d, recurring
-from models.layers import Gaussian, Recomputing, log_softplus
+from models.fast_paths import Conv2d, batched_weight_gradient
+from models.layers import Checkpointable, Gaussian, log_softplus
 
 
 class LSTMState(NamedTuple):
@@ -45,14 +45,14 @@ class Pointwise(Conv2d):
         return F.linear(x.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
 
 
-def conv3(inputs: int, outputs: int, *, top: bool = False, bias: bool = True) -> nn.Conv2d:
+def conv3x3(inputs: int, outputs: int, *, top: bool = False, bias: bool = True) -> nn.Conv2d:
     """A padded 3x3 convolution. `top` says that it will only see 1x1 maps."""
     if top:  # there, every tap but the centre meets padding alone
         return Pointwise(inputs, outputs, bias, fan_in=9 * inputs)
     return Conv2d(inputs, outputs, 3, padding=1, bias=bias)
 
 
-class ResBlock(Recomputing):
+class ResBlock(Checkpointable):
     """Two pre-activated convolutions, added at a tenth of their size to the input."""
 
     def __init__(self, inputs: int, outputs: int, top: bool = False) -> None:
@@ -61,10 +61,10 @@ class ResBlock(Recomputing):
         self.skip = nn.Identity() if inputs == outputs else Pointwise(inputs, outputs, bias=False)
         self.body = nn.Sequential(
             activation(),
-            conv3(inputs, middle, top=top),
+            conv3x3(inputs, middle, top=top),
             group_norm(4, middle),
             activation(),
-            conv3(middle, outputs, top=top, bias=False),
+            conv3x3(middle, outputs, top=top, bias=False),
             group_norm(4, outputs),
         )
 
@@ -72,16 +72,16 @@ class ResBlock(Recomputing):
         return torch.add(self.skip(x), self.part(self.body, x), alpha=0.1)
 
 
-class ConvLSTM(Recomputing):
+class ConvLSTM(Checkpointable):
     """A convolutional LSTM whose gates and cell are group-normalised."""
 
     def __init__(self, inputs: int, width: int, top: bool = False) -> None:
         super().__init__()
         self.from_input = nn.Sequential(
-            conv3(inputs, 4 * width, top=top), group_norm(16, 4 * width)
+            conv3x3(inputs, 4 * width, top=top), group_norm(16, 4 * width)
         )
         self.from_hidden = nn.Sequential(
-            conv3(width, 4 * width, top=top), group_norm(16, 4 * width)
+            conv3x3(width, 4 * width, top=top), group_norm(16, 4 * width)
         )
         # On a 1x1 map, groups of under 8 values would amplify rounding errors. At the original's
         # widths there are none.
@@ -93,7 +93,7 @@ class ConvLSTM(Recomputing):
         # steps. But it is four times as wide as the input, and so not what a part should keep.
         inputs = sequence if self.recomputes else self.from_input(sequence)
         steps, outputs = inputs.split(len(state.hidden)), []
-        with recurring(len(steps), self.from_hidden[0]):
+        with batched_weight_gradient(len(steps), self.from_hidden[0]):
             for x in steps:
                 state = self.part(self._step, x, *state)
                 outputs.append(state.hidden)
@@ -106,7 +106,7 @@ class ConvLSTM(Recomputing):
         return LSTMState(o.sigmoid() * cell.tanh(), cell)
 
 
-class FirstState(nn.Module):
+class InitialState(nn.Module):
     """Makes an LSTM's first state from the features of the context frames."""
 
     def __init__(self, width: int, context: int) -> None:
@@ -186,7 +186,7 @@ class ChangeHead(nn.Module):
 
     def __init__(self, width: int, channels: int) -> None:
         super().__init__()
-        self.conv = conv3(width, channels + 2)
+        self.conv = conv3x3(width, channels + 2)
         for parameter in self.conv.parameters():
             nn.init.zeros_(parameter)
 

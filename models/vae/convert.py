@@ -7,7 +7,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.safe_load import read_json
-from models.pretrained import check_fit, importer, read_state_dict, renamed
+from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
 from models.vae.vrnn import VRNN, VRNNConfig
 
 # Applied in order to each of the original's names.
@@ -41,12 +41,12 @@ def load_vrnn(path: Path) -> VRNN:
     return import_vrnn(path) if path.is_file() else VRNN.from_pretrained(path)
 
 
-@importer("the original vrnn or vrnn_hier")
+@checkpoint_importer("the original vrnn or vrnn_hier")
 def import_vrnn(path: str | Path) -> VRNN:
     """The model in an original `checkpoints/00001.pth`. Its sizes are read from the weights."""
     path = Path(path).expanduser()
     _refuse_large_frames(path)
-    weights = renamed(read_state_dict(path), _RENAMES)
+    weights = rename_keys(read_state_dict(path), _RENAMES)
     config = _config_of(weights)
     _split_heads(weights, config)
 
@@ -55,7 +55,7 @@ def import_vrnn(path: str | Path) -> VRNN:
     for name, ours in model.state_dict().items():
         if ours.shape[2:] == (1, 1) and weights.get(name, ours).shape[2:] == (3, 3):
             weights[name] = weights[name][:, :, 1:2, 1:2]  # the other taps only ever met padding
-    check_fit(path, weights, model, "the original vrnn or vrnn_hier")
+    check_state_dict(path, weights, model, "the original vrnn or vrnn_hier")
     return VRNN.from_weights(config, weights)
 
 

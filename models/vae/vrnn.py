@@ -11,17 +11,17 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.sampling import NoiseSource
-from models.layers import Gaussian, kl, kl_at
+from models.layers import Gaussian, kl, kl_at_sample
 from models.pretrained import Pretrained
 from models.vae.blocks import (
     ChangeHead,
     DecoderBlock,
-    FirstState,
+    InitialState,
     LatentBranch,
     LSTMState,
     Pointwise,
     ResBlock,
-    conv3,
+    conv3x3,
 )
 
 PixelLoss = Literal["l1", "l2", "bce"]
@@ -105,7 +105,7 @@ class Reconstruction(NamedTuple):
     def kl(self, closed_form: bool = True) -> Tensor:
         """The KL as (batch, levels), summed over the rest; the original estimates it at a draw."""
         levels = zip(self.latents, self.posteriors, self.priors, strict=True)
-        terms = (kl(q, p) if closed_form else kl_at(z, q, p) for z, q, p in levels)
+        terms = (kl(q, p) if closed_form else kl_at_sample(z, q, p) for z, q, p in levels)
         return torch.stack([term.sum(dim=(1, 2, 3, 4)) for term in terms], dim=1)
 
 
@@ -141,8 +141,8 @@ class VRNN(Pretrained):
             seen_by_prior = coarser if config.conditioned_prior else []
             self.priors.append(LatentBranch(width, latents[level], seen_by_prior, top))
             self.posteriors.append(LatentBranch(width, latents[level], coarser, top))
-            self.prior_starts.append(FirstState(width, config.context))
-            self.posterior_starts.append(FirstState(width, config.context))
+            self.prior_starts.append(InitialState(width, config.context))
+            self.posterior_starts.append(InitialState(width, config.context))
 
         self.decoder, self.decoder_starts = nn.ModuleList(), nn.ModuleList()
         latent_at = dict(zip(self._latent_stages, latents, strict=True))
@@ -154,11 +154,11 @@ class VRNN(Pretrained):
             elif stage > 0:
                 layer = nn.ConvTranspose2d(width, widths[stage - 1], 4, stride=2, padding=1)
             else:
-                layer = conv3(width, width)
+                layer = conv3x3(width, width)
             self.decoder.append(DecoderBlock(width, latent_at.get(stage, 0), layer, stage == _TOP))
-            self.decoder_starts.append(FirstState(width, config.context))
+            self.decoder_starts.append(InitialState(width, config.context))
 
-        head = ChangeHead if config.predict_change else conv3
+        head = ChangeHead if config.predict_change else conv3x3
         self.to_frame = head(widths[0], config.channels)
 
     def forward(self, clips: Tensor, noise: NoiseSource | None = None) -> Reconstruction:

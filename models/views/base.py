@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.sampling import NoiseSource, or_fresh
-from common.viewpoints import POSE, Encoding, Views, check_encoding, encode_cameras, viewpoint_size
-from models.layers import Gaussian, Recomputing, kl
+from common.sampling import NoiseSource, noise_or_default
+from common.viewpoints import (
+    POSE_ENTRIES,
+    ViewpointEncoding,
+    Views,
+    check_encoding,
+    encode_cameras,
+    viewpoint_size,
+)
+from models.layers import Checkpointable, Gaussian, kl
 from models.pretrained import Pretrained
 
 
@@ -21,8 +28,8 @@ class ViewModelConfig:
     size: tuple[int, int] = (64, 64)
     channels: int = 3
     context_channels: int = 3
-    viewpoint: Encoding = "cos-sin"
-    camera_entries: int = POSE
+    viewpoint: ViewpointEncoding = "cos-sin"
+    camera_entries: int = POSE_ENTRIES
     position_scale: float = 1.0
     layers: int = 12
     width: int = 128
@@ -93,7 +100,7 @@ def gaussian_nll(squared_error: Tensor, dimensions: int, sigma: float) -> Tensor
     return squared_error / (2 * sigma**2) + dimensions * math.log(sigma * math.sqrt(2 * math.pi))
 
 
-class ViewModel(Pretrained, Recomputing):
+class ViewModel(Pretrained, Checkpointable):
     """Draws a scene, of which it has some views, from other cameras."""
 
     task = "views"
@@ -115,7 +122,7 @@ class ViewModel(Pretrained, Recomputing):
         """Pictures in 0..1 at (scenes, views, entries) `cameras`, with latents from the prior."""
 
         def scaled(shape: tuple[int, ...]) -> Tensor:
-            return temperature * or_fresh(noise, cameras)(shape)
+            return temperature * noise_or_default(noise, cameras)(shape)
 
         return self._render(self.represent(context), cameras, scaled, None).images.clamp(0, 1)
 

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from models.pretrained import check_fit, importer, read_state_dict, renamed, stored_class
+from models.pretrained import (
+    check_state_dict,
+    checkpoint_importer,
+    read_state_dict,
+    rename_keys,
+    stored_class,
+)
 from models.views.gqn import GQN, Encoder, GQNConfig
 from models.views.jump import JUMP, JUMPConfig
 
@@ -75,7 +81,7 @@ def import_jump(path: str | Path, layers: int | None = None) -> JUMP:
     return _jump(path, read_state_dict(path), layers)
 
 
-@importer("the original GQN")
+@checkpoint_importer("the original GQN")
 def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | None) -> GQN:
     if "eta_g.weight" not in stored:
         raise UserError(f"{path} is not a checkpoint of the original GQN or JUMP.")
@@ -87,7 +93,7 @@ def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | Non
     if not (layers := len(cores) or layers):
         raise UserError(f"{path} has shared cores, and does not say how often: add --layers.")
 
-    weights = renamed(stored, _GQN)
+    weights = rename_keys(stored, _GQN)
     channels = len(weights["to_image.weight"])
     entries = len(weights["generator.0.spread_viewpoint.weight"])
     config = GQNConfig(
@@ -108,7 +114,7 @@ def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | Non
     idle = weights.keys() - model.state_dict().keys()
     idle = {name for name in idle if re.search(r"spread_scene|\.0\.(from_state|read_canvas)", name)}
     weights = {name: tensor for name, tensor in weights.items() if name not in idle}
-    check_fit(path, weights, model, "the original GQN")
+    check_state_dict(path, weights, model, "the original GQN")
     return GQN.from_weights(config, weights)
 
 
@@ -129,9 +135,9 @@ def _split_gqn(weights: Weights, config: GQNConfig, cores: int) -> None:
         _split_cell(weights, f"generator.{core}", drawn, "from_viewpoint")
 
 
-@importer("the original JUMP")
+@checkpoint_importer("the original JUMP")
 def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
-    weights = renamed(stored, _JUMP)
+    weights = rename_keys(stored, _JUMP)
     canvas, channels, _, _ = weights["to_image.weight"].shape
     width, _, stride, _ = weights["renderer.paint.weight"].shape
     entries = weights["encoder.from_image.weight"].shape[1] - channels
@@ -156,7 +162,7 @@ def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
     parts += [("from_viewpoint", entries), ("from_canvas", config.read_width)]
     _split_cell(weights, "renderer", parts, "from_viewpoint")
     with torch.device("meta"):
-        check_fit(path, weights, JUMP(config), "the original JUMP")
+        check_state_dict(path, weights, JUMP(config), "the original JUMP")
     return JUMP.from_weights(config, weights)
 
 

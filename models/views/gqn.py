@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from common.sampling import NoiseSource
 from common.viewpoints import Views
-from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back, upsample
+from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix, upsample
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import Pyramid, Tower
 
 Encoder = Literal["pyramid", "tower", "pool"]
-Term = Callable[[], Tensor]
+LazyTensor = Callable[[], Tensor]
 """Gives a tensor, which until then need not exist."""
 
 
@@ -88,17 +88,17 @@ class InferenceCore(Core):
 
     def forward(
         self,
-        shown: Term,
-        canvas: Term | None,
+        shown: LazyTensor,
+        canvas: LazyTensor | None,
         generator: Tensor,
         hidden: Tensor,
         cell: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """The next hidden and cell states. The first layer has no canvas, and reads no state."""
         if canvas is None:
-            return lstm(shown(), None)
+            return lstm_step(shown(), None)
         state = torch.cat([hidden, generator, canvas()], dim=-1)
-        return lstm(shown() + self.from_state(state), cell)
+        return lstm_step(shown() + self.from_state(state), cell)
 
 
 class GeneratorCore(Core):
@@ -109,11 +109,11 @@ class GeneratorCore(Core):
         self.paint = Upsample(config.width, config.canvas_width, config.stride, bias=False)
 
     def forward(
-        self, fixed: Term, latent: Tensor, hidden: Tensor, cell: Tensor | None
+        self, fixed: LazyTensor, latent: Tensor, hidden: Tensor, cell: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The next hidden and cell states."""
         gates = fixed() + self.from_own(latent)
-        return lstm(gates if cell is None else gates + self.from_state(hidden), cell)
+        return lstm_step(gates if cell is None else gates + self.from_state(hidden), cell)
 
 
 class Canvas:
@@ -131,11 +131,11 @@ class Canvas:
         """Add `paint(hidden)`."""
         self._hidden[paint] = self._hidden[paint] + hidden if paint in self._hidden else hidden
 
-    def reading(self, reader: Conv) -> Term:
+    def reading(self, reader: Conv) -> LazyTensor:
         """`reader(canvas)` as it is now, for a reader with the painting's stride and no bias."""
         for paint in self._hidden:
             if (paint, reader) not in self._matrices:
-                self._matrices[paint, reader] = there_and_back(paint, reader)
+                self._matrices[paint, reader] = up_down_matrix(paint, reader)
         matrices = [self._matrices[paint, reader] for paint in self._hidden]
         states = [*self._hidden.values()]
         return lambda: torch.cat(states, dim=-1) @ torch.cat(matrices)
@@ -198,11 +198,11 @@ class GQN(ViewModel):
                 if image is not None:
                     shown = self._term(inference.shown_gates, viewpoint, scene, image)
 
-            priors.append(latent := gaussian(self.prior, hidden))
+            priors.append(latent := gaussian_head(self.prior, hidden))
             if image is not None:
                 read = canvas.reading(inference.read_canvas) if layer else None
                 seen, seen_cell = self.part(inference, shown, read, hidden, seen, seen_cell)
-                posteriors.append(latent := gaussian(self.posterior, seen))
+                posteriors.append(latent := gaussian_head(self.posterior, seen))
 
             hidden, cell = self.part(generator, fixed, latent.draw(draw), hidden, cell)
             canvas.add(generator.paint, hidden)
@@ -210,7 +210,7 @@ class GQN(ViewModel):
         images = canvas.image(self.to_image).movedim(-1, 1).unflatten(0, cameras.shape[:2])
         return Rendering(images, priors, posteriors)
 
-    def _term(self, gates: Callable[..., Tensor], *inputs: Tensor) -> Term:
+    def _term(self, gates: Callable[..., Tensor], *inputs: Tensor) -> LazyTensor:
         """Worked out now, if the layers share it. Else its one layer does so, and keeps nothing."""
         if not self.config.shared_core:
             return partial(gates, *inputs)

@@ -13,7 +13,7 @@ from models.views.jump import JUMP
 
 
 @torch.no_grad()
-def tune_weights(model: GQN | JUMP, grey: float, context_grey: float, cameras: Tensor) -> None:
+def init_view_weights(model: GQN | JUMP, grey: float, context_grey: float, cameras: Tensor) -> None:
     """Redraw the weights, for pictures of these mean values from cameras like these."""
     viewpoint = model.viewpoints(cameras).mean(dim=0)
     _tune_encoder(model.encoder, context_grey, viewpoint)

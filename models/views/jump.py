@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.sampling import NoiseSource
-from common.viewpoints import Encoding, Views
-from models.fast_paths import recurring
-from models.grid_layers import Conv, Upsample, gaussian, lstm, there_and_back
-from models.layers import Gaussian, Recomputing
+from common.viewpoints import ViewpointEncoding, Views
+from models.fast_paths import batched_weight_gradient
+from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix
+from models.layers import Checkpointable, Gaussian
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import Pyramid
 
@@ -22,7 +22,7 @@ _PATCH = 4  # pixels to a side of one position of the canvas
 class JUMPConfig(ViewModelConfig):
     """The defaults are the original's."""
 
-    viewpoint: Encoding = "raw"
+    viewpoint: ViewpointEncoding = "raw"
     layers: int = 6
     stride: int = 8
     encoder_widths: tuple[int, ...] = (8, 16, 32, 32)
@@ -60,20 +60,20 @@ class LatentCore(nn.Module):
     ) -> tuple[list[Gaussian], list[Tensor]]:
         """Each layer's distribution and its draw; or it follows another core's `latents`."""
         fixed = self.from_scene(self.read_scene(scene))  # the same in every layer
-        hidden, cell = lstm(fixed, None)
+        hidden, cell = lstm_step(fixed, None)
         proposals: list[Gaussian] = []
         drawn: list[Tensor] = []
-        with recurring(len(draws) - 1, self.from_state):
+        with batched_weight_gradient(len(draws) - 1, self.from_state):
             for layer, draw in enumerate(draws):
                 if layer:
                     state = torch.cat([hidden, drawn[-1]], dim=-1)
-                    hidden, cell = lstm(fixed + self.from_state(state), cell)
-                proposals.append(gaussian(self.head, hidden))
+                    hidden, cell = lstm_step(fixed + self.from_state(state), cell)
+                proposals.append(gaussian_head(self.head, hidden))
                 drawn.append(latents[layer] if latents else proposals[-1].draw(draw))
         return proposals, drawn
 
 
-class Renderer(Recomputing):
+class Renderer(Checkpointable):
     """A convolutional LSTM that paints a canvas for each target, and reads it back."""
 
     def __init__(self, config: JUMPConfig) -> None:
@@ -102,7 +102,7 @@ class Renderer(Recomputing):
         # The canvas is linear in the sum of the hidden states, and holds the bias once for each
         # layer. So it is read without being formed, and is formed once, at the end.
         assert self.paint.bias is not None and self.read.bias is not None
-        matrix = there_and_back(self.paint, self.read)
+        matrix = up_down_matrix(self.paint, self.read)
         coat, bias = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias, self.read.bias
         blank = self.from_canvas.tiled(self.read.bias[None], self.grid)
 
@@ -110,11 +110,13 @@ class Renderer(Recomputing):
             layer: int, latent: Tensor, total: Tensor, hidden: Tensor, cell: Tensor
         ) -> tuple[Tensor, Tensor]:
             canvas = total @ matrix + (layer * coat + bias)
-            return lstm(given(latent) + self.from_hidden(hidden) + self.from_canvas(canvas), cell)
+            return lstm_step(
+                given(latent) + self.from_hidden(hidden) + self.from_canvas(canvas), cell
+            )
 
-        hidden, cell = lstm(given(latents[0]) + blank, None)
+        hidden, cell = lstm_step(given(latents[0]) + blank, None)
         total = hidden
-        with recurring(len(latents) - 1, self.from_hidden, self.from_canvas):
+        with batched_weight_gradient(len(latents) - 1, self.from_hidden, self.from_canvas):
             for layer, latent in enumerate(latents[1:], 1):
                 hidden, cell = self.part(step, layer, latent, total, hidden, cell)
                 total = total + hidden
