@@ -22,8 +22,8 @@ import tyro
 from data.pairs.base import to_record
 from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
-from tests import media, posed, rasters, scenes
-from tests.running import ROOT, call
+from tests.support import media, posed, rasters, scenes
+from tests.support.running import ROOT, call
 from training.metrics import peak_memory
 from training.run import Run
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import tyro
 
 from common.model_folder import checkpoint_folder, saved_steps
-from tests.jobs import Job, kill, wait_until
-from tests.running import ROOT, command, launch, metrics, outcome, script_words
+from tests.support.jobs import Job, kill, wait_until
+from tests.support.running import ROOT, command, launch, metrics, outcome, script_words
 from training import checkpoints
 
 SCRIPTS = tuple(sorted(path.stem for path in ROOT.glob("train_*.py")))

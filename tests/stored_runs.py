@@ -18,7 +18,7 @@ import models
 from common import model_folder
 from common.files import atomic_write, remove_path
 from models.pretrained import stored_class
-from tests.running import ROOT, call, series
+from tests.support.running import ROOT, call, series
 from training import run_folder
 
 STORED = ROOT / "tests" / "stored"

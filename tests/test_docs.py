@@ -16,7 +16,7 @@ from console.main import main
 from console.new import files_of
 from console.tasks import tasks
 from tests import scaling, soak
-from tests.running import ROOT, options
+from tests.support.running import ROOT, options
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()

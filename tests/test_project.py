@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from tests.running import ROOT
+from tests.support.running import ROOT
 
 MAY_IMPORT = {
     "common": set(),
@@ -34,7 +34,7 @@ def our_imports(path):
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_package_imports_only_those_below_it(package):
-    for path in (ROOT / package).glob("*.py"):
+    for path in (ROOT / package).rglob("*.py"):
         assert our_imports(path) <= MAY_IMPORT[package] | {package}, path
 
 

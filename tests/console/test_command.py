@@ -1,0 +1,90 @@
+"""The `visionloops` command, as a clone runs it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from common.errors import UserError
+from console.main import main
+from console.new import files_of
+from console.tasks import tasks
+from tests.support.running import ROOT, snapshot
+
+
+@pytest.mark.parametrize("task", tasks())
+def test_a_copy_has_one_task_and_is_the_clones_own_files(task):
+    files = files_of(task)
+    by_task = {f"{part}{name}.py" for part in ("train_", "inference/") for name in tasks()}
+    assert by_task & files.keys() == {f"train_{task}.py", f"inference/{task}.py"}
+    made = {"README.md", "requirements.txt", "models/__init__.py", "slurm/job.sh"}
+    made |= {name for name in files if name.endswith(".yaml")}
+    assert f"train_{task}.py" in files["slurm/job.sh"]
+    assert all(
+        text == (ROOT / name).read_text() for name, text in files.items() if name not in made
+    )
+    offered = re.findall(r'": "(\w+)",', files["models/__init__.py"])
+    assert offered and all(f"models/{name}.py" in files for name in offered)
+
+
+def test_a_copy_leaves_out_what_other_tasks_need():
+    files = files_of("matching")
+    assert not [name for name in files if re.search("vrnn|spade|gqn|raster|clip_|console", name)]
+    names = re.findall(r"^([\w-]+)==", files["requirements.txt"], re.MULTILINE)
+    assert {"torch", "opencv-python-headless", "PyYAML", "pillow"} <= set(names)
+    assert not {"av", "rasterio", "scikit-learn", "google-crc32c"} & set(names)
+
+
+def test_a_copy_goes_beside_other_files(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/mine.mp4").write_text("mine")
+    main(["new", str(tmp_path), "--task", "train_vae.py"])
+    assert (tmp_path / "data/mine.mp4").read_text() == "mine"
+    assert (tmp_path / "data/clips.py").exists()
+
+
+@pytest.mark.parametrize("taken", ["README.md", "training/run.py", "training", "predict.py@"])
+def test_a_copy_overwrites_nothing_and_is_whole_or_absent(taken, tmp_path):
+    path = tmp_path / taken.rstrip("@")
+    path.parent.mkdir(exist_ok=True)
+    path.symlink_to(tmp_path / "nowhere") if "@" in taken else path.write_text("mine")
+    before = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match=path.name):
+        main(["new", str(tmp_path), "--task", "vae"])
+    assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean train"),
+        ("train superes", "Did you mean superres"),
+        ("train --cpu", "name a task"),
+        ("train --preset tiny vae", "before its own"),
+        ("train --config_file none.yaml vae", "does not exist. Ours: cpu"),
+        ("new here --task maching", "Did you mean matching"),
+    ],
+)
+def test_a_slip_is_named(words, message):
+    with pytest.raises(UserError, match=message):
+        main(words.split())
+
+
+@pytest.mark.parametrize("flag", [["--config_file", "cpu"], ["--config_file=cpu.yaml"]])
+def test_words_before_the_task_are_the_launchers(flag, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    started = []
+    monkeypatch.setattr(os, "execve", lambda _, words, __: started.extend(words))
+    main(["train", *flag, "gan", "--data", "vae", "--out", "a b; $(c)"])
+    config = str(ROOT / "accelerate_configs/cpu.yaml")
+    assert started[1:6] == ["-m", "accelerate.commands.launch", "--quiet", "--config_file", config]
+    assert started[6:] == ["--module", "train_gan", "--data", "vae", "--out", "a b; $(c)"]
+
+
+def test_help_names_every_task_without_loading_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "console", "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "vae" in tasks() and all(f"  {task} " in result.stdout for task in tasks())
+    assert "torch" not in result.stderr

@@ -1,0 +1,200 @@
+"""The slot models apart from their originals' weights, their scores and their data."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from common.errors import UserError
+from common.sampling import Noise, keyed_rng
+from common.viewpoints import Views
+from data.scenes.base import ReadConfig
+from data.scenes.dataset import BuiltInOptions, SceneData
+from data.scenes.sampling import ViewFormat, held_out_objects, training_views
+from data.scenes.synthetic import KINDS, RenderedScenes, render
+from evaluation.object_metrics import (
+    dci,
+    foreground_ari,
+    matched_miou,
+    original_miou,
+    overlap_table,
+)
+from models import IODINE, IODINEConfig, MulMON, MulMONConfig
+from models.objects.mixture import Mixture, Slots
+from tests.data.scenes.test_scenes import everything
+from tests.support import posed
+
+SIZES = {"size": (16, 20), "slots": 3, "iterations": 3, "latent": 4, "decoder_width": 6}
+SIZES |= {"refiner_widths": (4, 4), "lstm_width": 8, "decoder_layers": 2}
+
+
+def noise(*keys):
+    return Noise([(key,) for key in keys], torch.device("cpu"))
+
+
+def pictures(path, *columns):
+    reading = ReadConfig((8, 8), 3, 3, columns, posed=False)
+    data = SceneData(str(path), str(path), reading, BuiltInOptions())
+    val = held_out_objects(data, ViewFormat((8, 8), 3, 3, 0), 0)
+    return [val.sample(index, keyed_rng(0)) for index in range(len(val))]
+
+
+def test_the_closed_forms_are_the_gradients_of_the_likelihood():
+    slots = Slots(
+        *(torch.randn(2, 4, n, 5, 6, dtype=torch.double).requires_grad_() for n in (3, 1))
+    )
+    sigma = torch.tensor([0.3, 0.5, 0.5, 0.5]).view(4, 1, 1, 1)
+    mixture = Mixture(slots, torch.rand(2, 3, 5, 6), sigma, 1e-6)
+    expected = torch.autograd.grad(0.7 * mixture.nll.sum(), [*slots, mixture.masks])
+    to_slots, to_masks = mixture.gradients(0.7)
+    torch.testing.assert_close((*to_slots, to_masks), expected)
+
+
+@pytest.mark.parametrize("background", [None, 0.08])
+def test_a_scenes_result_is_its_own_and_the_inner_pass_writes_no_gradient(background):
+    views = Views(torch.rand(3, 2, 3, 16, 20), torch.randn(3, 2, 5))
+    mulmon = MulMON(MulMONConfig(**SIZES, background_sigma=background))
+    iodine = IODINE(IODINEConfig(**SIZES, background_sigma=background))
+    passes = {
+        mulmon: lambda v, n: mulmon(v, v, n, jitter=0.1),
+        iodine: lambda v, n: iodine(v.images[:, 0], n),
+    }
+    for model, run in passes.items():
+        out, alone = run(views, noise(0, 1, 2)), run(Views(*(x[2:] for x in views)), noise(2))
+        torch.testing.assert_close(out.nll[2:], alone.nll, rtol=1e-4, atol=0)
+        assert all(p.grad is None for p in model.parameters())
+        (out.nll + out.kl).sum().backward()
+        assert all(p.grad is not None for p in model.parameters())  # or DDP fails
+
+
+def test_slots_and_iterations_are_free_in_use(tmp_path):
+    IODINE(IODINEConfig(**SIZES)).save_pretrained(tmp_path)
+    out = IODINE.from_pretrained(tmp_path).infer(torch.rand(2, 3, 16, 20), slots=6, iterations=9)
+    assert (out.slots.masks.shape, out.nll.shape) == ((2, 6, 1, 16, 20), (2, 9))
+
+
+def test_a_pixel_that_no_slot_explains_leaves_the_evidence_finite():
+    slots = Slots(torch.full((1, 2, 3, 4, 4), 50.0), torch.zeros(1, 2, 1, 4, 4))
+    mixture = Mixture(slots, torch.zeros(1, 3, 4, 4), torch.full((2, 1, 1, 1), 0.1), 1e-12)
+    to_slots, to_masks = mixture.gradients(1)
+    assert mixture.evidence(to_slots.colours, to_masks).isfinite().all()
+
+
+def test_the_scores_are_defined_for_one_object_and_for_a_hidden_one():
+    true, split = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 1, 2]]])
+    whole = overlap_table(true, 1 - true, labels=3, slots=3)  # object 2 is hidden
+    assert [rule(whole) for rule in (foreground_ari, matched_miou, original_miou)] == [1, 1, 1]
+    assert foreground_ari(overlap_table(true, split, 2, 3)) == 0
+    merged = overlap_table(true, 0 * true, 2, 1)
+    assert (matched_miou(merged), original_miou(merged)) == (0.25, pytest.approx(0.5))
+
+
+@pytest.mark.parametrize("regressor", ["lasso", "forest"])
+def test_dci_tells_separate_factors_from_mixed_ones(regressor):
+    factors = keyed_rng(0).uniform(size=(600, 4))
+    apart = dci(factors[:, ::-1], np.c_[factors, np.ones(600)], regressor)
+    mixed = dci(factors @ (np.eye(4) - 0.5), factors, regressor)
+    assert min(apart["disentanglement"], apart["completeness"]) > 0.98
+    assert apart["informativeness"] < 0.05
+    assert max(mixed["disentanglement"], mixed["completeness"]) < 0.05
+    assert dci(factors[:20], factors[:20], regressor) == {}
+
+
+def test_the_clevr_stand_in_has_the_real_scenes_camera(real_data):
+    [real] = everything(real_data / "mulmon")
+    listed = json.loads((real_data / "mulmon/clevr_aug/clevr_aug_test.json").read_text())
+    objects, layout = listed["scenes"][0]["objects"], KINDS["clevr"].lay_out(keyed_rng(0))
+    np.testing.assert_allclose(layout.cameras, real.cameras, atol=2e-3)
+    number, sphere = next((n, o) for n, o in enumerate(objects, 1) if o["shape"] == "sphere")
+    layout.solids.shape[:] = [1, 0, 0, 0, 0, 0]
+    layout.solids.centre[0], layout.solids.size[0] = sphere["3d_coords"], sphere["3d_coords"][2]
+    _, [ours] = render(KINDS["clevr"], [layout], (64, 64))
+    theirs = real.masks == number  # other objects hide some of it
+    assert (theirs & (ours > 0)).sum() > 0.93 * theirs.sum() > 0.7 * (ours > 0).sum()
+
+
+def test_the_built_in_tabletops_follow_their_rules():
+    blocks, clevr = (
+        RenderedScenes("blocks", "val", 100, (24, 24)),
+        RenderedScenes("clevr", "val", 12, (64, 64)),
+    )
+    scenes = [*map(blocks.scene, range(100))]
+    assert {len(scene.factors) for scene in scenes} == {2, 3}
+    assert np.mean([scene.masks == 0 for scene in scenes]) == pytest.approx(0.75, abs=0.02)
+    assert all((scene.images[scene.masks == 0] == 102).all() for scene in scenes)
+    for scene in map(clevr.scene, range(12)):
+        assert 3 <= len(scene.factors) == scene.masks.max() <= 6
+        assert np.bincount(scene.masks[0].ravel()).min() >= 48
+        assert scene.images[scene.masks == 0].mean() == pytest.approx(154, abs=8)
+
+
+def test_clevr_labels_follow_their_objects_even_if_the_farthest_is_hidden(tmp_path):
+    pool = RenderedScenes("blocks", "val", 3, posed.SIZE)
+    scenes = [*map(pool.scene, range(3))]
+    hidden = scenes[0].masks * (scenes[0].masks < len(scenes[0].factors))
+    scenes[0] = type(scenes[0])(**vars(scenes[0]) | {"masks": hidden})
+    posed.clevr_lists(tmp_path, scenes, "train")
+    for ours, theirs in zip(everything(tmp_path), scenes, strict=True):
+        np.testing.assert_array_equal(ours.masks, theirs.masks)
+        np.testing.assert_array_equal(ours.images, theirs.images)
+        np.testing.assert_array_equal(ours.factors[:, :2], theirs.factors[:, :2])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("images/{}.jpg", "masks/{}.png"), ("{}.png", "{}_mask.png"), ("img_{}.png", "labels/{}.png")],
+)
+def test_pictures_are_paired_with_their_masks(names, tmp_path, caplog):
+    mask = np.zeros((16, 24, 3), np.uint8)
+    mask[:8, :12], mask[8:] = (200, 0, 0), (0, 0, 9)
+    for number in range(3):
+        posed.write(tmp_path / names[0].format(number), posed.encoded(mask[..., 0]))
+        if number:
+            posed.write(tmp_path / names[1].format(number), posed.encoded(mask))
+    samples = pictures(tmp_path)
+    assert [sample["objects"] for sample in samples] == [-1, 2, 2]
+    assert samples[1]["masks"][0, ::4, ::4].tolist() == [[2, 0], [1, 1]]
+    assert samples[0]["targets"].images.shape == (1, 8, 8, 3)
+    assert "1 picture without a mask" in caplog.text
+
+
+def test_hub_pictures_have_masks_only_if_the_label_is_a_picture(tmp_path):
+    import datasets
+
+    image = [Image.new("L", (28, 28), 200)] * 2
+    datasets.Dataset.from_dict({"image": image, "label": [3, 4]}).save_to_disk(tmp_path / "mnist")
+    datasets.Dataset.from_dict({"photo": image, "seg": image}).save_to_disk(tmp_path / "own")
+    assert pictures(f"hf:{tmp_path}/mnist")[0]["objects"] == -1
+    with pytest.raises(UserError, match="--columns image=NAME"):
+        pictures(f"hf:{tmp_path}/own")
+    assert pictures(f"hf:{tmp_path}/own", "image=photo", "mask=seg")[1]["objects"] == 1
+
+
+def test_the_cameras_widen_from_a_quarter_circle_to_the_ring():
+    data = SceneData(None, None, ReadConfig(posed.SIZE), BuiltInOptions("blocks-ring", 4))
+    samples = training_views(data, ViewFormat(posed.SIZE, 3, 3, 5), (2,), 1, widen=(10, 20))
+
+    def azimuths(step):
+        drawn = [samples.for_step(step, keyed_rng(0)).sample(0, keyed_rng(n)) for n in range(60)]
+        x, y = np.concatenate([s["targets"].cameras[:, :2] for s in drawn]).T
+        return np.unique(np.degrees(np.arctan2(y, x)).round(1))
+
+    assert azimuths(10).tolist() == [-45, -22.5, 0, 22.5, 45]
+    assert (len(azimuths(15)), len(azimuths(20))) == (11, 16)
+
+
+def test_pictures_are_split_by_name_whatever_lies_beside_them(tmp_path):
+    for split, number in [("train", 0), ("train", 1), ("test", 0), ("test", 1), ("test", 2)]:
+        posed.write(tmp_path / f"CLEVR_{split}_{number}.png", posed.encoded(np.zeros((8, 8), "u1")))
+    np.savez(tmp_path / "stats.npz", mean=0)
+    (tmp_path / "CLEVR_train_scenes.json").write_text('{"scenes": [{"objects": []}]}')
+    data = SceneData(str(tmp_path), None, ReadConfig((8, 8), posed=False), BuiltInOptions())
+    assert (len(data.train.scenes), len(data.val.scenes)) == (2, 3)
+
+
+def test_a_background_slot_has_one_colour():
+    model = IODINE(IODINEConfig(**SIZES, background_sigma=0.08))
+    spread = model.infer(torch.rand(2, 3, 16, 20)).slots.colours.std(dim=(-2, -1))
+    assert spread[:, 0].max() < 1e-6 < spread[:, 1:].min()
