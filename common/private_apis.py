@@ -1,5 +1,55 @@
-"""`torch.compiler.disable`, without the seconds that it takes to import the compiler at start."""
+"""Every use of another library's private attributes. Check this file when you upgrade one."""
 
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.nn.modules.batchnorm import _BatchNorm
 
 uncompiled = _disable_dynamo
+"""`torch.compiler.disable`, without the seconds that importing the compiler adds to start-up."""
+
+conv2d_forward = nn.Conv2d._conv_forward
+"""`conv2d_forward(layer, x, weight, bias)` applies a layer's convolution with other weights."""
+
+
+class BatchNormND(_BatchNorm):
+    """Batch norm of (batch, channels, ...) inputs with any number of further axes."""
+
+    def _check_input_dim(self, x: Tensor) -> None:
+        if x.ndim < 2:
+            raise ValueError(f"expected (batch, channels, ...), but got {tuple(x.shape)}")
+
+
+def copy_tensors(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, with one kernel for all of them where that is possible."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    """The models that were given to `accelerator.prepare`."""
+    return accelerator._models
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    """Accelerate's wrappers of the optimisers that were given to `accelerator.prepare`."""
+    return accelerator._optimizers
+
+
+def shut_down_workers(loader_iterator: Any) -> None:
+    """End a `DataLoader`'s worker processes now, without waiting for garbage collection."""
+    loader_iterator._shutdown_workers()
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    """A hash that changes whenever the rows of a `datasets.Dataset` do."""
+    return dataset._fingerprint
+
+
+def gdal_error_class() -> type[Exception]:
+    """The base class of GDAL's errors, which `rasterio.shutil` raises without wrapping them."""
+    return import_module("rasterio._err").CPLE_BaseError

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional as F
 
+from common.private_apis import conv2d_forward
+
 _HEAVY = 2**18  # weights
 
 
@@ -57,7 +59,7 @@ class Conv2d(nn.Conv2d):
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """With this layer's stride and padding, and weights that were made of its own."""
         if not self._by_products(x, weight):
-            return self._conv_forward(x, weight, bias)
+            return conv2d_forward(self, x, weight, bias)
         result: Tensor = _ByProducts.apply(x, weight, self.padding)
         return result if bias is None else result + bias[:, None, None]
 

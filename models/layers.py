@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
+
+from common.private_apis import BatchNormND
 
 T = TypeVar("T")
 
@@ -45,16 +46,12 @@ def kl_at_sample(z: Tensor, q: Gaussian, p: Gaussian) -> Tensor:
     return 0.5 * (energy(p) - energy(q))
 
 
-class SyncedBatchNorm(_BatchNorm):
+class SyncedBatchNorm(BatchNormND):
     """Normalises (batch, channels, ...) with the statistics of all processes' samples.
 
     torch's own `SyncBatchNorm` refuses the CPU. With one process this is plain batch norm, and it
     stores the same tensors. The processes' inputs may differ in size.
     """
-
-    def _check_input_dim(self, x: Tensor) -> None:
-        if x.ndim < 2:
-            raise ValueError(f"expected (batch, channels, ...), but got {tuple(x.shape)}")
 
     @property
     def is_shared(self) -> bool:

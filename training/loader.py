@@ -16,6 +16,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.errors import UserError, stop_signals
+from common.private_apis import shut_down_workers
 from common.sampling import Batch, BlockShuffle, Key, Noise, SeededDataset, keyed_rng, keyed_seed
 from training.options import Options
 
@@ -121,7 +122,7 @@ def load_steps(
             yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
     finally:
         if cfg.workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
-            shares._shutdown_workers()
+            shut_down_workers(shares)
 
 
 def _as_it_is(share: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from common.errors import UserError
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
+from common.private_apis import copy_tensors, prepared_models, prepared_optimizers
 from training.loader import Step
 
 
@@ -100,8 +101,10 @@ class NonFiniteGuard:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._optimizers = accelerator._optimizers
-        self._buffers = [buffer for model in accelerator._models for buffer in model.buffers()]
+        self._optimizers = prepared_optimizers(accelerator)
+        self._buffers = [
+            buffer for model in prepared_models(accelerator) for buffer in model.buffers()
+        ]
         self._before = [buffer.clone() for buffer in self._buffers]
         self._hooks = [o.optimizer.register_step_pre_hook(self._veto) for o in self._optimizers]
         self._scaler_state: dict[str, Any] | None = None
@@ -111,8 +114,7 @@ class NonFiniteGuard:
         scaler = self._accelerator.scaler
         self._scaler_state = scaler.state_dict() if void and scaler else None
         self._vetoed = torch.full((), void, device=self._accelerator.device)
-        if self._buffers:
-            torch._foreach_copy_(self._before, self._buffers)
+        copy_tensors(self._before, self._buffers)
 
     def flags(self) -> dict[str, Tensor | bool]:
         """Whether an update was left out, and whether a running statistic is spoilt."""
@@ -124,8 +126,7 @@ class NonFiniteGuard:
 
     def undo(self) -> None:
         """Put the running statistics back as the step found them."""
-        if self._buffers:
-            torch._foreach_copy_(self._buffers, self._before)
+        copy_tensors(self._buffers, self._before)
         if self._scaler_state:
             self._accelerator.scaler.load_state_dict(self._scaler_state)
 

@@ -24,6 +24,7 @@ from common.errors import UserError, reason
 from common.files import is_disk_full, write_error
 from common.logging import counted, log, progress_bar
 from common.model_folder import Storable, checkpoint_folder
+from common.private_apis import prepared_models
 from common.sampling import SeededDataset
 from training.checkpoints import abort_diverged, prune_checkpoints, resume_or_start, save_checkpoint
 from training.distributed import any_across_ranks, check_launch, cores_per_process, run_on_main_rank
@@ -250,7 +251,9 @@ class Run:
         self._tally = MetricTracker(accelerator, state.unlogged)
         self._guard = keep(closing(NonFiniteGuard(accelerator)))
         # Weights, and Adam's two moments.
-        size = 3 * sum(p.nbytes for model in accelerator._models for p in model.parameters())
+        size = 3 * sum(
+            p.nbytes for model in prepared_models(accelerator) for p in model.parameters()
+        )
         self._stops = keep(closing(PreemptionHandler(cfg.max_minutes, size / _SLOW_DISK).listen()))
         self._saved_at, self._unpruned = time.monotonic(), True
 

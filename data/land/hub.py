@@ -10,6 +10,7 @@ import numpy as np
 from common.errors import UserError
 from common.files import atomic_write
 from common.logging import progress_bar
+from common.private_apis import dataset_fingerprint
 from common.sampling import keyed_seed
 from data.cache import cache_lock, cache_root
 from data.hub import cell_file, named_splits
@@ -48,7 +49,7 @@ def find_in_hub(spec: str, choices: Sequence[str]) -> TileCollection:
 
 
 def _written(rows: datasets.Dataset, column: str) -> list[Path]:
-    folder = cache_root() / "columns" / f"{keyed_seed(rows._fingerprint, column):016x}"
+    folder = cache_root() / "columns" / f"{keyed_seed(dataset_fingerprint(rows), column):016x}"
     feature = rows.features[column]
     suffix = "" if isinstance(feature, datasets.Image) else ".npy"  # GDAL goes by the content
     files = [folder / f"{Path(column).name}-row-{row}{suffix}" for row in range(len(rows))]

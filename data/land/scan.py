@@ -16,6 +16,7 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import atomic_write, write_text
+from common.private_apis import gdal_error_class
 from common.safe_load import read_json
 from common.sampling import keyed_seed
 from data.cache import cache_lock, cache_root, file_stamp
@@ -180,7 +181,6 @@ def _mend(file: RasterFile, copy: Path) -> bool:
 
 def _copy(file: RasterFile, copy: Path) -> None:
     from rasterio import shutil
-    from rasterio._err import CPLE_BaseError
 
     with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(copy) as staged:
         try:
@@ -193,7 +193,7 @@ def _copy(file: RasterFile, copy: Path) -> None:
                 blockysize=128,
                 bigtiff="IF_SAFER",
             )
-        except CPLE_BaseError as error:
+        except gdal_error_class() as error:
             raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
 
 

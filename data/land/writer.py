@@ -10,6 +10,7 @@ import numpy as np
 
 from common.files import atomic_write
 from common.logging import log
+from common.private_apis import gdal_error_class
 from data.land.raster import Box, gdal_env
 
 OutputWindow = tuple[Box, np.ndarray, np.ndarray]
@@ -29,7 +30,6 @@ def write_raster(
     """
     with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(path) as staged:
         from rasterio import shutil
-        from rasterio._err import CPLE_BaseError
 
         try:
             if path.suffix.lower() != ".png":
@@ -39,7 +39,7 @@ def write_raster(
             with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
                 _write_geotiff(rasterio, Path(folder, "a.tif"), like, windows, colours, nodata)
                 shutil.copy(Path(folder, "a.tif"), staged, "PNG")
-        except CPLE_BaseError as error:
+        except gdal_error_class() as error:
             raise OSError(str(error)) from error
     if like.crs:
         log.warning("a PNG has no place on the map: write a .tif to keep that")

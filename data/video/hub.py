@@ -9,6 +9,7 @@ import numpy as np
 
 from common.errors import UserError
 from common.logging import log
+from common.private_apis import dataset_fingerprint
 from data.hub import cell_file, find_column, load_splits
 from data.images import crop_and_resize, read_image
 from data.video.discover import SplitLoader
@@ -31,7 +32,7 @@ def find_in_hub(spec: str, columns: Sequence[str]) -> tuple[SplitLoader, SplitLo
     def part(rows: datasets.Dataset, origin: str) -> VideoCollection | DigitPool:
         if not len(rows):
             raise UserError(f"{origin} has no rows.")
-        stamp = rows._fingerprint
+        stamp = dataset_fingerprint(rows)
         # As stored, so that our own readers get the bytes and torchcodec is not needed.
         rows = rows.select_columns([column]).with_format("arrow")
         if role == "image":
