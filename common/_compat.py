@@ -9,6 +9,9 @@ A released helper that has no successor lives on at the end of this file.
 """
 
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -84,7 +87,7 @@ MOVED = {
     "data.clip_files": "data.video.discover",
     "data.clip_files:Part": "data.video.discover:SplitLoader",
     "data.clip_hub": "data.video.hub",
-    "data.clip_places": "data.video.discover",
+    "data.clip_places:Places": "common._compat:Places",
     "data.clip_windows": "data.video.dataset",
     "data.clips": "data.video.dataset",
     "data.cursor": "data.video.seek",
@@ -118,7 +121,7 @@ MOVED = {
     "data.land_reading": "data.land.scaling",
     "data.land_scaling": "data.land.scaling",
     "data.land_splits": "data.land.dataset",
-    "data.land_splits:hold_out": "data.land.dataset:split_tiles",
+    "data.land_splits:hold_out": "common._compat:hold_out",
     "data.land_splits:split_place": "data.land.dataset:split_region",
     "data.landscapes": "data.land.synthetic",
     "data.landscapes:built_in_scenes": "data.land.synthetic:built_in_tiles",
@@ -507,6 +510,45 @@ class _Finder(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         """An old module has no code of its own."""
+
+
+@dataclass
+class Places:
+    """Replaced by `data.splits.SplitPolicy`."""
+
+    data: Any
+    val_data: str | None
+    side: int
+    time_axis: int | None = None
+    columns: Sequence[str] = ()
+
+    @cached_property
+    def training(self) -> Any:
+        return self._splits[0]()
+
+    @property
+    def is_split(self) -> bool:
+        return self.val_data is not None or self._splits[1] is not None
+
+    def held_out(self) -> Any:
+        everything, held_out = self._find(self.val_data) if self.val_data else self._splits
+        return (held_out or everything)()
+
+    @cached_property
+    def _splits(self) -> Any:
+        return self._find(self.data) if isinstance(self.data, str) else self.data
+
+    def _find(self, spec: str) -> Any:
+        find_videos = _lookup("data.video.discover:find_videos")
+        return find_videos(spec, self.side, self.time_axis, self.columns)
+
+
+def hold_out(collection: Any, names: Sequence[str], given: Any) -> tuple[list[Any], list[Any]]:
+    """Replaced by `data.land.dataset.TileSplit`."""
+    split = _lookup("data.land.dataset:TileSplit")(lambda: collection, names, None)
+    if given:
+        split._val_data = lambda: given.scenes
+    return split.train, split.val
 
 
 sys.meta_path.insert(0, _Finder())

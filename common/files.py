@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -110,6 +110,35 @@ def list_folder(folder: Path) -> list[Path]:
         raise UserError(f"cannot list {folder}: {reason(error)}.") from error
     visible = (name for name in names if not is_hidden(name))
     return [folder / name for name in sorted(visible, key=_name_key)]
+
+
+def walk(
+    root: Path,
+    is_leaf: Callable[[Path], bool] = lambda path: False,
+    *,
+    once: bool = False,
+    list_entries: Callable[[Path], list[Path]] = list_folder,
+) -> Iterator[tuple[Path, list[Path] | None]]:
+    """Yield `root` and everything under it, depth first, following links but never round a loop.
+
+    A folder comes with its entries, which the caller may edit to prune the walk, as in `os.walk`.
+    A file comes with None, as does any path that `is_leaf` accepts, which saves asking the disk.
+    With `once`, a folder that several links lead to is visited only the first time.
+    """
+    visited: set[Path] = set()
+    waiting: list[tuple[Path, tuple[Path, ...]]] = [(root, ())]
+    while waiting:
+        path, ancestors = waiting.pop()
+        if is_leaf(path) or not path.is_dir():
+            yield path, None
+            continue
+        real = path.resolve()
+        if real in (visited if once else ancestors):
+            continue
+        visited.add(real)
+        entries, ancestors = list_entries(path), (*ancestors, real)
+        yield path, entries
+        waiting += [(entry, ancestors) for entry in reversed(entries)]
 
 
 def skip_wrapper_folders(folder: Path) -> Path:

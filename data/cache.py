@@ -1,13 +1,17 @@
-"""The folder for what is worked out once from a user's data."""
+"""The cache: whatever is computed once from a user's data, such as decoded frames or matches."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from common.errors import UserError, reason
+from common.files import atomic_write, remove_path
+
+T = TypeVar("T")
 
 
 def cache_root() -> Path:
@@ -16,9 +20,33 @@ def cache_root() -> Path:
     return Path(os.environ.get("VISIONLOOPS_CACHE") or default).expanduser()
 
 
+def load_or_build(entry: Path, load: Callable[[Path], T], build: Callable[[Path], object]) -> T:
+    """Load a cache entry, which one process first builds if it is absent or incomplete.
+
+    `load(entry)` raises an `OSError` or a `UserError` if any part is missing, as happens when a
+    system purges old files. `build(path)` writes the file or folder, which appears atomically.
+    """
+    with suppress(OSError, UserError):
+        return load(entry)
+    with cache_lock(entry):
+        with suppress(OSError, UserError):  # another process may have built it while we waited
+            return load(entry)
+        remove_path(entry)
+        with atomic_write(entry) as staged:
+            build(staged)
+        return load(entry)
+
+
+def require_files(folder: Path, names: Iterable[str]) -> Path:
+    """Return `folder` if it has all these files. This is a `load` for an entry of plain files."""
+    if set(names) - set(os.listdir(folder)):
+        raise FileNotFoundError(f"{folder} is incomplete")
+    return folder
+
+
 @contextmanager
 def cache_lock(entry: Path) -> Iterator[None]:
-    """Hold an entry's lock. Look again once inside: another process may just have made it."""
+    """Hold the lock on a cache entry, waiting for any other process that has it."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         # A lock, not a barrier: it also serves separate jobs, and has no collective's time limit.
@@ -32,11 +60,11 @@ def cache_lock(entry: Path) -> Iterator[None]:
 
 
 def file_stamp(path: Path) -> str:
-    """A file's identity, as far as it can be told without reading it."""
+    """A string for cache keys that changes when the file does, made without reading the file."""
     try:
         status = path.stat()
     except OSError:  # a broken link, say: reading it will give the message
         return f"{path} unreadable"
-    # With its permissions, so that a file is tried again once those have been mended.
+    # Permissions count too, so that an unreadable file is tried again once they have been fixed.
     access = f"{status.st_mode} {status.st_uid} {status.st_gid}"
     return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {access}"

@@ -1,18 +1,22 @@
 """Data sets named `hf:NAME[:CONFIG]`: whatever the `datasets` library opens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import datasets
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from common.errors import UserError, reason
+from common.logging import log
 from data.splits import declared_split
 
+if TYPE_CHECKING:  # the library takes a second to import, so it loads on first use
+    from datasets import Dataset
 
-def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
+
+def load_splits(spec: str) -> tuple["Dataset", "Dataset | None"]:
     """The training split and the held-out one, if there is one, of a Hub name or a local folder."""
+    import datasets
+
     name, config = spec.removeprefix("hf:"), ""
     if not Path(name).expanduser().exists():
         name, _, config = name.rpartition(":") if ":" in name else (name, "", "")
@@ -34,10 +38,35 @@ def load_splits(spec: str) -> tuple[datasets.Dataset, datasets.Dataset | None]:
     return next(iter(splits.values())), None
 
 
-def named_splits(spec: str) -> dict[str, datasets.Dataset]:
+def named_splits(spec: str) -> dict[str, "Dataset"]:
     """`train` and `val`, training first; or the one split there is, under an empty name."""
     train, val = load_splits(spec)
     return {"": train} if val is None else {"train": train, "val": val}
+
+
+def parse_columns(
+    entries: Sequence[str],
+    source: str,
+    roles: Collection[str],
+    names: Collection[str],
+    kind: str = "columns",
+) -> list[tuple[str, str]]:
+    """The (role, name) of each `--columns ROLE=NAME` entry, checked against what `source` has.
+
+    `kind` says in the error message what the `names` are.
+    """
+    pairs = [(role, name) for role, _, name in (entry.partition("=") for entry in entries)]
+    for entry, (role, name) in zip(entries, pairs, strict=True):
+        if role not in roles or name not in names:
+            raise UserError(
+                f"--columns {entry} does not fit {source}. Expected ROLE=NAME, with a role among "
+                f"{_listed(roles)}; its {kind} are {_listed(names)}."
+            )
+    return pairs
+
+
+def _listed(words: Collection[str], most: int = 20) -> str:
+    return (", ".join(list(words)[:most]) or "none") + (" and more" if len(words) > most else "")
 
 
 def find_column(
@@ -52,14 +81,17 @@ def find_column(
     after the role is taken; `columns`, as `role=name`, settles the rest.
     """
     listing = f"its columns are {', '.join(features)}"
-    for choice in columns:
-        role, _, name = choice.partition("=")
-        if role not in roles or name not in features or not roles[role](features[name]):
+    chosen = parse_columns(columns, spec, roles, features)
+    for role, name in chosen:
+        if not roles[role](features[name]):
             raise UserError(
-                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with the role "
-                f"{' or '.join(roles)} and a column of that type; {listing}."
+                f"--columns {role}={name} does not fit {spec}: that column is not of the type "
+                f"{role}; {listing}."
             )
-        return role, name
+    if len(chosen) > 1:
+        log.warning(f"one column of {spec} is read, so only --columns {columns[0]} counts")
+    if chosen:
+        return chosen[0]
     for role, fits in roles.items():
         names = [name for name, feature in features.items() if fits(feature)]
         if role in names or len(names) == 1:
@@ -78,8 +110,10 @@ def cell_file(cell: dict[str, Any] | None) -> Path | BinaryIO:
         return BytesIO(cell["bytes"] if cell else b"")
     if "://" not in cell["path"]:
         return Path(cell["path"])
+    from datasets.utils.file_utils import xopen
+
     try:
-        with datasets.utils.file_utils.xopen(cell["path"], "rb") as file:
+        with xopen(cell["path"], "rb") as file:
             return BytesIO(file.read())
     except OSError as error:
         raise UserError(f"cannot fetch {cell['path']}: {error}") from error

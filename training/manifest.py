@@ -16,7 +16,7 @@ import xxhash
 
 from common.errors import UserError
 from common.file_checks import is_hidden
-from common.files import natural_key, write_text
+from common.files import natural_key, walk, write_text
 from common.logging import counted, log
 from common.safe_load import read_json
 from common.sampling import SeededDataset
@@ -125,25 +125,20 @@ def _exempt(cfg: Options, root: Path | None) -> list[Path]:
 
 
 def _data_files(root: Path, run: Path) -> Iterator[tuple[str, Path]]:
-    if root.is_file():
-        yield root.name, root
-    seen = set()
-    for name, folders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        if (real := folder.resolve()) in seen:  # links may form a loop
-            folders.clear()
-            continue
-        seen.add(real)
+    """Each file under `--data`, with its name in the manifest."""
+
+    def list_entries(folder: Path) -> list[Path]:
+        # Files come before subfolders. A folder that cannot be listed is the reader's to report.
+        _, folders, files = next(os.walk(folder), ("", [], []))
         is_run = folder == run or "train.log" in files
-        for entries in (folders, files):
-            entries[:] = sorted(
-                entry
-                for entry in entries
-                if not (is_hidden(entry) or (is_run and is_written_by_runs(entry)))
-            )
-        prefix = folder.relative_to(root)
-        kept = (file for file in files if not _NOT_DATA.fullmatch(file))
-        yield from (((prefix / file).as_posix(), folder / file) for file in kept)
+        names = [*sorted(f for f in files if not _NOT_DATA.fullmatch(f)), *sorted(folders)]
+        return [
+            folder / n for n in names if not (is_hidden(n) or (is_run and is_written_by_runs(n)))
+        ]
+
+    for path, entries in walk(root, once=True, list_entries=list_entries):
+        if entries is None:
+            yield (path.name if path == root else path.relative_to(root).as_posix()), path
 
 
 def _look(path: Path, before: _File) -> _File:

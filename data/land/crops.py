@@ -1,10 +1,8 @@
 """Crops of scenes. A sample maps each layer's name to its tensor, and `valid` to a mask."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +18,7 @@ from data.land.classes import ClassLegend
 from data.land.raster import Box, gdal_env
 from data.land.scaling import read_scaled
 from data.land.scan import RasterInfo, RasterPool
+from data.splits import ConcatIndex
 
 _AREA = 1000 * 1000  # pixels that give one crop an epoch, as a tile of GeoNRW does
 _CROP_TRIES = 20  # for a crop that is mostly data
@@ -85,7 +84,7 @@ class RandomCrops(Crops):
     flip: bool
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._index)
 
     def __str__(self) -> str:
         scenes = counted(len(self.places), "scene")
@@ -121,14 +120,14 @@ class RandomCrops(Crops):
         return self._place(index).name
 
     def _place(self, index: int) -> TileRegion:
-        return self.places[bisect_right(self._starts, index) - 1]
+        return self.places[self._index.locate(index)[0]]
 
     @cached_property
-    def _starts(self) -> list[int]:
+    def _index(self) -> ConcatIndex:
         counts = (
             max(1, round(place.box.height * place.box.width / _AREA)) for place in self.places
         )
-        return list(accumulate(counts, initial=0))
+        return ConcatIndex(counts)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Training and held-out scenes of land cover, from whatever `--data` names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from common.file_checks import wrong_type_hint
 from common.flags import NonNegativeInt, PositiveInt, height_and_width
 from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster
 from common.logging import counted, log, progress_bar
+from data.files import report_skipped
 from data.land.classes import (
     ClassLegend,
     class_table,
@@ -27,7 +28,7 @@ from data.land.raster import Box
 from data.land.scaling import check_aligned, check_raster, find_scaling, with_mean
 from data.land.scan import scan_raster
 from data.land.synthetic import built_in_tiles
-from data.splits import every_ninth, split_by_name
+from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
 
 _MOST_NAMED = 5  # files that a warning names
 
@@ -136,11 +137,8 @@ class LandData:
         """The crops that are held out: `stride` apart; for None, two crops; for 0, the centres."""
         layers = list(dict.fromkeys([*self.layers, *["labels"] * bool(encoding.classes)]))
         collection = self._given or self._collection
-        (crop, size), scenes = (
-            self._val_sides,
-            self._given.scenes if self._given else self._split[1],
-        )
-        places = open_tiles(collection, scenes or self._split[0], layers, crop, "hold out")
+        (crop, size), scenes = self._val_sides, self._split.val
+        places = open_tiles(collection, scenes or self._split.train, layers, crop, "hold out")
         if not scenes:
             places = [split_region(places[0], crop)[1]]
             log.warning(
@@ -167,28 +165,25 @@ class LandData:
 
     @cached_property
     def _given(self) -> TileCollection | None:
-        """What `val_data` offers: its held-out split if it has one, else all of it."""
-        if self.val_data is None:
-            return None
-        found = self._find(self.val_data)
-        self._require_layers(found, self.layers)
-        return found._replace(scenes=split_by_name(found.scenes)[1] or found.scenes)
+        """What `--val-data` names."""
+        return None if self.val_data is None else self._with_layers(self._find(self.val_data))
 
     @cached_property
-    def _split(self) -> tuple[list[Tile], list[Tile]]:
-        """No held-out scenes means that the one training scene has to be divided."""
-        self._require_layers(self._collection, self.layers)
-        return split_tiles(self._collection, self.options.val_scenes, self._given)
+    def _split(self) -> "TileSplit":
+        return TileSplit(
+            lambda: self._with_layers(self._collection), self.options.val_scenes, self._given
+        )
 
     @cached_property
     def _training(self) -> list[TileRegion]:
-        scenes, held_out = self._split
+        scenes, held_out = self._split.train, self._split.val
         places = open_tiles(self._collection, scenes, self.layers, self.crop, "train on")
         return places if held_out else [split_region(places[0], self._val_sides[0])[0]]
 
-    def _require_layers(self, collection: TileCollection, layers: Sequence[str]) -> None:
+    def _with_layers(self, collection: TileCollection) -> TileCollection:
+        """Return `collection`, unless it lacks one of the layers that are needed."""
         found = sorted({layer for scene in collection.scenes for layer in scene.files})
-        if missing := [layer for layer in layers if layer not in found]:
+        if missing := [layer for layer in self.layers if layer not in found]:
             raise UserError(
                 f"{collection.origin} has no {missing[0]} files; "
                 f"it has {', '.join(found) or 'none'}. "
@@ -197,33 +192,50 @@ class LandData:
                 "--inputs and --output choose among them."
                 + wrong_type_hint(Path(collection.origin))
             )
+        return collection
 
 
-def split_tiles(
-    collection: TileCollection, names: Sequence[str], given: TileCollection | None
-) -> tuple[list[Tile], list[Tile]]:
-    """By `--val-data`, by `names`, by the data's own split, or else every ninth scene.
+@dataclass
+class TileSplit(SplitPolicy[list[Tile], list[Tile]]):
+    """Splits tiles whatever layers are in use, so a U-Net and a generator hold out the same ones.
 
-    It does not depend on the layers in use, so a U-Net and a generator hold out the same scenes.
+    An empty `val` means that there is only one tile, a strip of which has to be held out.
     """
-    train, held_out = split_by_name(collection.scenes)
-    if all(len(scene.files) < 2 for scene in held_out):  # a contest's test images, without labels
-        held_out = []
-    if names:
-        named = {scene.name for name in names for scene in _called(name, collection)}
-        # DFC2020's own split goes by patch, and one by place replaces it.
-        pool = collection.scenes if collection.known == DFC2020 else train
-        train = [scene for scene in pool if scene.name not in named]
-        held_out = [scene for scene in collection.scenes if scene.name in named]
-    if given:
-        taken = set().union(*map(_real_files, given.scenes))
-        train, held_out = [s for s in train if taken.isdisjoint(_real_files(s))], given.scenes
-    paired = [scene for scene in train if len(scene.files) > 1]
-    if held_out or len(paired) < 2:
-        return train, held_out
-    held_out = [paired[i] for i in every_ninth(len(paired))[1]]
-    apart = set(map(id, held_out))
-    return [scene for scene in train if id(scene) not in apart], held_out
+
+    find_collection: Callable[[], TileCollection]
+    val_scenes: Sequence[str]
+    val_collection: TileCollection | None
+
+    def _find_data(self) -> Splits[list[Tile]]:
+        collection = self.find_collection()
+        train, held_out = split_by_name(collection.scenes)
+        if all(len(tile.files) < 2 for tile in held_out):  # a contest's unlabelled test images
+            held_out = []
+        if self.val_scenes:
+            named = {tile.name for name in self.val_scenes for tile in _called(name, collection)}
+            # DFC2020's own split goes by patch, and one by place replaces it.
+            pool = collection.scenes if collection.known == DFC2020 else train
+            train = [tile for tile in pool if tile.name not in named]
+            held_out = [tile for tile in collection.scenes if tile.name in named]
+        if self._val_data:
+            taken = set().union(*map(_real_files, self._val_data()))
+            train = [tile for tile in train if taken.isdisjoint(_real_files(tile))]
+        return as_splits(train, held_out)
+
+    def _find_val_data(self) -> Splits[list[Tile]] | None:
+        if self.val_collection is None:
+            return None
+        tiles = self.val_collection.scenes
+        return as_splits(tiles, split_by_name(tiles)[1])
+
+    def _open(self, source: list[Tile], training: bool) -> list[Tile]:
+        return source
+
+    def _divide(self, source: list[Tile]) -> Divided[list[Tile]]:
+        paired = [tile for tile in source if len(tile.files) > 1]
+        val = [paired[i] for i in every_ninth(len(paired))[1]] if len(paired) > 1 else []
+        held_out = set(map(id, val))
+        return lambda: [tile for tile in source if id(tile) not in held_out], lambda: val
 
 
 def split_region(place: TileRegion, crop: tuple[int, int]) -> tuple[TileRegion, TileRegion]:
@@ -275,12 +287,12 @@ def open_tiles(
     finally:
         pool.shutdown(cancel_futures=True)
     errors = [result for result in results if isinstance(result, UserError)]
-    if len(errors) == len(results):
-        raise UserError(f"no scene is left to {purpose}. {errors[0] if errors else ''}".strip())
-    for error in errors[:_MOST_NAMED]:
-        log.warning(f"skipped: {error}")
-    if errors:
-        log.warning(f"skipped {len(errors)} of the {counted(len(results), 'scene')} to {purpose}")
+    report_skipped(
+        errors,
+        f"{len(errors)} of the {counted(len(results), 'scene')} to {purpose}",
+        remaining=len(results) - len(errors),
+        failure=f"no scene is left to {purpose}.",
+    )
     return [result for result in results if isinstance(result, TileRegion)]
 
 

@@ -1,15 +1,16 @@
 """Recognises a folder of rasters, and finds the files that show the same place."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
 from common.file_checks import check_file_type
-from common.files import list_folder, natural_key, skip_wrapper_folders
+from common.files import list_folder, natural_key, skip_wrapper_folders, walk
 from common.land import DFC2020, GEONRW, LandEncoding
+from data.hub import parse_columns
 from data.land.raster import RASTER_SUFFIXES
 from data.splits import split_of
 
@@ -21,7 +22,9 @@ _WORDS = {
     "sar": "sar radar",
 }
 _SENTINELS = {"s1": "sar", "sentinel1": "sar", "s2": "image", "sentinel2": "image"}
-LAYER_OF = {word: layer for layer, words in _WORDS.items() for word in words.split()}
+LAYER_OF = {layer: layer for layer in _WORDS} | {
+    word: layer for layer, words in _WORDS.items() for word in words.split()
+}
 _GEONRW = re.compile(r"(\d+_\d+)_(rgb(?=\.jp2)|dem|seg|sar)\.(jp2|tif)")
 _GEONRW_TEST = ("duesseldorf", "herne", "neuss")
 _DFC = re.compile(r"(ROIs\d+_[^_]+)_(s1|s2|dfc|lc)_(.+)_p(\d+)\.tif")
@@ -60,7 +63,7 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
     collection, inner = TileCollection(str(root), []), skip_wrapper_folders(root)
     # A wrapping folder's name says nothing of splits or layers, unless it is all that does.
     root = inner.parent if inner != root and _is_one_layer(inner) else inner
-    files = [path.relative_to(root) for path in _walk(root)]
+    files = _rasters_under(root)
     scenes: dict[object, Tile] = {}
 
     def add(key: object, name: str, split: str, layer: str, file: Path) -> None:
@@ -81,7 +84,7 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
                 name, split = f"{city}/{tile[1]}", "test" if city in _GEONRW_TEST else "train"
                 add(name, name, split, LAYER_OF[tile[2]], file)
     else:
-        aliases = _SENTINELS | dict(_alias(choice, root, files) for choice in choices)
+        aliases = _SENTINELS | _folder_aliases(choices, root, files)
         for file in files:
             folders = [aliases.get(part.casefold(), part) for part in file.parent.parts]
             parts, kept = [*folders, file.stem], filter(_other_words, folders)
@@ -102,23 +105,20 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
     return collection._replace(scenes=sorted(scenes.values(), key=lambda s: natural_key(s.name)))
 
 
-def _alias(choice: str, root: Path, files: list[Path]) -> tuple[str, str]:
-    layer, _, folder = choice.partition("=")
-    if layer not in LAYER_OF or not any(folder in file.parent.parts for file in files):
-        raise UserError(
-            f"--columns {choice} does not fit {root}. Expected LAYER=FOLDER, with the layer image, "
-            "labels, dem or sar, and the name of a folder of rasters in it."
-        )
-    return folder.casefold(), layer
+def _folder_aliases(choices: Sequence[str], root: Path, files: list[Path]) -> dict[str, str]:
+    """The layer that `--columns` assigns to each folder name."""
+    folders = sorted({part for file in files for part in file.parent.parts}) if choices else []
+    named = parse_columns(choices, str(root), LAYER_OF, folders, "folders of rasters")
+    return {folder.casefold(): word for word, folder in named}
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if (real := folder.resolve()) not in above:  # a link may lead back up
-        for entry in list_folder(folder):
-            if entry.suffix.lower() in RASTER_SUFFIXES:
-                yield entry
-            elif entry.is_dir():
-                yield from _walk(entry, (*above, real))
+def _rasters_under(root: Path) -> list[Path]:
+    """The paths of all rasters, relative to `root`."""
+
+    def is_raster(path: Path) -> bool:
+        return path.suffix.lower() in RASTER_SUFFIXES and path != root
+
+    return [path.relative_to(root) for path, _ in walk(root, is_raster) if is_raster(path)]
 
 
 def _is_one_layer(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """Scenes from `hf:` data sets. Their cells are written out once, and then read like any files."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,11 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
-from common.files import atomic_write
 from common.logging import progress_bar
 from common.private_apis import dataset_fingerprint
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root
-from data.hub import cell_file, named_splits
+from data.cache import cache_root, load_or_build, require_files
+from data.hub import cell_file, named_splits, parse_columns
 from data.land.discover import LAYER_OF, Tile, TileCollection
 
 _PICTURES = (datasets.Image, datasets.Array2D, datasets.Array3D)
@@ -26,13 +26,7 @@ def find_in_hub(spec: str, choices: Sequence[str]) -> TileCollection:
     train = next(iter(splits.values()))
     pictures = [name for name, feature in train.features.items() if isinstance(feature, _PICTURES)]
     columns = {_ROLES[name.lower()]: name for name in pictures[::-1] if name.lower() in _ROLES}
-    for choice in choices:
-        role, _, name = choice.partition("=")
-        if role not in _ROLES or name not in pictures:
-            raise UserError(
-                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with the role image, "
-                f"labels, dem or sar, and one of its columns of pictures: {', '.join(pictures)}."
-            )
+    for role, name in parse_columns(choices, spec, _ROLES, pictures, "columns of images"):
         columns = {k: v for k, v in columns.items() if v != name} | {_ROLES[role]: name}
     if len(columns) < 2:
         raise UserError(
@@ -53,13 +47,14 @@ def _written(rows: datasets.Dataset, column: str) -> list[Path]:
     feature = rows.features[column]
     suffix = "" if isinstance(feature, datasets.Image) else ".npy"  # GDAL goes by the content
     files = [folder / f"{Path(column).name}-row-{row}{suffix}" for row in range(len(rows))]
-    with cache_lock(folder):
-        if not folder.exists():
-            cells = rows.select_columns([column]).with_format("arrow")
-            with atomic_write(folder) as staged:
-                staged.mkdir()
-                for row in progress_bar(range(len(rows)), f"unpacking {column}", len(rows)):
-                    _write(staged / files[row].name, cells[row][column].to_pylist()[0], feature)
+
+    def build(staged: Path) -> None:
+        cells = rows.select_columns([column]).with_format("arrow")
+        staged.mkdir()
+        for row in progress_bar(range(len(rows)), f"unpacking {column}", len(rows)):
+            _write(staged / files[row].name, cells[row][column].to_pylist()[0], feature)
+
+    load_or_build(folder, partial(require_files, names=[file.name for file in files]), build)
     return files
 
 

@@ -5,21 +5,22 @@ window without decoding all that comes before it.
 """
 
 import json
-import os
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common.errors import UserError
-from common.files import atomic_write, write_text
+from common.files import atomic_write
 from common.private_apis import gdal_error_class
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root, file_stamp
+from data.cache import cache_root, file_stamp, load_or_build
+from data.files import OpenFiles
 from data.images import read_image
 from data.land.raster import (
     Box,
@@ -80,25 +81,18 @@ def scan_raster(path: Path, labels: bool, alpha: bool = True) -> RasterInfo:
     """From the cache, which is filled first if need be. Without `alpha`, no band is a mask."""
     key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
     entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
-    if found := _open(path, entry):
-        return found
-    with cache_lock(entry):
-        if not _open(path, entry):
-            _build(path, entry, labels, alpha)
-    found = _open(path, entry)
-    assert found is not None
-    return found
+    return load_or_build(
+        entry,
+        partial(_load, path),
+        lambda staged: staged.write_text(json.dumps(_scan(path, entry, labels, alpha))),
+    )
 
 
-def _open(path: Path, entry: Path) -> RasterInfo | None:
-    """The entry, unless it is absent or a clean-up took part of it."""
-    try:
-        stored = read_json(entry)
-    except UserError:
-        return None
+def _load(path: Path, entry: Path) -> RasterInfo:
+    stored = read_json(entry)
     readable = entry.with_suffix(".tif") if stored["copied"] else path
     if not readable.exists():
-        return None
+        raise FileNotFoundError(f"{readable} is missing")
     counts, colours = dict(stored["counts"]), dict(stored["colours"])
     header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
     stored["sloping"] = dict(stored["sloping"])
@@ -106,7 +100,7 @@ def _open(path: Path, entry: Path) -> RasterInfo | None:
     return RasterInfo(path, readable, header, palette, alpha, counts, colours, *rest)
 
 
-def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
+def _scan(path: Path, entry: Path, labels: bool, alpha: bool) -> dict[str, Any]:
     counts: Counter[int] = Counter()
     sloping: Counter[int] = Counter()
     solid: set[int] = set()
@@ -132,7 +126,7 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
                     "Smooth resizing and lossy compression blur classes."
                 )
         shown = [] if file.palette else [code for code in counts if code in file.table]
-        stored = {
+        return {
             "header": header,
             "palette": file.palette,
             "alpha": file.alpha,
@@ -147,7 +141,6 @@ def _build(path: Path, entry: Path, labels: bool, alpha: bool) -> None:
                 (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
             ],
         }
-    write_text(entry, json.dumps(stored))
 
 
 def _is_blank(file: RasterFile) -> bool:
@@ -201,17 +194,12 @@ class RasterPool:
     """The files that were last used. Read them within `gdal()`, which bounds its cache."""
 
     def __init__(self) -> None:
-        # By process: a forked worker must neither read nor close its parent's files.
-        self._open: dict[int, dict[Path, RasterFile]] = defaultdict(dict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RasterPool, ()
+        self._open = OpenFiles(_MOST_OPEN, _close)
 
     def __getitem__(self, surveyed: RasterInfo) -> RasterFile:
-        files, path = self._open[os.getpid()], surveyed.readable
-        if path not in files:
-            files[path] = open_file(path, surveyed.palette, surveyed.alpha)
-        files[path] = files.pop(path)  # the most recently used comes last
-        if len(files) > _MOST_OPEN:
-            files.pop(next(iter(files))).dataset.close()
-        return files[path]
+        path = surveyed.readable
+        return self._open.get(path, lambda: open_file(path, surveyed.palette, surveyed.alpha))
+
+
+def _close(file: RasterFile) -> None:
+    file.dataset.close()

@@ -4,14 +4,15 @@ The heights hold what the labels do not: slopes, the crowns of trees and how tal
 three show in the images as shading and shadow.
 """
 
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from common.files import atomic_write
-from common.land import LandEncoding, numbered_classes
+from common.land import LandEncoding, Layer, numbered_classes
 from common.sampling import keyed_rng
-from data.cache import cache_lock, cache_root
+from data.cache import cache_root, load_or_build, require_files
 from data.land.discover import TileCollection, find_in_folder
 from data.land.raster import gdal_env
 
@@ -36,13 +37,15 @@ def built_in_tiles(crop: int) -> TileCollection:
     """Written to the cache on first use, large enough for the crop, and read like a user's."""
     side = max(_SIDE, crop)
     folder = cache_root() / "landscapes" / f"{_VERSION}-{side}"
-    with cache_lock(folder):
-        if not folder.exists():
-            with atomic_write(folder) as staged:
-                staged.mkdir()
-                for number in range(_COUNT):
-                    for name, bands in _landscape(keyed_rng("landscape", number), side).items():
-                        _write(staged / f"{number}_{name}.tif", bands)
+
+    def build(staged: Path) -> None:
+        staged.mkdir()
+        for number in range(_COUNT):
+            for layer, bands in _landscape(keyed_rng("landscape", number), side).items():
+                _write(staged / f"{number}_{layer}.tif", bands)
+
+    names = [f"{number}_{layer}.tif" for number in range(_COUNT) for layer in get_args(Layer)]
+    load_or_build(folder, partial(require_files, names=names), build)
     return find_in_folder(folder)._replace(
         origin="the built-in landscapes", known=LandEncoding(_CLASSES)
     )

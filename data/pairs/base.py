@@ -1,10 +1,8 @@
 """A pair of views as matches with their true pose, and data sets of those."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +15,7 @@ from common.file_checks import MATCHES_LIMIT
 from common.logging import counted
 from common.sampling import keyed_seed
 from data.cameras import View
+from data.splits import ConcatIndex
 
 _BY_MATCH = ("matches", "distances", "ratios", "mutuals")
 
@@ -105,7 +104,7 @@ class PairDataset:
     parts: list[PairSubset]
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._index)
 
     def __str__(self) -> str:
         labels = [part.label for part in self.parts]
@@ -135,13 +134,13 @@ class PairDataset:
         return samples
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return list(accumulate((len(part.rows) for part in self.parts), initial=0))
+    def _index(self) -> ConcatIndex:
+        return ConcatIndex(len(part.rows) for part in self.parts)
 
     def _locate(self, index: int) -> tuple[PairSource, int]:
-        number = bisect_right(self._starts, index) - 1
+        number, offset = self._index.locate(index)
         part = self.parts[number]
-        return part.source, int(part.rows[index - self._starts[number]])
+        return part.source, int(part.rows[offset])
 
 
 def from_record(record: Mapping[str, Any], name: str) -> Pair:

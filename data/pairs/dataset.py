@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from data.pairs.discover import PairScene, find_pair_scenes, sibling_split_files
 from data.pairs.pairing import PairSelection
 from data.pairs.sift import SiftConfig
 from data.pairs.synthetic import SyntheticPairs
-from data.splits import every_ninth, split_by_name
+from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
 
 _BUILT_IN = {"train": 100_000, "val": 256}
 
@@ -29,7 +29,7 @@ _TRIES = 1000
 
 
 @dataclass
-class PairData:
+class PairData(SplitPolicy[list[PairScene], PairDataset]):
     """Opens `train` and `val` on first use."""
 
     data: str | None
@@ -44,29 +44,6 @@ class PairData:
     columns: Sequence[str] = ()
     needs: Sequence[str] = ()
     """Which of `ratios` and `mutuals` the pairs must have."""
-
-    @cached_property
-    def train(self) -> PairDataset:
-        """The pairs to train on."""
-        if self.data is None:
-            return self._built_in("train")
-        scenes, held_out = self._split
-        if not scenes:
-            raise UserError(f"all of {self.data} is held out: no scene is left to train on.")
-        if not held_out:
-            return self._checked([self._divided[0]], "train on")
-        return self._checked((scene.open(self.choice, self.sift) for scene in scenes), "train on")
-
-    @cached_property
-    def val(self) -> PairDataset:
-        """The pairs that are held out."""
-        if self.data is None and self.val_data is None:
-            return self._built_in("val")
-        if not (scenes := self._given or self._split[1]):
-            return self._checked([self._divided[1]], "hold out")
-        return self._checked(
-            (scene.open(self.val_choice, self.sift) for scene in scenes), "hold out"
-        )
 
     def export(self, folder: Path) -> None:
         """Write both sets in OANet's layout, as `pairs-train.hdf5` and `pairs-val.hdf5`."""
@@ -84,13 +61,48 @@ class PairData:
                 write_pairs(staged / f"pairs-{split}.hdf5", map(pairs.sample, rows))
         log.info(f"wrote {self.train}, and {self.val}, to {folder}")
 
-    def _built_in(self, split: str) -> PairDataset:
+    def _find_data(self) -> Splits[list[PairScene]]:
+        if self.data is None:
+            return partial(self._built_in, "train"), partial(self._built_in, "val")
+        scenes = find_pair_scenes(self.data, self.columns)
+        if Path(self.data).is_file():
+            scenes += sibling_split_files(Path(self.data))
+        named = [scene for name in self.val_scenes for scene in self._called(name, scenes)]
+        names = {scene.name for scene in named}
+        places = {scene.place for scene in self._val_data()} if self._val_data else set()
+        train, declared = split_by_name(scenes)
+        train = [scene for scene in train if scene.name not in names and scene.place not in places]
+        return as_splits(train, named or declared)
+
+    def _find_val_data(self) -> Splits[list[PairScene]] | None:
+        if not self.val_data:
+            return None
+        scenes = find_pair_scenes(self.val_data, self.columns)
+        return as_splits(scenes, split_by_name(scenes)[1])
+
+    def _open(self, source: list[PairScene], training: bool) -> PairDataset:
+        if training and not source:
+            raise UserError(f"all of {self.data} is held out: no scene is left to train on.")
+        selection = self.choice if training else self.val_choice
+        parts = (scene.open(selection, self.sift) for scene in source)
+        return self._checked(parts, "train on" if training else "hold out")
+
+    def _divide(self, source: list[PairScene]) -> Divided[PairDataset]:
+        if len(source) == 1:
+            kept, held_out = _split_one_scene(source[0].open(self.choice, self.sift))
+            return (
+                partial(self._checked, [kept], "train on"),
+                partial(self._checked, [held_out], "hold out"),
+            )
+        train, val = ([source[i] for i in indices] for indices in every_ninth(len(source)))
+        return partial(self._open, train, training=True), partial(self._open, val, training=False)
+
+    def _built_in(self, split: str) -> list[PairScene]:
         if self.val_scenes:
             raise UserError("--val-scenes goes with --data: the built-in pairs have no scenes.")
         source = SyntheticPairs(split, _BUILT_IN[split], self.built_in_matches)
-        return self._checked(
-            [PairSubset("the built-in surfaces", source, range(len(source)))], split
-        )
+        pairs = PairSubset("the built-in surfaces", source, range(len(source)))
+        return [PairScene(pairs.label, split, split, lambda *_: pairs)]
 
     def _checked(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:
         if not (filled := [part for part in parts if len(part.rows)]):
@@ -104,30 +116,6 @@ class PairData:
                 )
         return PairDataset(filled)
 
-    @cached_property
-    def _given(self) -> list[PairScene]:
-        """What `val_data` offers: its held-out split if it has one, else all of it."""
-        scenes = find_pair_scenes(self.val_data, self.columns) if self.val_data else []
-        return split_by_name(scenes)[1] or scenes
-
-    @cached_property
-    def _split(self) -> tuple[list[PairScene], list[PairScene]]:
-        """No held-out scenes means that the one training scene has to be divided."""
-        assert self.data is not None
-        scenes = find_pair_scenes(self.data, self.columns)
-        if Path(self.data).is_file():
-            scenes += sibling_split_files(Path(self.data))
-        named = [scene for name in self.val_scenes for scene in self._called(name, scenes)]
-        names, places = {scene.name for scene in named}, {scene.place for scene in self._given}
-        train, held_out = split_by_name(scenes)
-        train = [scene for scene in train if scene.name not in names and scene.place not in places]
-        if held_out := self._given or named or held_out:
-            return train, held_out
-        if len(train) == 1:
-            return train, []
-        kept, ninths = every_ninth(len(train))
-        return [train[i] for i in kept], [train[i] for i in ninths]
-
     def _called(self, name: str, scenes: list[PairScene]) -> list[PairScene]:
         """Of a scene that is in several splits, only the last: test, else val."""
         name = name.strip("/")
@@ -140,24 +128,23 @@ class PairData:
         found.sort(key=lambda scene: {"train": 0, "test": 2}.get(scene.split, 1))
         return list({scene.name: scene for scene in found}.values())
 
-    @cached_property
-    def _divided(self) -> tuple[PairSubset, PairSubset]:
-        label, source, rows = self._split[0][0].open(self.choice, self.sift)
-        if len(rows) and source.views(rows[0]):
-            names = [{view.name for view in source.views(row) or ()} for row in rows]
-            everyone = sorted(set().union(*names), key=natural_key)
-            apart = {everyone[i] for i in every_ninth(len(everyone))[1]}
-            val = [row for row, pair in zip(rows, names, strict=True) if pair & apart]
-            how = "the pairs of every ninth photograph"
-        else:  # such files go scene by scene, so the end shares the least with the rest
-            val, how = list(rows[-max(1, len(rows) // 9) :]), "the last ninth of its pairs"
-        log.warning(
-            f"{label} cannot be split by scene, so {how} are held out. For scores on unseen "
-            "scenes, give more scenes or --val-data."
-        )
-        return PairSubset(label, source, sorted(set(rows) - set(val))), PairSubset(
-            label, source, val
-        )
+
+def _split_one_scene(scene: PairSubset) -> tuple[PairSubset, PairSubset]:
+    """The training and validation pairs of data that has only one scene."""
+    label, source, rows = scene
+    if len(rows) and source.views(rows[0]):
+        names = [{view.name for view in source.views(row) or ()} for row in rows]
+        everyone = sorted(set().union(*names), key=natural_key)
+        apart = {everyone[i] for i in every_ninth(len(everyone))[1]}
+        val = [row for row, pair in zip(rows, names, strict=True) if pair & apart]
+        how = "the pairs of every ninth photograph"
+    else:  # such files go scene by scene, so the end shares the least with the rest
+        val, how = list(rows[-max(1, len(rows) // 9) :]), "the last ninth of its pairs"
+    log.warning(
+        f"{label} cannot be split by scene, so {how} are held out. For scores on unseen "
+        "scenes, give more scenes or --val-data."
+    )
+    return PairSubset(label, source, sorted(set(rows) - set(val))), PairSubset(label, source, val)
 
 
 class Augmentation(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
-from common.files import list_folder
+from common.files import list_folder, walk
 from common.logging import log
 from data.colmap import find_reconstruction, scene_folder
 from data.pairs.base import PairSubset
@@ -42,7 +42,9 @@ def find_pair_scenes(spec: str, columns: Sequence[str] = ()) -> list[PairScene]:
     root = Path(spec)
     if not root.exists():
         raise UserError(f"{root} does not exist.")
-    if not (scenes := [_file_scene(root, root.parent)] if root.is_file() else [*_walk(root, root)]):
+    if not (
+        scenes := [_file_scene(root, root.parent)] if root.is_file() else [*_scenes_under(root)]
+    ):
         raise UserError(
             f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
             "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
@@ -68,33 +70,30 @@ def sibling_split_files(path: Path) -> list[PairScene]:
     return [_file_scene(e, path.parent) for e in others if rest(e) == rest(path) and e.is_file()]
 
 
-def _walk(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[PairScene]:
-    if (real := folder.resolve()) in above:  # a link that leads back up
-        return
-    if is_oanet_scene(folder):
-        split = canonical_split(split_word(folder.name))
-        if split != "test" and published_list(folder):
-            return  # a test scene is never trained or validated on
-        name = _name(folder.parent if split else folder, root)
-        yield PairScene(
-            name, split, str(real), partial(_matched, name, partial(oanet_pairing, folder))
-        )
-    elif model := find_reconstruction(folder):
-        scene = scene_folder(model)
-        name, split = _name(scene, root), _split_of(folder.relative_to(root))
-        opener = partial(_matched, name, partial(colmap_pairing, model))
-        yield PairScene(name, split, str(scene.resolve()), opener)
-    else:
-        for entry in list_folder(folder):
-            if entry.is_dir():
-                yield from _walk(entry, root, (*above, real))
-            elif entry.suffix.lower() in _HDF5:
+def _scenes_under(root: Path) -> Iterator[PairScene]:
+    for path, entries in walk(root):
+        if entries is None:
+            if path.suffix.lower() in _HDF5:
                 from data.pairs.hdf5 import is_hdf5_without_pairs
 
-                if is_hdf5_without_pairs(entry):
-                    log.warning(f"skipped {entry}, which has no group xs")
+                if is_hdf5_without_pairs(path):
+                    log.warning(f"skipped {path}, which has no group xs")
                 else:
-                    yield _file_scene(entry, root)
+                    yield _file_scene(path, root)
+        elif is_oanet_scene(path):
+            entries.clear()
+            split = canonical_split(split_word(path.name))
+            if split != "test" and published_list(path):
+                continue  # a test scene is never trained or validated on
+            name = _name(path.parent if split else path, root)
+            opener = partial(_matched, name, partial(oanet_pairing, path))
+            yield PairScene(name, split, str(path.resolve()), opener)
+        elif model := find_reconstruction(path):
+            entries.clear()
+            scene = scene_folder(model)
+            name, split = _name(scene, root), _split_of(path.relative_to(root))
+            opener = partial(_matched, name, partial(colmap_pairing, model))
+            yield PairScene(name, split, str(scene.resolve()), opener)
 
 
 def _name(folder: Path, root: Path) -> str:

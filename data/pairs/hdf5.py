@@ -2,9 +2,8 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ import torch
 
 from common.errors import UserError, reason
 from common.file_checks import MATCHES_LIMIT, read_error
-from common.files import atomic_write, remove_path
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root, file_stamp
+from data.cache import cache_root, file_stamp, load_or_build
 from data.cameras import Camera, View
+from data.files import OpenFiles, report_skipped
 from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, from_record, label_pair, to_record
 from data.pairs.pairing import Pairing
 from data.pairs.sift import (
@@ -34,7 +33,6 @@ from data.pairs.sift import (
 _VERSION = 1  # part of the key: raise it when the same files would give another entry
 _OVERLAP = 20  # mutual matches, within _EXACT of the true geometry
 _EXACT = 1e-5
-_NAMED = 5  # skipped files that a warning names
 
 
 class PairFile:
@@ -42,16 +40,13 @@ class PairFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._open: tuple[int, dict[str, Any]] | None = None  # a process, and its groups
+        self._open: OpenFiles[dict[str, Any]] = OpenFiles(1)
         if missing := [key for key in REQUIRED_FIELDS if key not in self._groups()]:
             raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
         self._count = len(self._groups()["xs"])
 
     def __len__(self) -> int:
         return self._count
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": None}
 
     def pair(self, index: int) -> Pair:
         try:
@@ -68,19 +63,15 @@ class PairFile:
         return None
 
     def _groups(self) -> dict[str, Any]:
-        if self._open is None or self._open[0] != os.getpid():
-            try:
-                file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
-                groups = {
-                    key: file[key] for key in OANET_FIELDS if isinstance(file.get(key), h5py.Group)
-                }
-            except (OSError, RuntimeError) as error:
-                raise read_error(self.path, error, "HDF5") from error
-            self._open = (
-                os.getpid(),
-                {k: g for k, g in groups.items() if k in REQUIRED_FIELDS or len(g)},
-            )
-        return self._open[1]
+        return self._open.get(self.path, self._open_groups)
+
+    def _open_groups(self) -> dict[str, Any]:
+        try:
+            file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
+            groups = {k: file[k] for k in OANET_FIELDS if isinstance(file.get(k), h5py.Group)}
+        except (OSError, RuntimeError) as error:
+            raise read_error(self.path, error, "HDF5") from error
+        return {key: group for key, group in groups.items() if key in REQUIRED_FIELDS or len(group)}
 
 
 def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
@@ -140,31 +131,18 @@ def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
     )
     key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
     folder = cache_root() / "pairs" / f"{key:016x}"
-    if (scene := _open(label, pairing, folder)) is None:
-        with cache_lock(folder):
-            if _open(label, pairing, folder) is None:
-                log.info(f"matching {label} once, into {cache_root()}")
-                remove_path(folder)
-                with atomic_write(folder) as staged:
-                    _build(pairing, sift, staged)
-        scene = MatchedScene(label, pairing.views, folder)
 
-    for why in scene.skipped[:_NAMED]:
-        log.warning(f"{label}: {why}")
-    if scene.skipped:
-        log.warning(f"{label}: skipped {len(scene.skipped)} photographs or pairs in all")
+    def build(staged: Path) -> None:
+        log.info(f"matching {label} once, into {cache_root()}")
+        _build(pairing, sift, staged)
+
+    scene = load_or_build(folder, partial(MatchedScene, label, pairing.views), build)
+    what = f"{len(scene.skipped)} photographs or pairs of {label}"
+    report_skipped([f"{label}: {why}" for why in scene.skipped], what, remaining=None)
     if not len(scene):
         views = counted(len(pairing.views), "photograph")
         log.warning(f"{label}: found no usable pair among {views}")
     return scene
-
-
-def _open(label: str, pairing: Pairing, folder: Path) -> MatchedScene | None:
-    """The entry, unless it is absent or a clean-up took part of it."""
-    try:
-        return MatchedScene(label, pairing.views, folder)
-    except UserError:
-        return None
 
 
 def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import datasets
 
 from common.errors import UserError
-from data.hub import named_splits
+from data.hub import named_splits, parse_columns
 from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, PairSubset, from_record
 
 _ROLES = (*OANET_FIELDS, "scene")
@@ -40,14 +40,7 @@ def hub_subsets(spec: str, choices: Sequence[str]) -> list[tuple[str, PairSubset
     train = next(iter(splits.values()))
     present = train.column_names
     columns = {role: role for role in _ROLES if role in present}
-    for choice in choices:
-        role, _, name = choice.partition("=")
-        if role not in _ROLES or name not in present:
-            raise UserError(
-                f"--columns {choice} does not fit {spec}. Expected ROLE=NAME, with a role among "
-                f"{', '.join(_ROLES)}; its columns are {', '.join(present)}."
-            )
-        columns[role] = name
+    columns.update(parse_columns(choices, spec, _ROLES, present))
     if missing := [role for role in REQUIRED_FIELDS if role not in columns]:
         raise UserError(
             f"{spec} has no column {missing[0]}; its columns are {', '.join(present)}. "

@@ -2,10 +2,8 @@
 
 import os
 import sys
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +13,7 @@ from common.logging import counted, log
 from common.sampling import BlockShuffle
 from common.viewpoints import focus_point, look_along
 from data.images import as_bytes, centre_crop, channels_last, crop_and_resize
+from data.splits import ConcatIndex
 
 T = TypeVar("T")
 
@@ -113,18 +112,17 @@ class SceneSource:
 
 
 class ShardedScenes(SceneSource):
-    """Scenes in several files, each with its own number of them."""
+    """Scenes in several files, each of which holds its own number of them."""
 
     def __init__(self, counts: Sequence[int]) -> None:
-        self._starts = list(accumulate(counts, initial=0))
+        self._index = ConcatIndex(counts)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._index)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Which file a scene is in, and its number there."""
-        shard = bisect_right(self._starts, index) - 1
-        return shard, index - self._starts[shard]
+        """The file that holds a scene, and the scene's index within that file."""
+        return self._index.locate(index)
 
 
 class SceneSubset(SceneSource):

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.flags import PositiveInt
-from common.logging import counted, log, progress_bar
+from common.logging import counted, progress_bar
 from common.sampling import keyed_rng, keyed_seed
+from data.files import report_skipped
 from data.scenes.base import (
     PosedScene,
     ReadConfig,
@@ -25,7 +26,7 @@ from data.scenes.base import (
 )
 from data.scenes.discover import FoundScenes, OnlyVideoError, find_scenes, shared_nerf_scene
 from data.scenes.synthetic import RenderedScenes, SceneKindName
-from data.splits import every_ninth
+from data.splits import Divided, SplitPolicy, Splits, every_ninth
 
 _READ_THROUGH = 256  # scenes: a set of no more is checked whole before the run starts
 _DECODED = 32  # views of each of those
@@ -71,7 +72,7 @@ class SceneSummary(NamedTuple):
         return float(f"{1 / distance:.2g}") if distance else 1.0
 
 
-class SceneData:
+class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
     """Opens `train` and `val` on first use."""
 
     def __init__(
@@ -89,7 +90,7 @@ class SceneData:
         """As given, if the data is video."""
         try:
             if not as_video:
-                self._found = _find(data, val_data, reading, built_in)
+                self._found, self._found_val = _find(data, val_data, reading, built_in)
                 return
         except OnlyVideoError:
             if clip is None:
@@ -97,21 +98,11 @@ class SceneData:
         from data.scenes.video import find_clips
 
         assert clip is not None
-        self.clip, self._found = clip, find_clips(data, val_data, reading, *clip)
-
-    @cached_property
-    def train(self) -> SceneSplit:
-        """The scenes to train on."""
-        found = self._found
-        return _described(found.train(), found.origin) if found.val else self._divided[0]
-
-    @cached_property
-    def val(self) -> SceneSplit:
-        """The scenes that are held out."""
-        found = self._found
-        if found.val is None:
-            return self._divided[1]
-        return _described(found.val(), found.val_origin or found.origin)
+        self.clip = clip
+        self._found, self._found_val = (
+            find_clips(data, val_data, reading, *clip),
+            None,
+        )  # split there
 
     @cached_property
     def others(self) -> SceneSource | None:
@@ -155,16 +146,28 @@ class SceneData:
         image, given = (torch.tensor(np.mean(x, axis=0) / 255).float() for x in (images, context))
         return image.movedim(-1, 0), given.movedim(-1, 0)
 
-    @cached_property
-    def _divided(self) -> tuple[SceneSplit, SceneSplit]:
-        origin = self._found.origin
-        whole = _described(self._found.train(), origin).scenes
-        if len(whole) == 1:
-            return _by_views(whole)
-        held = max(1, len(whole) // 9)
-        train = SceneSubset(whole, len(whole) - held, _kept)
-        val = SceneSubset(whole, held, partial(add, len(whole) - 1) if len(whole) < 9 else _ninth)
-        return SceneSplit(train, _count(train, origin)), SceneSplit(val, _count(val, origin))
+    def _find_data(self) -> Splits[SceneSplit]:
+        return _checked_splits(self._found)
+
+    def _find_val_data(self) -> Splits[SceneSplit] | None:
+        return _checked_splits(self._found_val) if self._found_val else None
+
+    def _open(self, source: SceneSplit, training: bool) -> SceneSplit:
+        return source
+
+    def _divide(self, source: SceneSplit) -> Divided[SceneSplit]:
+        train, val = _split_scenes(source.scenes, self._found.origin)
+        return lambda: train, lambda: val
+
+
+def _split_scenes(whole: SceneSource, origin: str) -> tuple[SceneSplit, SceneSplit]:
+    """Hold out every ninth scene, without listing them all; of a single scene, some views."""
+    if len(whole) == 1:
+        return _by_views(whole)
+    held = max(1, len(whole) // 9)
+    train = SceneSubset(whole, len(whole) - held, _kept)
+    val = SceneSubset(whole, held, partial(add, len(whole) - 1) if len(whole) < 9 else _ninth)
+    return SceneSplit(train, _count(train, origin)), SceneSplit(val, _count(val, origin))
 
 
 def summarise_scenes(scenes: SceneSource) -> SceneSummary:
@@ -210,9 +213,10 @@ def _probe(scenes: SceneSource, count: int, read: Callable[[int], tuple]) -> lis
 
 def _find(
     data: str | None, val_data: str | None, reading: ReadConfig, own: BuiltInOptions
-) -> FoundScenes:
+) -> tuple[FoundScenes, FoundScenes | None]:
+    """What `--data` and `--val-data` name. Two parts of one NeRF scene are read as that scene."""
     if data and val_data and (scene := shared_nerf_scene(data, val_data)):
-        return find_scenes(str(scene), reading)
+        return find_scenes(str(scene), reading), None
     if data:
         found = find_scenes(data, reading)
     else:
@@ -221,10 +225,15 @@ def _find(
         found = FoundScenes(
             f"built-in {own.generated}", partial(pool, "train", own.scenes), held_out
         )
-    if val_data:
-        other = find_scenes(val_data, reading)
-        return FoundScenes(found.origin, found.train, other.val or other.train, other.origin)
-    return found
+    return found, find_scenes(val_data, reading) if val_data else None
+
+
+def _checked_splits(found: FoundScenes) -> Splits[SceneSplit]:
+    def load(scenes: Callable[[], SceneSource], origin: str) -> SceneSplit:
+        return _described(scenes(), origin)
+
+    val = partial(load, found.val, found.val_origin or found.origin) if found.val else None
+    return partial(load, found.train, found.origin), val
 
 
 def _described(scenes: SceneSource, origin: str) -> SceneSplit:
@@ -239,12 +248,10 @@ def _described(scenes: SceneSource, origin: str) -> SceneSplit:
                 kept.append(index)
             except UserError as error:
                 problems.append(error)
-        if not kept:
-            raise problems[0] if problems else UserError(f"{origin} holds no usable scene.")
+        what = f"{counted(len(problems), 'scene')} of {origin}"
+        failure = "" if problems else f"{origin} holds no usable scene."
+        report_skipped(problems, what, remaining=len(kept), failure=failure)
         if problems:
-            for problem in problems:
-                log.warning(problem)
-            log.warning(f"skipped {counted(len(problems), 'scene')} of {origin}")
             scenes = SceneSubset(scenes, len(kept), kept.__getitem__)
     return SceneSplit(scenes, _count(scenes, origin))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
-from common.files import list_folder, skip_wrapper_folders
+from common.files import skip_wrapper_folders, walk
 from common.logging import counted, log
 from data.colmap import find_reconstruction
 from data.images import IMAGE_SUFFIXES
@@ -77,7 +77,8 @@ def find_scenes(spec: str, reading: ReadConfig) -> FoundScenes:
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a file or folder of scenes, or hf:NAME.")
     by_kind: dict[str, list[_Item]] = {}
-    for item in _walk(root := skip_wrapper_folders(path), (), frozenset()):
+    root = skip_wrapper_folders(path)
+    for item in _items_under(root):
         if not reading.posed and item.path.suffix.lower() == ".gif":
             item = item._replace(kind="picture")
         by_kind.setdefault(item.kind, []).append(item)
@@ -131,22 +132,28 @@ def _opens(part: Callable[[], SceneSource]) -> bool:
         return False
 
 
-def _walk(path: Path, folders: tuple[str, ...], above: frozenset[Path]) -> Iterator[_Item]:
-    """A split is named by a word in the name of a folder on the way, or of the file."""
-    name, split = path.name.lower(), split_of(folders)
-    if kind := next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None):
-        if not (kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists()):
+def _kind_by_suffix(path: Path) -> str | None:
+    name = path.name.lower()
+    if name.endswith(".json"):
+        return "JSON file"
+    return next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None)
+
+
+def _items_under(root: Path) -> Iterator[_Item]:
+    """Every file or folder that may hold scenes, with the split that a word in its path names."""
+    for path, entries in walk(root, lambda path: _kind_by_suffix(path) is not None):
+        name, kind = path.name.lower(), _kind_by_suffix(path)
+        split = split_of(path.parts[len(root.parts) : -1])
+        if entries is not None:
+            if transforms_files(path) or find_reconstruction(path):
+                entries.clear()
+                yield _Item("photographed scene", path, split)
+        elif kind == "JSON file":
+            if is_scene_list(path):
+                yield _Item("scene list", path, split or split_word(name))
+            elif path == root and is_transforms(path):
+                yield _Item("photographed scene", path, "")
+        elif kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists():
+            continue  # its unpacked copy is read in its place
+        elif kind:
             yield _Item(kind, path, split or ("" if kind == "picture" else split_word(name)))
-    elif name.endswith(".json"):
-        if is_scene_list(path):
-            yield _Item("scene list", path, split or split_word(name))
-        elif not above and is_transforms(path):
-            yield _Item("photographed scene", path, "")
-    elif path.is_dir() and path.resolve() not in above:
-        if transforms_files(path) or find_reconstruction(path):
-            yield _Item("photographed scene", path, split)
-            return
-        folders += (name,) if above else ()
-        above |= {path.resolve()}  # so that a link to a folder above is not followed for ever
-        for entry in list_folder(path):
-            yield from _walk(entry, folders, above)

@@ -1,16 +1,15 @@
 """Scenes in HDF5 files: `images` (scenes, views, height, width, channels) and `viewpoints`."""
 
-import os
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reason
 from common.file_checks import SCENE_LIMIT, read_error
-from common.logging import counted, log
+from common.logging import counted
 from common.safe_load import check_stored_size
 from data.cache import file_stamp
+from data.files import OpenFiles, report_skipped
 from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
 _NAMES = {
@@ -19,6 +18,7 @@ _NAMES = {
     "context_images": ("context_images",),
     "masks": ("masks",),
 }
+_open_files: OpenFiles[dict[str, Any]] = OpenFiles(64)
 
 
 class HDF5Scenes(ShardedScenes):
@@ -29,21 +29,17 @@ class HDF5Scenes(ShardedScenes):
         counts, problems = [], []
         for file in self._files:
             try:
-                counts.append(len(_arrays(*file, os.getpid())["images"]))
+                counts.append(len(_arrays(*file)["images"]))
             except UserError as error:
                 counts.append(0)
                 problems.append(error)
-        if len(problems) == len(paths):
-            raise problems[0]
-        for problem in problems:
-            log.warning(problem)
-        if problems:
-            log.warning(f"skipped {counted(len(problems), 'file')}")
+        remaining = len(paths) - len(problems)
+        report_skipped(problems, counted(len(problems), "file"), remaining=remaining)
         super().__init__(counts)
 
     def scene(self, index: int) -> PosedScene:
         shard, number = self.locate(index)
-        arrays = _arrays(*self._files[shard], os.getpid())
+        arrays = _arrays(*self._files[shard])
         try:
             return scene_from_arrays(
                 self.name(index), **{role: x[number] for role, x in arrays.items()}
@@ -56,8 +52,11 @@ class HDF5Scenes(ShardedScenes):
         return f"{self._files[shard][0]}, scene {number}"
 
 
-@lru_cache(maxsize=64)
-def _arrays(path: Path, stamp: str, process: int) -> dict[str, Any]:
+def _arrays(path: Path, stamp: str) -> dict[str, Any]:
+    return _open_files.get(stamp, lambda: _open_arrays(path))
+
+
+def _open_arrays(path: Path) -> dict[str, Any]:
     """The file stays open for as long as these are held."""
     import h5py
 

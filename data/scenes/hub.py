@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
-from data.hub import cell_file, load_splits
+from data.hub import cell_file, load_splits, parse_columns
 from data.images import read_image
 from data.scenes.base import PosedScene, ReadConfig, SceneSource, scene_from_arrays
 from data.scenes.images import image_scene, read_labels, renumber_labels
@@ -91,13 +91,7 @@ def _roles(
     """The column of each role, of which the first `needed` must have one."""
     listing, required = f"its columns are {', '.join(features)}", [*usual][:needed]
     roles = {role: n for role, names in usual.items() for n in names[::-1] if n in features}
-    for role, _, name in (choice.partition("=") for choice in columns):
-        if role not in usual or name not in features:
-            raise UserError(
-                f"--columns {role}={name} does not fit {spec}. The roles are "
-                f"{', '.join(usual)}; {listing}."
-            )
-        roles[role] = name
+    roles.update(parse_columns(columns, spec, usual, features))
     free = [
         n
         for n, f in features.items()

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.files import atomic_write, list_folder
+from common.files import list_folder
 from common.logging import counted, log
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root, file_stamp
+from data.cache import cache_root, file_stamp, load_or_build
 from data.colmap import find_reconstruction, read_reconstruction
+from data.files import OpenFiles, report_skipped
 from data.images import crop_and_resize, read_image
 from data.scenes.base import PosedScene, ReadConfig, SceneSource, WorldFrame, fit_world_frame
 from data.splits import canonical_split, split_by_name, split_word
@@ -140,18 +141,14 @@ class PhotographedScenes(SceneSource):
 
     def __init__(self, paths: Sequence[Path], reading: ReadConfig) -> None:
         self._paths, self._size = paths, reading.size
-        self._open: dict[int, PosedScene] = {}
+        self._open: OpenFiles[PosedScene] = OpenFiles(_HELD)
         self._warned: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def scene(self, index: int) -> PosedScene:
-        if index not in self._open:
-            if len(self._open) >= _HELD:
-                del self._open[next(iter(self._open))]
-            self._open[index] = self._read(index)
-        return self._open[index]
+        return self._open.get(index, lambda: self._read(index))
 
     def name(self, index: int) -> str:
         return str(self._paths[index])
@@ -165,16 +162,15 @@ class PhotographedScenes(SceneSource):
             raise UserError(f"{path}: some frames have a context_path, and others do not.")
         files = [[f.path, f.context_path] if sketched else [f.path] for f in frames]
         pixels, problems = _shrunk([[file for file in row if file] for row in files], self._size)
-        if len(problems) == len(frames):
-            raise UserError(f"no picture of {path} can be read: {next(iter(problems.values()))}")
         frames = [frame for number, frame in enumerate(frames) if str(number) not in problems]
-
         if index not in self._warned:
+            report_skipped(
+                list(problems.values()),
+                f"{counted(len(problems), 'view')} of {path}",
+                remaining=len(frames),
+                failure=f"no image of {path} can be read:",
+            )
             self._warned.add(index)
-            for problem in problems.values():
-                log.warning(problem)
-            if problems:
-                log.warning(f"skipped {counted(len(problems), 'view')} of {path}")
             if rolled := sum(abs(f.to_world[:, 0] @ world.rotation[2]) > 0.25 for f in frames):
                 log.warning(
                     f"{path} has {counted(rolled, 'view')} with a roll of more than 15 degrees, "
@@ -195,17 +191,20 @@ def _shrunk(files: list[list[Path]], size: tuple[int, int]) -> tuple[np.ndarray,
     """(readable rows, files a row, height, width, 3), and what is wrong with each other row."""
     key = keyed_seed(*size, *(file_stamp(file) for row in files for file in row))
     entry = cache_root() / "photographs" / f"{key:016x}"
-    if not entry.exists():
-        with cache_lock(entry), ThreadPoolExecutor(4) as pool:
-            if not entry.exists():
-                rows = [*pool.map(partial(_read_row, size), files)]
-                problems = {i: row for i, row in enumerate(rows) if isinstance(row, str)}
-                with atomic_write(entry) as staged:
-                    staged.mkdir()
-                    np.save(staged / "pixels.npy", [r for r in rows if not isinstance(r, str)])
-                    (staged / "skipped.json").write_text(json.dumps(problems))
-    pixels = np.asarray(np.load(entry / "pixels.npy", mmap_mode="r"))
-    return pixels, read_json(entry / "skipped.json")
+
+    def build(staged: Path) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            rows = [*pool.map(partial(_read_row, size), files)]
+        problems = {i: row for i, row in enumerate(rows) if isinstance(row, str)}
+        staged.mkdir()
+        np.save(staged / "pixels.npy", [row for row in rows if not isinstance(row, str)])
+        (staged / "skipped.json").write_text(json.dumps(problems))
+
+    def load(folder: Path) -> tuple[np.ndarray, dict[str, str]]:
+        pixels = np.asarray(np.load(folder / "pixels.npy", mmap_mode="r"))
+        return pixels, read_json(folder / "skipped.json")
+
+    return load_or_build(entry, load, build)
 
 
 def _read_row(size: tuple[int, int], files: list[Path]) -> np.ndarray | str:

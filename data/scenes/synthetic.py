@@ -9,11 +9,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from common.files import atomic_write
 from common.logging import progress_bar
 from common.sampling import keyed_rng
 from common.viewpoints import camera_axes, look_along
-from data.cache import cache_lock, cache_root
+from data.cache import cache_root, load_or_build
 from data.scenes.base import PosedScene, SceneSource
 from data.scenes.ray_caster import (
     ABSENT,
@@ -244,10 +243,7 @@ class RenderedScenes(SceneSource):
         )
         name = f"{kind}-{split}-{count}-{size[0]}x{size[1]}-v{_VERSION}.bin"
         self._path = cache_root() / "scenes" / name
-        if not self._is_whole():
-            with cache_lock(self._path):
-                if not self._is_whole():
-                    self._write(max(1, _RAYS // (views * size[0] * size[1])))
+        load_or_build(self._path, self._check_size, self._write)
 
     def __len__(self) -> int:
         return self._count
@@ -268,13 +264,14 @@ class RenderedScenes(SceneSource):
     def _lay_out(self, index: int) -> SceneLayout:
         return KINDS[self._kind].lay_out(keyed_rng("scene", self._kind, self._split, index))
 
-    def _is_whole(self) -> bool:
-        size = self._count * self._record.itemsize
-        return self._path.is_file() and self._path.stat().st_size == size
+    def _check_size(self, path: Path) -> None:
+        if path.stat().st_size != self._count * self._record.itemsize:
+            raise OSError(f"{path} is truncated")
 
-    def _write(self, at_once: int) -> None:
+    def _write(self, path: Path) -> None:
+        at_once = max(1, _RAYS // math.prod(self._record["masks"].shape))
         starts = range(0, self._count, at_once)
-        with atomic_write(self._path) as staged, staged.open("wb") as file:
+        with path.open("wb") as file:
             for start in progress_bar(starts, "rendering", len(starts)):
                 layouts = [*map(self._lay_out, range(start, min(start + at_once, self._count)))]
                 records = np.empty(len(layouts), self._record)

@@ -14,11 +14,12 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.file_checks import RECORD_LIMIT, check_file_type, describe_wrong_type
-from common.files import atomic_write, write_text
-from common.logging import counted, log, progress_bar
+from common.files import write_text
+from common.logging import counted, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root, file_stamp
+from data.cache import cache_root, file_stamp, load_or_build
+from data.files import report_skipped
 from data.images import read_image
 from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
@@ -37,24 +38,21 @@ class RecordScenes(ShardedScenes):
         whole = sum(path.stat().st_size for path in paths if path.exists()) <= _CHECKED_WHOLE
         folder = cache_root() / "records"
         self._indexes = [folder / f"{keyed_seed(file_stamp(path), whole):016x}" for path in paths]
-        if missing := [
-            pair for pair in zip(paths, self._indexes, strict=True) if not pair[1].exists()
-        ]:
-            for path, index in progress_bar(missing, "indexing", len(missing)):
-                with cache_lock(index):
-                    if not index.exists():
-                        _write_index(path, index, whole)
-
-        notes = (index.with_suffix(".json") for index in self._indexes)
-        problems = [line for note in notes if note.exists() for line in read_json(note)["skipped"]]
-        counts = [index.stat().st_size // _OFFSET.itemsize for index in self._indexes]
+        counts, problems = [], []
+        files = zip(paths, self._indexes, strict=True)
+        for path, index in progress_bar(files, "indexing", len(paths)):
+            build = partial(_write_index, path, index.with_suffix(".json"), whole)
+            count, skipped = load_or_build(index, _load_index, build)
+            counts.append(count)
+            problems += skipped
         if not any(counts):
             check_file_type(paths[0])
-            raise UserError(f"{problems[0]} No record is sound: is it an uncompressed TFRecord?")
-        for problem in problems:
-            log.warning(problem)
-        if problems:
-            log.warning(f"skipped {counted(len(problems), 'damaged record')}")
+        report_skipped(
+            problems,
+            counted(len(problems), "damaged record"),
+            remaining=sum(counts),
+            failure="No record is sound: is it an uncompressed TFRecord?",
+        )
         super().__init__(counts)
 
     def scene(self, index: int) -> PosedScene:
@@ -83,12 +81,17 @@ def decode_frame(scene: str, file: Any) -> np.ndarray:
     return read_image(BytesIO(file), f"a frame of {scene}", upright=False)
 
 
-def _write_index(path: Path, index: Path, whole: bool) -> None:
-    starts, problems = scan_records(path, whole)
+def _write_index(path: Path, notes: Path, check_payloads: bool, index: Path) -> None:
+    starts, problems = scan_records(path, check_payloads)
     if problems:
-        write_text(index.with_suffix(".json"), json.dumps({"skipped": problems}))
-    with atomic_write(index) as staged:
-        staged.write_bytes(np.array(starts, _OFFSET).tobytes())
+        write_text(notes, json.dumps({"skipped": problems}))
+    index.write_bytes(np.array(starts, _OFFSET).tobytes())
+
+
+def _load_index(index: Path) -> tuple[int, list[str]]:
+    """The number of valid records in a file, and what is wrong with the rest."""
+    count, notes = index.stat().st_size // _OFFSET.itemsize, index.with_suffix(".json")
+    return count, read_json(notes)["skipped"] if notes.exists() else []
 
 
 def masked_crc(data: bytes) -> bytes:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from common.errors import UserError
-from common.files import write_text
-from common.logging import counted, log, progress_bar
+from common.logging import counted, progress_bar
 from common.safe_load import read_json, read_torch_file
 from common.sampling import BlockShuffle, keyed_seed
-from data.cache import cache_lock, cache_root, file_stamp
+from data.cache import cache_root, file_stamp, load_or_build
+from data.files import report_skipped
 from data.scenes.base import PosedScene, ReadConfig, SceneSource, ShardedScenes, scene_from_arrays
 from data.scenes.tfrecord import decode_frame
 
@@ -53,15 +53,14 @@ class BatchedScenes(ShardedScenes):
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         entry = cache_root() / "records" / f"{keyed_seed(*map(file_stamp, paths)):016x}.json"
-        with cache_lock(entry):
-            if not entry.exists():
-                counts = [*map(_count, progress_bar(paths, "counting scenes", len(paths)))]
-                write_text(entry, json.dumps({"counts": counts}))
-        counts = read_json(entry)["counts"]
-        if problems := [count for count in counts if isinstance(count, str)]:
-            for problem in problems:
-                log.warning(problem)
-            log.warning(f"skipped {counted(len(problems), 'file')}")
+
+        def build(staged: Path) -> None:
+            counts = [*map(_count, progress_bar(paths, "counting scenes", len(paths)))]
+            staged.write_text(json.dumps({"counts": counts}))
+
+        counts = load_or_build(entry, read_json, build)["counts"]  # a bad file has a message
+        problems = [count for count in counts if isinstance(count, str)]
+        report_skipped(problems, counted(len(problems), "file"), remaining=None)
         sizes = [0 if isinstance(count, str) else count for count in counts]
         super().__init__(sizes)
         self.runs = BlockShuffle(max(1, *sizes), _LANES)

@@ -18,14 +18,13 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from common.files import atomic_write, remove_path
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root
+from data.cache import cache_root, load_or_build
 from data.images import crop_and_resize
-from data.splits import every_ninth
-from data.video.discover import Places
+from data.splits import Divided, SplitPolicy, Splits, every_ninth
+from data.video.discover import find_videos
 from data.video.sources import (
     UsableVideo,
     VideoCollection,
@@ -79,23 +78,18 @@ def decode_to_cache(
     stamps = (f"{source.name} {source.stamp}" for source in footage.sources)
     key = keyed_seed(_VERSION, *size, channels, footage.antialias, *stamps)
     folder, shape = cache_root() / "clips" / f"{key:016x}", (*size, channels)
-    while (store := _open(folder, shape)) is None:
-        with cache_lock(folder):
-            if _open(folder, shape) is None:
-                remove_path(folder)
-                with atomic_write(folder) as staged:
-                    _build(footage, staged, shape)
+    store = load_or_build(
+        folder, partial(_load, shape=shape), lambda staged: _build(footage, staged, shape)
+    )
     return store, readable_videos(footage, store.surveys)
 
 
-def _open(folder: Path, shape: tuple[int, int, int]) -> FrameStore | None:
-    """The entry, unless it is absent or a clean-up took part of it."""
-    try:
-        surveys = [VideoScan(**survey) for survey in read_json(folder / "index.json")["sources"]]
-        store = FrameStore(folder / "frames.u8", shape, surveys)
-        return store if store.path.stat().st_size == store.starts[-1] * math.prod(shape) else None
-    except (UserError, OSError):
-        return None
+def _load(folder: Path, shape: tuple[int, int, int]) -> FrameStore:
+    scans = [VideoScan(**scan) for scan in read_json(folder / "index.json")["sources"]]
+    store = FrameStore(folder / "frames.u8", shape, scans)
+    if store.path.stat().st_size != store.starts[-1] * math.prod(shape):
+        raise OSError(f"{store.path} is truncated")
+    return store
 
 
 def _build(footage: VideoCollection, folder: Path, shape: tuple[int, int, int]) -> None:
@@ -168,7 +162,7 @@ Clips = MovingDigits | CachedClips
 
 
 @dataclass
-class ClipData:
+class ClipData(SplitPolicy[VideoCollection | DigitPool, Clips]):
     """Opens `train` and `val` on first use."""
 
     data: str | None
@@ -183,54 +177,43 @@ class ClipData:
     time_axis: int | None = None
     columns: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        data = self.data or _BUILT_IN
-        self._places = Places(data, self.val_data, max(self.size), self.time_axis, self.columns)
-
     @cached_property
     def channels(self) -> Literal[1, 3]:
         """As forced; else one for digits and grey arrays, and three for the rest."""
         if self.force_channels:
             return self.force_channels
-        found = self._places.training
+        found = self._training_source
         return 1 if isinstance(found, DigitPool) or all(s.grey for s in found.sources) else 3
 
-    @cached_property
-    def train(self) -> Clips:
-        """The clips to train on."""
-        places = self._places
-        return self._whole(places.training, training=True) if places.is_split else self._divided[0]
+    def _find_data(self) -> Splits[VideoCollection | DigitPool]:
+        return self._find(self.data) if self.data else _BUILT_IN
 
-    @cached_property
-    def val(self) -> Clips:
-        """The clips that are held out."""
-        places = self._places
-        return (
-            self._whole(places.held_out(), training=False) if places.is_split else self._divided[1]
-        )
+    def _find_val_data(self) -> Splits[VideoCollection | DigitPool] | None:
+        return self._find(self.val_data) if self.val_data else None
 
-    @cached_property
-    def _divided(self) -> tuple[Clips, Clips]:
-        found = self._places.training
-        if isinstance(found, DigitPool):
-            if len(found.images) < 2:
-                raise UserError(f"{found.origin} has one digit: too few to hold any out.")
-            train, val = (
-                DigitPool(found.origin, found.images[i]) for i in every_ninth(len(found.images))
-            )
-            return self._moving(train), self._moving(val)
-        store, videos = decode_to_cache(found, self.size, self.channels)
-        kept, held_out = split_videos(videos)
-        clips = partial(CachedClips, found, store, frames=self.frames, stride=self.stride)
-        return clips(kept, training=True), clips(held_out, training=False)
+    def _find(self, spec: str) -> Splits[VideoCollection | DigitPool]:
+        return find_videos(spec, max(self.size), self.time_axis, self.columns)
 
-    def _whole(self, found: VideoCollection | DigitPool, training: bool) -> Clips:
-        if isinstance(found, DigitPool):
-            return self._moving(found)
-        store, videos = decode_to_cache(found, self.size, self.channels)
+    def _open(self, source: VideoCollection | DigitPool, training: bool) -> Clips:
+        if isinstance(source, DigitPool):
+            return self._moving(source)
+        store, videos = decode_to_cache(source, self.size, self.channels)
         return CachedClips(
-            found, store, videos, frames=self.frames, stride=self.stride, training=training
+            source, store, videos, frames=self.frames, stride=self.stride, training=training
         )
+
+    def _divide(self, source: VideoCollection | DigitPool) -> Divided[Clips]:
+        if isinstance(source, DigitPool):
+            if len(source.images) < 2:
+                raise UserError(f"{source.origin} has one digit: too few to hold any out.")
+            train, val = (
+                DigitPool(source.origin, source.images[i]) for i in every_ninth(len(source.images))
+            )
+            return partial(self._moving, train), partial(self._moving, val)
+        store, videos = decode_to_cache(source, self.size, self.channels)
+        kept, held_out = split_videos(videos)
+        clips = partial(CachedClips, source, store, frames=self.frames, stride=self.stride)
+        return partial(clips, kept, training=True), partial(clips, held_out, training=False)
 
     def _moving(self, pool: DigitPool) -> MovingDigits:
         return MovingDigits(pool, self.frames, self.size, self.digits, self.stride, self.channels)

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
-from common.files import list_folder
+from common.files import list_folder, walk
 from common.logging import counted, log
 from data.cache import file_stamp
 from data.images import IMAGE_SUFFIXES
@@ -31,6 +30,17 @@ _BAIR_FOLDER = re.compile(r"traj_\d+_to_\d+")
 _CITYSCAPES_FRAME = re.compile(r"(.+_\d{6})_(\d{6})_leftImg8bit")
 _CITYSCAPES_SNIPPET = 30
 _CITYSCAPES_EPOCH = 45_000
+
+
+def find_videos(
+    spec: str, side: int, time_axis: int | None = None, columns: Sequence[str] = ()
+) -> tuple[SplitLoader, SplitLoader | None]:
+    """The splits of a file, a folder or `hf:NAME`. `side` chooses among stored frame sizes."""
+    if spec.startswith("hf:"):
+        from data.video.hub import find_in_hub  # `datasets` takes a second to import
+
+        return find_in_hub(spec, columns)
+    return find_in_files(Path(spec).expanduser(), side, time_axis)
 
 
 def find_in_files(
@@ -72,7 +82,7 @@ def sources_at(path: Path, time_axis: int | None = None) -> list[VideoSource]:
     if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
         return [video_source(path)]  # named on its own, it is tried whatever its suffix
     others: list[Path] = []
-    sources = list(_walk(path, time_axis, set(), others))
+    sources = list(_sources_under(path, time_axis, others))
     if sources and others:
         log.info(f"passed over {counted(len(others), 'file')} of other kinds, such as {others[0]}")
     return sources
@@ -126,34 +136,31 @@ def _footage(paths: list[Path], time_axis: int | None, cityscapes: bool = False)
     return VideoCollection(str(paths[0]), sources)
 
 
-def _walk(
-    path: Path, time_axis: int | None, seen: set[Path], others: list[Path]
-) -> Iterator[VideoSource]:
-    suffix = path.suffix.lower()
-    if suffix in IMAGE_SUFFIXES:
-        return  # a frame: its folder has dealt with it
-    if path.is_dir():
-        if (real := path.resolve()) in seen:  # links can form a loop
-            return
-        seen.add(real)
-        entries = list_folder(path)
-        if {path / "config.yaml", path / "train.log"} <= set(entries):
-            return  # a run folder, whose pictures are not data
-        runs = _frame_runs(entries)
-        for files in runs:
-            alone = len(runs) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
-            yield frames_source(str(path if alone else files[0]), files)
-        for entry in entries:
-            yield from _walk(entry, time_axis, seen, others)
-    elif suffix in VIDEO_SUFFIXES:
-        yield video_source(path)
-    elif suffix in ARRAY_SUFFIXES:
-        try:
-            yield from (source for _, source in array_sources(path, time_axis))
-        except UserError as error:
-            yield VideoSource(str(path), file_stamp(path), partial(_unreadable, error), grey=True)
-    else:
-        others.append(path)
+def _sources_under(root: Path, time_axis: int | None, others: list[Path]) -> Iterator[VideoSource]:
+    """Yield the videos under `root`, and append every file of an unknown kind to `others`."""
+    for path, entries in walk(root, _is_image, once=True):
+        suffix = path.suffix.lower()
+        if entries is not None:
+            if {path / "config.yaml", path / "train.log"} <= set(entries):
+                entries.clear()  # a run folder, whose images are not data
+            runs = _frame_runs(entries)
+            for files in runs:
+                alone = len(runs) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
+                yield frames_source(str(path if alone else files[0]), files)
+        elif suffix in VIDEO_SUFFIXES:
+            yield video_source(path)
+        elif suffix in ARRAY_SUFFIXES:
+            try:
+                yield from (source for _, source in array_sources(path, time_axis))
+            except UserError as error:
+                unreadable = partial(_unreadable, error)
+                yield VideoSource(str(path), file_stamp(path), unreadable, grey=True)
+        elif suffix not in IMAGE_SUFFIXES:  # a frame has been dealt with by its folder
+            others.append(path)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _unreadable(error: UserError) -> NoReturn:
@@ -177,42 +184,3 @@ def _frame_runs(entries: list[Path]) -> list[list[Path]]:
         elif re.search(r"\d", file.stem):
             groups.setdefault(re.sub(r"\d+", "#", file.stem), []).append(file)
     return snippets + [files for files in groups.values() if len(files) > 1]
-
-
-@dataclass
-class Places:
-    """Looks at each place on first use, so that scoring a model needs no training data."""
-
-    data: str | tuple[SplitLoader, SplitLoader]
-    """A file, a folder or `hf:NAME`; or the two parts of built-in data."""
-    val_data: str | None
-    side: int
-    """The frame size that is wanted, where the data comes in several."""
-    time_axis: int | None = None
-    columns: Sequence[str] = ()
-
-    @cached_property
-    def training(self) -> VideoCollection | DigitPool:
-        """The training split, or all of the data if it has no split."""
-        return self._parts[0]()
-
-    @property
-    def is_split(self) -> bool:
-        """Whether there is held-out data. If not, it has to come out of `training`."""
-        return self.val_data is not None or self._parts[1] is not None
-
-    def held_out(self) -> VideoCollection | DigitPool:
-        """`val_data`, else the data's own held-out split."""
-        everything, held_out = self._find(self.val_data) if self.val_data else self._parts
-        return (held_out or everything)()
-
-    @cached_property
-    def _parts(self) -> tuple[SplitLoader, SplitLoader | None]:
-        return self._find(self.data) if isinstance(self.data, str) else self.data
-
-    def _find(self, spec: str) -> tuple[SplitLoader, SplitLoader | None]:
-        if spec.startswith("hf:"):
-            from data.video.hub import find_in_hub  # `datasets` takes a second to import
-
-            return find_in_hub(spec, self.columns)
-        return find_in_files(Path(spec).expanduser(), self.side, self.time_axis)

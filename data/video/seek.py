@@ -17,11 +17,10 @@ import numpy as np
 import torch
 
 from common.errors import UserError
-from common.files import write_text
 from common.logging import progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_lock, cache_root
+from data.cache import cache_root, load_or_build
 from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSource
 
 _INDEX_VERSION = 1  # part of the key: raise it when the same file would give another index
@@ -56,16 +55,12 @@ def scan_videos(footage: VideoCollection) -> list[VideoScan]:
 
 def key_frame_index(source: VideoSource) -> KeyFrameIndex:
     """From the cache, where one process puts it."""
-    path = (
-        cache_root()
-        / "indexes"
-        / f"{keyed_seed(_INDEX_VERSION, source.name, source.stamp):016x}.json"
+    key = keyed_seed(_INDEX_VERSION, source.name, source.stamp)
+    return load_or_build(
+        cache_root() / "indexes" / f"{key:016x}.json",
+        lambda entry: KeyFrameIndex(**read_json(entry)),
+        lambda staged: staged.write_text(json.dumps(asdict(_scan(source)))),
     )
-    if not path.exists():
-        with cache_lock(path):
-            if not path.exists():
-                write_text(path, json.dumps(asdict(_scan(source))))
-    return KeyFrameIndex(**read_json(path))
 
 
 def _scan(source: VideoSource) -> KeyFrameIndex:

@@ -15,6 +15,7 @@ from common.errors import UserError
 from common.logging import counted, log
 from common.sampling import keyed_seed
 from data.cache import file_stamp
+from data.files import report_skipped
 from data.images import read_image
 from data.splits import every_ninth
 
@@ -179,17 +180,11 @@ def readable_videos(footage: VideoCollection, surveys: Sequence[VideoScan]) -> l
         if survey.pieces
     ]
     problems = [problem for survey in surveys for problem in survey.problems]
-    if not videos:
-        raise UserError(problems[0] if problems else f"{footage.origin} has no frames.")
-    for problem in problems:
-        log.warning(problem)
-    if problems:
-        skipped = len(surveys) - len(videos)
-        damaged = sum(bool(survey.pieces and survey.problems) for survey in surveys)
-        log.warning(
-            f"{footage.origin}: skipped {skipped} of {counted(len(surveys), 'video')} as unreadable"
-            + (f", and kept what decodes of {damaged} more" if damaged else "")
-        )
+    damaged = sum(bool(survey.pieces and survey.problems) for survey in surveys)
+    what = f"{len(surveys) - len(videos)} of {counted(len(surveys), 'video')} of {footage.origin}"
+    what += " as unreadable" + (f", and kept what decodes of {damaged} more" if damaged else "")
+    failure = "" if problems else f"{footage.origin} has no frames."
+    report_skipped(problems, what, remaining=len(videos), failure=failure)
     return videos
 
 

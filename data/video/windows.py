@@ -1,18 +1,18 @@
 """Full-resolution windows, read straight from compressed videos or from frame folders."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 
 from common.errors import UserError
 from common.sampling import BlockShuffle
+from data.files import OpenFiles
 from data.images import resize
-from data.video.discover import Places
+from data.splits import ConcatIndex, Divided, SplitPolicy, Splits
+from data.video.discover import find_videos
 from data.video.seek import VideoCursor, scan_videos
 from data.video.sources import (
     UsableVideo,
@@ -30,6 +30,7 @@ from data.video.synthetic import DigitPool, MovingTextures
 _SMALLEST = (36, 36)  # frames that leave an SSIM window once a border of 12 is dropped
 
 _BUILT_IN_FRAME = (128, 128)
+_Source = VideoCollection | DigitPool | None  # None stands for the built-in textures
 
 
 class Windows:
@@ -47,7 +48,7 @@ class Windows:
         runs: BlockShuffle,
         cursors: int = 1,
     ) -> None:
-        self._footage, self._cut, self._most_cursors = footage, cut, cursors
+        self._footage, self._cut = footage, cut
         self.runs = runs
         self._span = (cut.frames - 1) * cut.stride + 1
         what, advice = f"clips of {footage.origin}", "Lower --frames or --frame-stride"
@@ -58,18 +59,14 @@ class Windows:
             for number, video in enumerate(self.videos)
             for frames, _ in video.pieces
         ]
-        self._ends = np.cumsum([len(starts) for _, starts in self._pieces])
-        self._cursors: list[VideoCursor] = []  # the most recently used comes last
-        self._process = os.getpid()
+        self._index = ConcatIndex(len(starts) for _, starts in self._pieces)
+        self._cursors = OpenFiles(cursors, VideoCursor.close)
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return len(self._index)
 
     def __str__(self) -> str:
         return describe_videos(len(self), "window", self.videos, self._footage.origin)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cursors": []}
 
     def sizes(self) -> set[tuple[int, int]]:
         """Those that the samples come in."""
@@ -97,26 +94,20 @@ class Windows:
         return Window(torch.from_numpy(window).permute(0, 3, 1, 2), video, first)
 
     def _locate(self, index: int) -> tuple[int, int]:
-        piece = int(np.searchsorted(self._ends, index, side="right"))
+        piece, offset = self._index.locate(index)
         video, starts = self._pieces[piece]
-        return video, starts[index - self._ends[piece]]
+        return video, starts[offset]
 
     def _cursor(self, video: int, first: int) -> VideoCursor:
         """The cursor whose run this window continues, else the one that has rested longest."""
-        if self._process != os.getpid():  # a forked worker must not move its parent's files
-            self._cursors, self._process = [], os.getpid()
-        source = self._footage.sources[self.videos[video].source]
-        here = (cursor for cursor in self._cursors if cursor.source is source)
-        cursor = next((c for c in here if 0 <= first - c.first <= self._cut.step), None)
-        if cursor is None and len(self._cursors) == self._most_cursors:
-            cursor = self._cursors[0]
-        if cursor is not None:
-            self._cursors.remove(cursor)
-            if cursor.source is not source:
-                cursor.close()
-                cursor = None
-        self._cursors.append(cursor or VideoCursor(source, self._prepare))
-        return self._cursors[-1]
+        source, cursors = self._footage.sources[self.videos[video].source], list(self._cursors)
+        usable = [
+            c for c in cursors if c.source is source and 0 <= first - c.first <= self._cut.step
+        ]
+        if len(cursors) == self._cursors.limit and cursors[0].source is source:
+            usable.append(cursors[0])  # it would be evicted, and has the right file open
+        cursor = usable[0] if usable else VideoCursor(source, self._prepare)
+        return self._cursors.get(cursor, lambda: cursor)
 
     def _prepare(self, frame: np.ndarray) -> np.ndarray:
         return resize(frame, self._cut.resized((frame.shape[0], frame.shape[1])), 3)
@@ -154,7 +145,7 @@ class FullFrameTextures(MovingTextures):
 
 
 @dataclass
-class WindowData:
+class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
     """Opens `train` and `val` on first use. Held-out windows are never cropped or flipped."""
 
     data: str | None
@@ -166,39 +157,47 @@ class WindowData:
     """Runs that one loader process reads side by side."""
     columns: Sequence[str] = ()
 
-    @cached_property
-    def train(self) -> Windows | MovingTextures:
-        """The windows to train on."""
-        if self.data is None:
+    def _find_data(self) -> Splits[_Source]:
+        return (lambda: None, lambda: None) if self.data is None else self._find(self.data)
+
+    def _find_val_data(self) -> Splits[_Source] | None:
+        return self._find(self.val_data) if self.val_data else None
+
+    def _find(self, spec: str) -> Splits[_Source]:
+        return find_videos(spec, side=128, columns=self.columns)
+
+    def _open(self, source: _Source, training: bool) -> Windows | MovingTextures:
+        if source is not None:
+            return (self._training_windows if training else self._val_windows)(*_surveyed(source))
+        if training:
             return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_FRAME)
-        footage, videos = self._training
-        videos = videos if self._places.is_split else split_videos(videos)[0]
+        return FullFrameTextures("val", 240, self._full_frames, _BUILT_IN_FRAME)
+
+    def _divide(self, source: _Source) -> Divided[Windows | MovingTextures]:
+        assert source is not None  # the built-in textures have both splits
+        footage, videos = _surveyed(source)
+        kept, held_out = split_videos(videos)
+        return (
+            partial(self._training_windows, footage, kept),
+            partial(self._val_windows, footage, held_out),
+        )
+
+    def _training_windows(self, footage: VideoCollection, videos: list[UsableVideo]) -> Windows:
         windows = Windows(footage, videos, self.cut, self.runs, self.cursors)
-        if len(sizes := windows.sizes()) > 1:
-            listed = ", ".join(f"{width}x{height}" for height, width in sorted(sizes)[:5])
+        sizes = sorted(windows.sizes())
+        if len(sizes) > 1:
+            listed = ", ".join(f"{width}x{height}" for height, width in sizes[:5])
             raise UserError(
                 f"{footage.origin} has frames of {listed}. Give a --crop or a --resize."
             )
         return windows
 
-    @cached_property
-    def val(self) -> Windows | MovingTextures:
-        """The windows that are held out."""
-        whole = replace(self.cut, crop=None, flip=False, reverse=False)
-        if self.data is None and self.val_data is None:
-            return FullFrameTextures("val", 240, whole, _BUILT_IN_FRAME)
-        if self._places.is_split:
-            return FullFrameWindows(*_surveyed(self._places.held_out()), whole, BlockShuffle())
-        footage, videos = self._training
-        return FullFrameWindows(footage, split_videos(videos)[1], whole, BlockShuffle())
+    def _val_windows(self, footage: VideoCollection, videos: list[UsableVideo]) -> Windows:
+        return FullFrameWindows(footage, videos, self._full_frames, BlockShuffle())
 
-    @cached_property
-    def _places(self) -> Places:
-        return Places(self.data or "", self.val_data, side=128, columns=self.columns)
-
-    @cached_property
-    def _training(self) -> tuple[VideoCollection, list[UsableVideo]]:
-        return _surveyed(self._places.training)
+    @property
+    def _full_frames(self) -> WindowSpec:
+        return replace(self.cut, crop=None, flip=False, reverse=False)
 
 
 def _surveyed(found: VideoCollection | DigitPool) -> tuple[VideoCollection, list[UsableVideo]]:

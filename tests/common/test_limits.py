@@ -71,7 +71,7 @@ case("tile.png", lambda path: scan_raster(path, False), "may expand to")(png(90_
 
 @case("wide.tif", lambda path: scan_raster(path, True), "pixels in a raster")
 def _(path):
-    with rasters.gdal() as rasterio:
+    with rasters.gdal_env() as rasterio:
         blocks = {"tiled": True, "blockxsize": 8192, "blockysize": 8192, "sparse_ok": True}
         rasterio.open(path, "w", "GTiff", 10**6, 10**6, 1, dtype="uint8", **blocks).close()
 
@@ -188,7 +188,7 @@ def test_a_file_beyond_a_limit_is_refused_within_the_caps(name, refusals):
 if __name__ == "__main__":
     import pathlib
 
-    with rasters.gdal():  # so that its libraries are loaded
+    with rasters.gdal_env():  # so that its libraries are loaded
         process = psutil.Process()
     # Unlike the address space, this leaves out a file that is only mapped.
     caps = {resource.RLIMIT_DATA: process.memory_info().data + SPARE_MEMORY}

@@ -18,7 +18,7 @@ from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
 from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
-from data.video.discover import Places
+from data.video.discover import find_videos
 from data.video.sources import skip_damaged
 from models import VRNN, VRNNConfig
 from tests.support import media, posed, rasters, scenes
@@ -29,8 +29,8 @@ ROOMS = 6
 
 
 def clips(data):
-    places = Places(data, None, 32)
-    parts = places.training, places.held_out()
+    train, val = find_videos(data, 32)
+    parts = train(), (val or train)()
     return [
         [[f.tolist() for f in skip_damaged(x.frames())] for x in part.sources] for part in parts
     ]
