@@ -60,6 +60,7 @@ MOVED = {
     "common.limits:VALUES": "common.file_checks:YAML_VALUES_LIMIT",
     "common.limits:expansion": "common.file_checks:expansion_limit",
     "common.loading": "common.safe_load",
+    "common.loading:read_plain_pickle": "data.pairs.oanet:read_plain_pickle",
     "common.match_picture": "data.pairs.drawing",
     "common.match_picture:tiled": "data.pairs.drawing:image_grid",
     "common.messages": "common.logging",

@@ -41,14 +41,6 @@ _LAYERS = [
     *("container.Sequential", "container.ModuleList", "activation.ReLU"),
     *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
 ]
-_PLAIN_PICKLE = {
-    "numpy.core.multiarray.scalar": _make_scalar,
-    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
-    "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
-    "numpy.ndarray": np.ndarray,
-    "numpy.dtype": np.dtype,
-    "_codecs.encode": str.encode,  # how protocol 2 stores bytes
-}
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([,;\t]|$)")  # a bad row, not a comment
 _CLOSING_COMMENT = re.compile(r"\s#(\s.*)?$")  # `photo #2.jpg` has none
@@ -139,23 +131,6 @@ def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
             yield from parameters(child, f"{prefix}{name}.")
 
     return {name: x.detach() for name, x in parameters(stored, "") if isinstance(x, torch.Tensor)}
-
-
-def read_plain_pickle(path: Path) -> Any:
-    """A pickle of plain values and NumPy arrays, also from Python 2. Any other is refused."""
-    try:
-        with path.open("rb") as file:
-            return _PlainUnpickler(file, encoding="latin1").load()
-    except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise read_error(path, error) from error
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = _PLAIN_PICKLE.get(f"{module.replace('._core', '.core')}.{name}")
-        if allowed is None:
-            raise pickle.UnpicklingError(f"it holds a {module}.{name}, which could run code")
-        return allowed
 
 
 def _is_gzipped(path: Path) -> bool:

@@ -1,17 +1,28 @@
 """OANet's raw scenes: lists of images, calibration files and visibility files."""
 
+import pickle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import check_file_type
-from common.safe_load import read_plain_pickle, text_lines
+from common.file_checks import check_file_type, read_error
+from common.safe_load import text_lines
 from data.cameras import Camera, View
 from data.pairs.pairing import Pairing, PairSelection
 from data.splits import canonical_split, split_word
 
 _LISTS = ("images.txt", "calibration.txt", "visibility.txt")
+
+_PLAIN_PICKLE = {
+    "numpy.core.multiarray.scalar": np.float64(0).__reduce__()[0],
+    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+    "_codecs.encode": str.encode,  # how protocol 2 stores bytes
+}
 
 
 def is_oanet_scene(folder: Path) -> bool:
@@ -84,3 +95,20 @@ def _published(path: Path, count: int) -> list[tuple[int, int]]:
     if not all(0 <= number < count for pair in pairs for number in pair):
         raise UserError(f"{path} names images beyond the scene's {count}.")
     return pairs
+
+
+def read_plain_pickle(path: Path) -> Any:
+    """A pickle of plain values and NumPy arrays, also from Python 2. Any other is refused."""
+    try:
+        with path.open("rb") as file:
+            return _PlainUnpickler(file, encoding="latin1").load()
+    except Exception as error:  # a damaged file can fail in any part of the unpickler
+        raise read_error(path, error) from error
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = _PLAIN_PICKLE.get(f"{module.replace('._core', '.core')}.{name}")
+        if allowed is None:
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}, which could run code")
+        return allowed
