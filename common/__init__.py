@@ -1,3 +1,3 @@
-"""The few things that several packages need."""
+"""What two or more of the other packages need: errors, logging, files, randomness, geometry."""
 
 from common import _compat  # noqa: F401 (old names)

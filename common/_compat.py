@@ -11,7 +11,7 @@ A released helper that has no successor lives on at the end of this file.
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -393,8 +393,8 @@ MOVED = {
     "training.config_file:as_flags": "training.cli:as_flags",
     "training.eval_only": "training.validation",
     "training.eval_only:score_stored_model": "training.validation:evaluate_saved_model",
-    "training.failures": "training.run",
-    "training.failures:explained": "training.run:explain_failure",
+    "training.failures": "training.preemption",
+    "training.failures:explained": "training.preemption:explain_failure",
     "training.failures:give_up": "training.checkpoints:abort_diverged",
     "training.figures": "training.metrics",
     "training.figures:Figures": "training.metrics:Metrics",
@@ -435,7 +435,7 @@ MOVED = {
     "training.speed:Speed": "training.metrics:StepTimer",
     "training.stopping": "training.preemption",
     "training.stopping:CutShort": "training.preemption:Preempted",
-    "training.stopping:Stops": "training.preemption:PreemptionHandler",
+    "training.stopping:Stops": "common._compat:Stops",
     "training.stopping:leave_if_stopping": "training.preemption:raise_if_preempted",
     "training.together": "training.distributed",
     "training.together:agree": "training.distributed:any_across_ranks",
@@ -550,6 +550,29 @@ def hold_out(collection: Any, names: Sequence[str], given: Any) -> tuple[list[An
     if given:
         split._val_data = lambda: given.scenes
     return split.train, split.val
+
+
+@cache
+def _stops() -> type:
+    """`PreemptionHandler`, with the start time that it used to keep in the class."""
+
+    class Stops(_lookup("training.preemption:PreemptionHandler")):  # type: ignore[misc]
+        _start = None
+
+        @classmethod
+        def start_clock(cls, cfg: Any) -> None:
+            cls._start = _lookup("training.preemption:ProcessStart").of(cfg)
+
+        def __init__(self, max_minutes: float | None, save_seconds: float) -> None:
+            super().__init__(max_minutes, save_seconds, self._start)
+
+    return Stops
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Stops":  # built on first use, since its base class needs torch
+        return _stops()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 sys.meta_path.insert(0, _Finder())

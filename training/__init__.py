@@ -1,3 +1,68 @@
-"""What every training script needs and none should repeat."""
+"""Everything that a training script needs, apart from its data, its model and its scorer."""
 
 from common import _compat  # noqa: F401 (old names)
+from common.errors import UserError, exit_on_user_error
+from common.files import atomic_write, require_unused
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
+from common.logging import log
+from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng
+from training.cli import for_arch, parse
+from training.distributed import min_across_ranks
+from training.loader import Step
+from training.metrics import Metrics, mean_metrics
+from training.optim import (
+    ScheduleOptions,
+    fused_adam,
+    linear_decay,
+    scheduled_lr,
+    skip_if_nonfinite,
+)
+from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
+from training.preemption import raise_if_preempted
+from training.run import Run, set_up
+from training.run_folder import init_from_path, load_init_from, print_next_command
+from training.validation import Best, Scorer, baseline_data, evaluate, evaluate_saved_model
+
+__all__ = [
+    "Batch",
+    "Best",
+    "BlockShuffle",
+    "MayChangeOnResume",
+    "MemoryOptions",
+    "Metrics",
+    "Noise",
+    "NonNegativeFloat",
+    "NonNegativeInt",
+    "Options",
+    "PositiveInt",
+    "Run",
+    "ScheduleOptions",
+    "Scorer",
+    "SeededDataset",
+    "Step",
+    "UserError",
+    "adopt_options",
+    "atomic_write",
+    "baseline_data",
+    "evaluate",
+    "evaluate_saved_model",
+    "exit_on_user_error",
+    "for_arch",
+    "fused_adam",
+    "height_and_width",
+    "init_from_path",
+    "keyed_rng",
+    "linear_decay",
+    "load_init_from",
+    "log",
+    "mean_metrics",
+    "min_across_ranks",
+    "parse",
+    "pick_options",
+    "print_next_command",
+    "raise_if_preempted",
+    "require_unused",
+    "scheduled_lr",
+    "set_up",
+    "skip_if_nonfinite",
+]

@@ -1,8 +1,9 @@
-"""Checkpoints that appear whole or not at all, and whose damage is noticed."""
+"""Checkpoints: atomic saves with checksums, pruning, and resuming from the newest intact one."""
 
 import hashlib
 import json
 import textwrap
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -24,6 +25,7 @@ from common.files import (
 )
 from common.logging import log
 from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
+from common.private_apis import prepared_models
 from common.sampling import SeededDataset
 from training.distributed import run_on_all_ranks, run_on_main_rank
 from training.manifest import DataManifest, build_manifest
@@ -31,44 +33,88 @@ from training.options import Options
 from training.run_folder import FORMAT_VERSION, check_folder, display_path, write_config
 
 _PROGRESS_FILE = "progress.json"
+_SLOW_DISK = 50e6  # bytes a second, assumed until a save has been timed
 
 
 @dataclass
 class Progress:
-    """All that a run knows beyond its weights and optimisers."""
+    """A run's state beyond its weights and optimisers. It is stored as `progress.json`."""
 
     step: int = 0
     total: int = 0
     metrics_bytes: int = 0
     """The length of `metrics.jsonl` at this step."""
     unlogged: list[dict[str, float]] = field(default_factory=list)
-    """The figures of each step since the last line."""
+    """The metrics of each step since the last line of `metrics.jsonl`."""
     open_line: dict[str, float] | None = None
-    """If a stop cut this step's evaluation short: its line of `metrics.jsonl` so far."""
+    """This step's unfinished line of `metrics.jsonl`, if a stop interrupted its evaluation."""
     skipped: int = 0
-    """Steps that were not finite."""
+    """The number of steps that were skipped because they were not finite."""
     skipped_in_a_row: int = 0
     scores: dict[str, float] = field(default_factory=dict)
-    """Of the last evaluation."""
+    """The metrics of the last evaluation."""
     pictures: list[str] = field(default_factory=list)
-    """Of the last evaluation, as names under `samples/`."""
+    """The names of the last evaluation's images, under `samples/`."""
 
 
 class NewestCheckpoint(NamedTuple):
-    """A run's newest checkpoint that is whole, and what is wrong with those after it."""
+    """A run's newest intact checkpoint, and what is wrong with each later one, by step."""
 
     progress: Progress | None
     damaged: dict[int, str]
 
 
+class Checkpointer:
+    """Decides when a run saves, saves it, and prunes its older checkpoints."""
+
+    def __init__(
+        self, accelerator: Accelerator, cfg: Options, run: Path, model: Storable, progress: Progress
+    ) -> None:
+        self._accelerator, self._cfg, self._run = accelerator, cfg, run
+        self._model, self._progress = model, progress
+        weights = sum(p.nbytes for each in prepared_models(accelerator) for p in each.parameters())
+        self.save_seconds = 3 * weights / _SLOW_DISK  # Adam's two moments are saved too
+        """How long the last save took, or an estimate before the first."""
+        self._saved_at, self._requested, self._pruned = time.monotonic(), False, False
+
+    def is_overdue(self) -> bool:
+        """Whether `--save-minutes` have passed since the last save, by this process's clock."""
+        return 0 < 60 * self._cfg.save_minutes < time.monotonic() - self._saved_at
+
+    def request(self) -> None:
+        """Ask for a save at the end of this step or, if it was skipped, of the next good one."""
+        self._requested = True
+
+    def is_due(self) -> bool:
+        """Whether a requested save should happen now."""
+        return self._requested and not self._progress.skipped_in_a_row
+
+    def save(self) -> None:
+        """Write the checkpoint of the current step."""
+        began, folder = time.monotonic(), checkpoint_folder(self._run, self._progress.step)
+        save_checkpoint(self._accelerator, folder, self._model, self._progress)
+        self._saved_at, self._requested, self._pruned = time.monotonic(), False, False
+        self.save_seconds = self._saved_at - began
+
+    def prune(self) -> None:
+        """Delete all but the newest `--keep` checkpoints. It does nothing until the next save."""
+        if not self._pruned and self._accelerator.is_main_process:
+            prune_checkpoints(self._run, self._cfg.keep)
+        self._pruned = True
+
+    def abort(self, why: str) -> NoReturn:
+        """End a diverged run with an error that says where its last weights are."""
+        abort_diverged(self._accelerator, self._run, self._model, self._progress, why)
+
+
 def save_checkpoint(
     accelerator: Accelerator, folder: Path, model: Storable, progress: Progress
 ) -> None:
-    """Save all that was prepared. All processes call it, and all learn if one cannot write."""
+    """Save every prepared model and optimiser. All ranks call it, and all fail if one does."""
     staged = staging_path(folder)
 
     def begin() -> bool:
-        if folder.exists():  # the same state, now that its evaluation is done
+        if folder.exists():  # the same weights, saved again after their postponed evaluation
             _write_progress(folder, progress, _read_progress(folder)["files"])
             return False
         with _writing(folder):
@@ -97,7 +143,7 @@ def save_checkpoint(
 
 
 def prune_checkpoints(run: Path, keep: int) -> None:
-    """Delete all but the newest checkpoints, and what a killed process left half done."""
+    """Delete all but the newest `keep` checkpoints, and any that a killed process left partial."""
     with _writing(run / "checkpoints"):
         for leftover in run.glob(f"checkpoints/{staging_path(Path('*step-*'))}"):
             remove_path(leftover)
@@ -107,13 +153,13 @@ def prune_checkpoints(run: Path, keep: int) -> None:
 
 
 def set_aside_path(run: Path, step: int, why: str) -> Path:
-    """A name for a checkpoint under which it is neither resumed from nor deleted."""
+    """A path for a checkpoint at which it is neither resumed from nor pruned."""
     folder = checkpoint_folder(run, step)
     return unused_path(folder.with_name(f"{why}-{folder.name}"))
 
 
 def find_newest_checkpoint(run: Path) -> NewestCheckpoint:
-    """Check the checkpoints against their checksums, from the newest on. Changes nothing."""
+    """Verify checksums, from the newest checkpoint back to the first intact one. Reads only."""
     damaged: dict[int, str] = {}
     for step in reversed(saved_steps(run)):
         folder = checkpoint_folder(run, step)
@@ -128,13 +174,13 @@ def find_newest_checkpoint(run: Path) -> NewestCheckpoint:
             damaged[step] = f"{Path(error.filename).name} is missing"
         except _Damaged as error:
             damaged[step] = str(error)
-        except OSError as error:  # which may pass, so it is no reason to go back
+        except OSError as error:  # it may be transient, so it is no reason to fall back
             raise UserError(f"cannot read {folder}: {reason(error)}.") from error
     return NewestCheckpoint(None, damaged)
 
 
 def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
-    """Restore all that was prepared."""
+    """Restore every prepared model and optimiser."""
     if not folder.exists():
         raise UserError(
             f"process {accelerator.process_index} cannot see {folder}. "
@@ -147,72 +193,31 @@ def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
         accelerator.load_state(str(folder), map_location="cpu")
     except Exception as error:  # each of its files fails in its own way
         raise UserError(
-            f"{folder} is whole, but does not fit the model, as happens if the script has changed, "
-            f"or the data's classes or bands: {textwrap.shorten(str(error), 200)}"
+            f"{folder} is intact, but does not fit the model. The script may have changed, or the "
+            f"data's classes or bands: {textwrap.shorten(str(error), 200)}"
         ) from error
     finally:
         accelerator.scaler = scaler
     accelerator.step = 0  # its count of micro-batches is stale if --grad-accum has changed
 
 
-class _Damaged(Exception):
-    pass
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises the second
-        raise write_error(folder, error) from error
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-
-def _own_checksum(content: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
-
-
-def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
-    content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
-    write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))
-
-
-def _read_progress(folder: Path) -> dict[str, Any]:
-    try:
-        content = json.loads((folder / _PROGRESS_FILE).read_bytes())
-        if "step" in content and not {"files", "checksum"} & content.keys():  # more than damage
-            raise UserError(
-                f"{folder} has no checksums, so this release cannot resume from it. To train on "
-                "from its weights, give it as --init-from, with another --out."
-            )
-        if content.pop("checksum") == _own_checksum(content):
-            return dict(content)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise _Damaged(f"{_PROGRESS_FILE} is cut short or altered")
-
-
 def resume_or_start(
     accelerator: Accelerator, folder: Path, cfg: Options, train_set: SeededDataset, total: int
 ) -> Progress:
-    """Restore the newest whole checkpoint, and ready the folder. A refusal changes nothing."""
-    inventory: DataManifest  # it may be large, and so stays on the main process
+    """Restore the newest intact checkpoint, and prepare the folder. A refusal changes nothing."""
+    manifest: DataManifest  # it may be large, and so stays on the main process
 
     def check() -> NewestCheckpoint:
-        nonlocal inventory
+        nonlocal manifest
         check_folder(folder, cfg)
         newest = find_newest_checkpoint(folder)
         _check_length(folder, newest.progress, total)
-        inventory = build_manifest(cfg, folder, train_set, resuming=bool(newest.progress))
+        manifest = build_manifest(cfg, folder, train_set, resuming=bool(newest.progress))
         return newest
 
     def write() -> None:
         write_config(folder, cfg)
-        inventory.write(folder)
+        manifest.write(folder)
         for step, damage in damaged.items():
             bad = checkpoint_folder(folder, step)
             moved = bad.rename(set_aside_path(folder, step, "damaged"))
@@ -220,8 +225,9 @@ def resume_or_start(
                 f"{display_path(bad)} is damaged: {damage}. It is set aside as {moved.name}"
             )
         if damaged and not stored:
-            log.warning("no checkpoint is whole, so the run starts again")
-        if (final := folder / "final").exists():  # the run is extended, or its end taken again
+            log.warning("no checkpoint is intact, so the run starts again")
+        final = folder / "final"
+        if final.exists():  # the run is being extended, or its last steps repeated
             final.rename(unused_path(final.with_name(f"final-step-{progress.total:08d}")))
 
     stored, damaged = run_on_main_rank(accelerator, check)
@@ -243,7 +249,7 @@ def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
         )
     if not stored and (folder / "final").exists():
         raise UserError(
-            f"{folder} holds a finished run without checkpoints that are whole, so it cannot be "
+            f"{folder} holds a finished run without an intact checkpoint, so it cannot be "
             "continued. To train on from its weights, give it as --init-from, with another --out."
         )
 
@@ -251,7 +257,7 @@ def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
 def abort_diverged(
     accelerator: Accelerator, run: Path, model: Storable, progress: Progress, why: str
 ) -> NoReturn:
-    """Keep the weights that fail, but not as the checkpoint to go on from: they may be to blame."""
+    """End a diverged run. Its weights are kept, but not resumed from, as they may be to blame."""
     updated = progress.step - progress.skipped_in_a_row
     saved, kept = run_on_main_rank(
         accelerator, lambda: (saved_steps(run), set_aside_path(run, updated, "diverged"))
@@ -266,3 +272,44 @@ def abort_diverged(
         f"{why}. The weights of the last update are in {display_path(kept)}. Check the data, or "
         f"lower --lr: with --out {display_path(run)}, the run {then}."
     )
+
+
+class _Damaged(Exception):
+    pass
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save: RuntimeError
+        raise write_error(folder, error) from error
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+
+def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
+    write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))
+
+
+def _read_progress(folder: Path) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / _PROGRESS_FILE).read_bytes())
+        if "step" in content and not {"files", "checksum"} & content.keys():  # an older layout
+            raise UserError(
+                f"{folder} has no checksums, so this release cannot resume from it. To train on "
+                "from its weights, give it as --init-from, with another --out."
+            )
+        if content.pop("checksum") == _own_checksum(content):
+            return dict(content)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise _Damaged(f"{_PROGRESS_FILE} is cut short or altered")

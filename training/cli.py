@@ -1,4 +1,4 @@
-"""From the command line to a script's `Config`: a preset, then a file, then flags."""
+"""Builds a script's `Config` from a preset, then a YAML file, then the command line's flags."""
 
 import os
 import re
@@ -18,31 +18,34 @@ from training.distributed import refuse_sharding
 from training.options import C, Options, option_groups, options_as_dict
 from training.run_folder import CONFIG_FILE, is_run_folder, read_config
 
-_PLACES = ("data", "val_data", "init_from", "out")
+_PATH_OPTIONS = ("data", "val_data", "init_from", "out")
 
 _NULLS = ("null", "Null", "NULL", "~", "None")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
-    """The options that `argv` asks for, starting from one of `presets`.
+    """Parse `argv`, by default the command line, into one of `presets` with its overrides.
 
-    One with a name such as `small/jump` is the preset for that `--arch`.
+    A preset with a name such as `small/jump` replaces `small` when `--arch` is `jump`.
     """
     argv = sys.argv[1:] if argv is None else argv
     small = presets["small"]
-    given = _named(_apply(small, argv), argv)
+    given = _given_in(_parse_flags(small, argv), argv)
     if given.get("config"):
         file = given["config"].expanduser()
-        below = _from_file(small, file)
+        from_file = _from_file(small, file)
         if given.get("eval_only") and is_run_folder(file.parent):
-            below.pop("val_samples", None)  # that was for evaluating along the way
-        given = _layer(below, given)
-    if empty := [key for key in _PLACES if given.get(key) == ""]:
-        raise UserError(f"{flag(empty[0])} is empty.")
-    given |= {key: _absolute(given[key]) for key in _PLACES if given.get(key)}
+            from_file.pop("val_samples", None)  # that limit was for evaluating during training
+        given = _override(from_file, given)
+    for key in _PATH_OPTIONS:
+        if given.get(key) == "":
+            raise UserError(f"{flag(key)} is empty.")
+    given |= {key: _absolute(given[key]) for key in _PATH_OPTIONS if given.get(key)}
 
-    values = _layer(_to_score(small, given) if given.get("eval_only") else {}, given)
+    values = _override(
+        _options_of_evaluated_run(small, given) if given.get("eval_only") else {}, given
+    )
     preset = values.get("preset", "small")
     base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
     cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))
@@ -54,8 +57,9 @@ def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
 
 
 def for_arch(cfg: C, presets: Mapping[str, C], arch: str) -> C:
-    """`cfg` as if it had been parsed with this `--arch`, which a stored model has settled."""
-    if (own := vars(cfg)["arch"]) == arch or "arch" in cfg.given:
+    """`cfg` as if it had been parsed with this `--arch`, which comes from a stored model."""
+    own = vars(cfg)["arch"]
+    if own == arch or "arch" in cfg.given:
         return cfg
     old, new = (vars(presets.get(f"{cfg.preset}/{a}", presets[cfg.preset])) for a in (own, arch))
     chosen = cfg.given | ({"steps", "epochs"} if cfg.given & {"steps", "epochs"} else set())
@@ -66,7 +70,7 @@ def for_arch(cfg: C, presets: Mapping[str, C], arch: str) -> C:
 
 
 def _absolute(place: str | Path) -> str | Path:
-    """One spelling for a place, so that a run is the same run from any working folder."""
+    """An absolute path, so that a run is the same run from any working directory."""
     text = str(place)
     prefix = "hf:" if text.startswith("hf:") else ""
     path = os.path.expanduser(text.removeprefix(prefix))
@@ -75,14 +79,14 @@ def _absolute(place: str | Path) -> str | Path:
     return type(place)(prefix + os.path.abspath(path))
 
 
-def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """`above` over `below`. A length in either unit replaces one in the other."""
+def _override(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Merge two sets of options, where `above` wins. `steps` and `epochs` replace each other."""
     length = {"steps": None, "epochs": None} if above.keys() & {"steps", "epochs"} else {}
     return below | length | above
 
 
-def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
-    """For `--eval-only`: the options of the run that is scored. Settles `out` and `init_from`."""
+def _options_of_evaluated_run(small: Options, given: dict[str, Any]) -> dict[str, Any]:
+    """The stored options of the run that `--eval-only` names, with `out` and `init_from` set."""
     out, model = given.pop("out", None), given.pop("init_from", None)
     stored: dict[str, Any] = {}
     trained = read_config(out / CONFIG_FILE, small.task) if out and is_run_folder(out) else {}
@@ -95,7 +99,8 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
         except UserError:
             if model == out:  # any other may be an original's run folder, for the script to import
                 raise
-        if run := next(filter(is_run_folder, model.parents[:2]), None):
+        run = next(filter(is_run_folder, model.parents[:2]), None)
+        if run:
             stored = _from_file(small, run / CONFIG_FILE)
             out = run if out in (None, model) else out
     if "data" in given and given["data"] != stored.get("data"):
@@ -106,23 +111,24 @@ def _to_score(small: Options, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_file(small: Options, path: Path) -> dict[str, Any]:
-    """A file's options, checked and converted just as flags are."""
+    """The options in a YAML file, checked and converted just as flags are."""
     known, hints = options_as_dict(small), get_type_hints(type(small))
     argv, unset = [], dict[str, Any]()
     for name, value in read_config(path, small.task, as_text=True).items():
         if name not in known:
             raise UserError(f"{path}: there is no option {name}.{did_you_mean(name, known)}")
-        if (words := as_flags(path, name, value, hints[name])) is None:
+        words = as_flags(path, name, value, hints[name])
+        if words is None:
             unset[name] = None
         argv += words or []
     try:
-        return _named(_apply(small, argv), argv) | unset
+        return _given_in(_parse_flags(small, argv), argv) | unset
     except SystemExit:
         raise UserError(f"the option named above comes from {path}.") from None
 
 
-def _named(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
-    """The values whose options `argv` names."""
+def _given_in(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
+    """The entries of `values` that `argv` has a flag for."""
     flags = (re.match(r"--([\w-]+)", word) for word in argv)
     names = {match[1].replace("-", "_").removeprefix("no_") for match in flags if match}
     return {name: value for name, value in values.items() if name in names}
@@ -136,8 +142,8 @@ def _is_installed() -> bool:
     )
 
 
-def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
-    """Every option's value after `argv`. tyro sees nested groups, which gives `--help` titles."""
+def _parse_flags(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
+    """Every option's value after `argv`. tyro gets nested groups, so that `--help` has titles."""
     titled = {
         cls.__name__.removesuffix("Options").lower(): cls for cls in option_groups(type(defaults))
     }
@@ -158,8 +164,8 @@ def _apply(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
 
 
 def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
-    """A value that was read as text, as it would be typed; or None, if it unsets its option."""
-    kinds, words = _kinds(hint), value if isinstance(value, list) else [value]
+    """Turn an option's text in a YAML file into command-line words. None unsets the option."""
+    kinds, words = _types_in(hint), value if isinstance(value, list) else [value]
     if not all(isinstance(word, str) for word in words):
         raise UserError(f"{path}: {name} takes a value or a list of them, and nothing nested.")
     if value == "" and tuple not in kinds:
@@ -167,22 +173,22 @@ def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
     if value in _NULLS and type(None) in kinds:
         return None
     if bool in kinds and isinstance(value, str):
-        if value.lower() not in _TRUTHS:
+        if value.lower() not in _BOOLEANS:
             raise UserError(f"{path}: {name} is {value}, but takes true or false.")
-        return [flag(name if _TRUTHS[value.lower()] else f"no_{name}")]
-    if not kinds & {str, Path}:  # so `64 64` is two numbers, and `1e4` a whole one
-        words = [_whole(w) if int in kinds else w for w in " ".join(words).split()]
+        return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
+    if not kinds & {str, Path}:  # so `64 64` is two numbers, and `1e4` an integer
+        words = [_as_integer(w) if int in kinds else w for w in " ".join(words).split()]
     if tuple in kinds:
         return [flag(name), *(word for word in words if word not in ("", *_NULLS))]
     return [f"{flag(name)}={' '.join(words)}"]
 
 
-def _kinds(hint: Any) -> set[Any]:
-    """The types that a hint is made of."""
-    return {get_origin(hint) or hint}.union(*map(_kinds, get_args(hint)))
+def _types_in(hint: Any) -> set[Any]:
+    """All the types that a type hint is made of."""
+    return {get_origin(hint) or hint}.union(*map(_types_in, get_args(hint)))
 
 
-def _whole(word: str) -> str:
+def _as_integer(word: str) -> str:
     try:
         number = Decimal(word)
         return str(int(number)) if abs(number) < 2**64 and number == int(number) else word

@@ -1,4 +1,4 @@
-"""A step's batch: the same samples and noise for any process count, worker count or start."""
+"""Loads each step's batch: the same samples and noise for any number of ranks or workers."""
 
 import multiprocessing
 import os
@@ -20,24 +20,25 @@ from common.private_apis import shut_down_workers
 from common.sampling import Batch, BlockShuffle, Key, Noise, SeededDataset, keyed_rng, keyed_seed
 from training.options import Options
 
-_AHEAD = 12  # steps that workers read in advance, so that a slow one, such as a seek, is hidden
-
-_ROUNDS = 6
+_PREFETCH = 12  # steps that workers read ahead, which hides a slow read such as a seek
+_FEISTEL_ROUNDS = 6
 
 
 @dataclass(frozen=True)
 class Step:
-    """One optimiser step: where it stands in the run, and this process's share of its batch."""
+    """One optimiser step: its position in the run, and this rank's shard of its batch."""
 
     number: int
-    """Counted from 1."""
+    """The step's number, counted from 1."""
     total: int
+    """The number of steps in the whole run."""
     per_epoch: float
+    """The number of steps in an epoch."""
     seed: int
     micro_batches: list[Batch]
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """For a choice that holds for the whole batch: every process draws the same."""
+        """A generator for choices that apply to the whole batch. It is the same on every rank."""
         return keyed_rng("step", self.seed, self.number, purpose)
 
 
@@ -49,28 +50,28 @@ class HostBatch(NamedTuple):
     indices: list[int]
 
     def to_device(self, device: torch.device) -> Batch:
-        """Move the samples, and give each its stream of noise."""
+        """Move the samples to the device, and give each its own seeded stream of noise."""
         data = send_to_device(self.data, device, non_blocking=device.type == "cuda")
         return Batch(data, Noise((("noise", *key) for key in self.keys), device), self.indices)
 
 
 def read_batch(samples: SeededDataset, indices: Sequence[int], keys: list[Key]) -> HostBatch:
-    """Read samples, each with the random draws of its key.
+    """Read and collate samples, each with a generator that is seeded by its key.
 
-    A data set whose samples differ in size brings a `collate` method.
+    A dataset whose samples differ in size supplies its own `collate` method.
     """
     rows = [samples.sample(i, keyed_rng("sample", *k)) for i, k in zip(indices, keys, strict=True)]
     return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
 
 
 @dataclass
-class _Shares(Dataset[list[HostBatch] | UserError]):
-    """For a step number, the micro-batches of one process."""
+class _Shards(Dataset[list[HostBatch] | UserError]):
+    """Maps a step number to this rank's micro-batches."""
 
     samples: SeededDataset
     seed: int
     batch_size: int
-    places: list[list[int]]  # in the global batch, by micro-batch
+    positions: list[list[int]]  # in the global batch, for each micro-batch
 
     def __getitem__(self, step: int) -> list[HostBatch] | UserError:
         try:
@@ -81,61 +82,63 @@ class _Shares(Dataset[list[HostBatch] | UserError]):
     def _read(self, step: int) -> list[HostBatch]:
         size, runs = len(self.samples), getattr(self.samples, "runs", BlockShuffle())
         first, samples = (step - 1) * self.batch_size, self.samples
-        if hasattr(samples, "for_step"):  # it has choices that hold for the whole batch
+        if hasattr(samples, "for_step"):  # it makes choices that apply to the whole batch
             samples = samples.for_step(step, keyed_rng("batch", self.seed, step))
         return [
             read_batch(
                 samples,
-                [sample_at(first + place, size, self.seed, runs) for place in places],
-                [(self.seed, step, place) for place in places],
+                [sample_at(first + i, size, self.seed, runs) for i in positions],
+                [(self.seed, step, i) for i in positions],
             )
-            for places in self.places
+            for positions in self.positions
         ]
 
 
 def load_steps(
     accelerator: Accelerator, cfg: Options, samples: SeededDataset, numbers: range, total: int
 ) -> Generator[Step, None, None]:
-    """The steps with these numbers. Close it, or its workers stay.
+    """Yield the steps with these numbers. Close the generator to end its workers.
 
-    The loader is not prepared: Accelerate's would tie the order to the process count, and
-    could only resume by replaying.
+    The loader is not given to `accelerator.prepare`, which would tie the data order to the number
+    of ranks, and could only resume by replaying batches.
     """
-    places = np.arange(cfg.batch_size).reshape(accelerator.num_processes, cfg.grad_accum, -1)
+    # (rank, micro-batch, sample): the position of each sample in the global batch
+    positions = np.arange(cfg.batch_size).reshape(accelerator.num_processes, cfg.grad_accum, -1)
     loader = DataLoader(
-        _Shares(samples, cfg.seed, cfg.batch_size, places[accelerator.process_index].tolist()),
+        _Shards(samples, cfg.seed, cfg.batch_size, positions[accelerator.process_index].tolist()),
         batch_size=None,
         sampler=numbers,
-        collate_fn=_as_it_is,
+        collate_fn=_identity,
         num_workers=cfg.workers,
-        prefetch_factor=max(2, _AHEAD // cfg.workers) if cfg.workers else None,
+        prefetch_factor=max(2, _PREFETCH // cfg.workers) if cfg.workers else None,
         worker_init_fn=_tie_to_parent,
         pin_memory=accelerator.device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
-    shares: Any = iter(loader)
+    shards: Any = iter(loader)
     try:
-        for number, share in zip(numbers, shares, strict=True):
-            if isinstance(share, UserError):
-                raise share
-            batches = [batch.to_device(accelerator.device) for batch in share]
+        for number, shard in zip(numbers, shards, strict=True):
+            if isinstance(shard, UserError):
+                raise shard
+            batches = [batch.to_device(accelerator.device) for batch in shard]
             yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
     finally:
         if cfg.workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
-            shut_down_workers(shares)
+            shut_down_workers(shards)
 
 
-def _as_it_is(share: Any) -> Any:
-    return share  # the default would look at every key for an array to convert
+def _identity(shard: Any) -> Any:
+    return shard  # the default collate would search every key for an array to convert
 
 
 def _tie_to_parent(worker: int) -> None:
-    """A worker outlives a signal, since its parent has yet to save; but never that parent."""
+    """Make a worker ignore stop signals, since its parent has yet to save, but exit with it."""
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 
     def follow() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 
@@ -143,26 +146,26 @@ def _tie_to_parent(worker: int) -> None:
 
 
 def sample_at(position: int, size: int, seed: int, runs: BlockShuffle = BlockShuffle()) -> int:
-    """The sample at a position in a run's endless stream of shuffled epochs.
+    """The index of the sample at a position in a run's endless stream of shuffled epochs.
 
-    Each epoch holds every sample once. It is shuffled as whole runs of neighbours, and then cut
-    into as many lanes as are read side by side.
+    Each epoch holds every sample once. With a block shuffle, blocks of neighbouring samples are
+    shuffled as wholes, and the epoch is cut into lanes that are read in turn.
     """
     epoch, offset = divmod(position, size)
     shift, rounds = _hashes(seed, epoch)
     turn, lane = divmod(offset, runs.lanes)
     offset = lane * (size // runs.lanes) + min(lane, size % runs.lanes) + turn
-    run, within = divmod(offset, runs.length)
-    if run < size // runs.length:  # a shorter run is left over, and comes last
-        offset = _shuffled(run, size // runs.length, rounds) * runs.length + within
-    # Turning the whole order gives the runs other ends in each epoch.
+    block, within = divmod(offset, runs.length)
+    if block < size // runs.length:  # a shorter block may be left over, and comes last
+        offset = _shuffled(block, size // runs.length, rounds) * runs.length + within
+    # Rotating the whole order moves the blocks' boundaries from epoch to epoch.
     return (offset + shift) % size
 
 
 @lru_cache(2)
 def _hashes(seed: int, epoch: int) -> tuple[int, list[Callable[[int], int]]]:
-    """An epoch's shift and rounds. A round keeps its results: about the root of the size."""
-    rounds = (partial(keyed_seed, "order", seed, epoch, turn) for turn in range(_ROUNDS))
+    """An epoch's rotation and Feistel round functions. Each caches about sqrt(size) values."""
+    rounds = (partial(keyed_seed, "order", seed, epoch, turn) for turn in range(_FEISTEL_ROUNDS))
     return keyed_seed("turn", seed, epoch), [*map(cache, rounds)]
 
 

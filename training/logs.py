@@ -1,4 +1,4 @@
-"""A run's figures and pictures: `metrics.jsonl`, `samples/` and Accelerate's trackers."""
+"""What a run logs: `metrics.jsonl`, `samples/`, `train.log` and Accelerate's trackers."""
 
 import json
 import logging
@@ -24,11 +24,11 @@ from training.checkpoints import Progress
 from training.options import Options, options_as_dict
 from training.run_folder import CONFIG_FILE
 
-_held = MemoryHandler(capacity=1)  # keeps its records until it is given a target
+_held = MemoryHandler(capacity=1)  # buffers messages until the run folder is known
 
 
 def check_trackers(names: Sequence[str]) -> None:
-    """Refuse a tracker that Accelerate would drop without a word."""
+    """Refuse a tracker that is not installed, which Accelerate would silently drop."""
     available = [str(tracker) for tracker in get_available_trackers()]
     for name in names:
         if name not in (*available, "none"):
@@ -39,12 +39,12 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 def finite_or_null(values: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN and no infinity."""
+    """Replace NaN and infinity, which JSON does not have, by None."""
     return {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
 def save_image(stem: Path, picture: ImageFrames) -> Path:
-    """Write a picture as a GIF or a PNG, and return its path."""
+    """Write an animation as a GIF, or a still image as a PNG, and return its path."""
     content, suffix = encode_image(picture)
     path = stem.with_name(stem.name + suffix)
     with atomic_write(path) as staged:
@@ -53,7 +53,7 @@ def save_image(stem: Path, picture: ImageFrames) -> Path:
 
 
 class RunLogger:
-    """Made by the main process alone. Forgets what was logged after the checkpoint."""
+    """Logs metrics and images on the main process. A resume drops what followed the checkpoint."""
 
     def __init__(
         self, accelerator: Accelerator, cfg: Options, folder: Path, progress: Progress
@@ -74,9 +74,8 @@ class RunLogger:
             accelerator.log_with.append(self._board)
         accelerator.init_trackers("visionloops")
         for tracker in accelerator.trackers:
-            if isinstance(
-                tracker, TensorBoardTracker
-            ):  # its table of options takes no lists, and adds folders
+            if isinstance(tracker, TensorBoardTracker):
+                # As text, because its table of hyperparameters takes no lists, and adds folders.
                 text = (folder / CONFIG_FILE).read_text(encoding="utf-8")
                 indented = "".join(f"    {line}" for line in text.splitlines(keepends=True))
                 tracker.writer.add_text("config", indented, progress.step)
@@ -84,13 +83,13 @@ class RunLogger:
                 tracker.store_init_configuration(options_as_dict(cfg))
 
     def figures(self, step: int, values: Mapping[str, float]) -> None:
-        """Write the step's one line."""
+        """Write a step's metrics to `metrics.jsonl`, as one line, and to the trackers."""
         self._metrics.write(json.dumps({"step": step, **finite_or_null(values)}).encode() + b"\n")
         self._metrics.flush()
         self._accelerator.log(dict(values), step=step)
 
     def picture(self, step: int, name: str, picture: ImageFrames) -> Path:
-        """Write a picture to `samples/` and to TensorBoard."""
+        """Write an image to `samples/` and to TensorBoard."""
         path = save_image(self._folder / "samples" / f"step-{step:08d}-{name}", picture)
         if self._board:
             from tensorboard.compat.proto.summary_pb2 import Summary
@@ -105,7 +104,7 @@ class RunLogger:
         return path
 
     def sync(self) -> int:
-        """Flush the lines to the disk, and return their length in bytes."""
+        """Flush `metrics.jsonl` to the disk, and return its length in bytes."""
         os.fsync(self._metrics.fileno())
         return os.fstat(self._metrics.fileno()).st_size
 
@@ -125,7 +124,7 @@ class RunLogger:
 
 
 def start_logging(main_process: bool) -> None:
-    """Print messages and Python's warnings, and hold them for the run's file."""
+    """Print messages and Python's warnings, and buffer them for `train.log`."""
     print_messages(main_process)
     _held.buffer.clear()
     if main_process:
@@ -136,7 +135,7 @@ def start_logging(main_process: bool) -> None:
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """Append the held messages, the coming ones and any error that ends the block to `path`."""
+    """Append to `path` the buffered messages, all later ones, and any error that ends the block."""
     file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(Formatter())
     command = f"$ {shlex.join(sys.argv)}"
@@ -156,11 +155,11 @@ def log_to_file(path: Path) -> Iterator[None]:
 
 
 def append_traceback(path: Path, process: int) -> None:
-    """Append the error that is being handled, from a process that keeps no transcript."""
+    """Append the current exception to `train.log`, from a rank that does not otherwise log."""
     with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"error in process {process}: {traceback.format_exc()}")
 
 
 class _LogFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the next write that the run depends on."""
+        """Stay silent: a full disk is reported by the next write that the run depends on."""

@@ -1,13 +1,13 @@
-"""`data.json`: what a run trains on, so that a resume can say what has changed since.
+"""`data.json`: a manifest of the training data, so that a resume can say what has changed.
 
-A file is known by its name, its size and a checksum, so a copy of the data is the same data.
-Checksums read half a gigabyte at most: of more, they read evenly spaced files and parts of files.
+A file is identified by its name, its size and a checksum, so a copy of the data is the same data.
+The checksums read 512 MiB at most. Of larger data, they read evenly spaced files and blocks.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,9 +23,9 @@ from common.sampling import SeededDataset
 from training.options import Options
 from training.run_folder import MANIFEST_FILE, is_written_by_runs
 
-_BUDGET = 2**29
+_BUDGET = 2**29  # bytes that all checksums together may read
 _BLOCK = 2**16
-_NAMED = 3
+_NAMED = 3  # changed files that a message lists
 # Notes, and what other programs leave beside the data that they open.
 _NOT_DATA = re.compile(
     r"(?i)(readme|licen[cs]e)(\.txt|\.rst)?|cache-.*\.arrow|.*\.(md|log|out|lock|py|aux\.xml|ovr)"
@@ -36,13 +36,13 @@ class _File(NamedTuple):
     size: int
     modified: int
     blocks: int
-    """The most that were read for its checksum."""
+    """The maximum number of blocks that its checksum covers."""
     checksum: str
 
 
 @dataclass
 class DataManifest:
-    """Of the training set, and of the files under `--data`."""
+    """A description of the training set, and of the files under `--data`."""
 
     samples: int
     description: str
@@ -50,23 +50,24 @@ class DataManifest:
     files: dict[str, _File]
 
     def write(self, run: Path) -> None:
-        """Make this the data that later resumes compare with."""
+        """Store the manifest in a run folder, for later resumes to compare with."""
         write_text(run / MANIFEST_FILE, json.dumps(vars(self)))
 
 
 def build_manifest(
     cfg: Options, run: Path, train_set: SeededDataset, resuming: bool
 ) -> DataManifest:
-    """The data as it is now. On a resume, a change is refused unless the user has accepted it."""
+    """Describe the data. On a resume, refuse changed data unless the user has accepted it."""
     root = _root(cfg.data)
     found = dict(_data_files(root, run)) if root else {}
     facts = len(train_set), str(train_set), getattr(train_set, "fingerprint", "")
     if resuming and (run / MANIFEST_FILE).exists():
         before = _read(run / MANIFEST_FILE)
         shared = (name for name in found if name in before.files)
-        files = {name: _look(found[name], before.files[name]) for name in shared}
+        files = {name: _describe_file(found[name], before.files[name]) for name in shared}
         now = DataManifest(*facts, files)
-        if not (changes := _changes(before, now, found.keys(), _exempt(cfg, root))):
+        changes = _changes(before, now, found.keys(), _exempt(cfg, root))
+        if not changes:
             return now
         what = f"the data has changed since the checkpoint in {run}: {'; '.join(changes)}."
         if not cfg.accept_changed_data:
@@ -76,10 +77,13 @@ def build_manifest(
             )
         log.warning(f"{what} The run goes on with the new data.")
 
+    # Spread the budget evenly. If there are too many files for a block each, checksum every n-th.
     every = 1 + len(found) * _BLOCK // _BUDGET
     blocks = _BUDGET // _BLOCK * every // max(1, len(found))
     fresh = (_File(-1, -1, 0 if i % every else blocks, "") for i in range(len(found)))
-    return DataManifest(*facts, dict(zip(found, map(_look, found.values(), fresh), strict=True)))
+    return DataManifest(
+        *facts, dict(zip(found, map(_describe_file, found.values(), fresh), strict=True))
+    )
 
 
 def _changes(
@@ -95,14 +99,15 @@ def _changes(
     }
     changes = []
     for how, some in names.items():
-        if counting := [name for name in some if not any(map(Path(name).is_relative_to, exempt))]:
-            changes.append(f"{_listed(counting)} {how}")
+        relevant = [name for name in some if not any(map(Path(name).is_relative_to, exempt))]
+        if relevant:
+            changes.append(f"{_listed(relevant)} {how}")
     if now.samples != before.samples:
         changes.append(f"it trained on {before.samples} samples, and there are now {now.samples}")
     elif now.fingerprint != before.fingerprint and now.description != before.description:
         changes.append(f"it trained on {before.description}, and there are now {now.description}")
     elif now.fingerprint != before.fingerprint and not changes:
-        changes.append("its scenes, or their cameras, classes or scalings, are others")
+        changes.append("its scenes, or their cameras, classes or scalings, are different")
     return changes
 
 
@@ -112,37 +117,42 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _root(data: str | None) -> Path | None:
-    """The file or folder of `--data`. Built-in data has none, nor has a data set on the Hub."""
+    """The file or folder of `--data`. Built-in data has none, nor has a dataset on the Hub."""
     spec = (data or "").removeprefix("hf:")
     places = (spec, spec.rpartition(":")[0])  # hf:FOLDER:CONFIG
     return next((Path(place) for place in places if os.path.exists(place)), None)
 
 
 def _exempt(cfg: Options, root: Path | None) -> list[Path]:
-    """What may change although it lies under `--data`."""
+    """The paths that may change although they lie under `--data`."""
     places = [Path(place) for place in (cfg.val_data, cfg.init_from) if place]
     return [place.relative_to(root) for place in places if root and root in place.parents]
 
 
 def _data_files(root: Path, run: Path) -> Iterator[tuple[str, Path]]:
     """Each file under `--data`, with its name in the manifest."""
+    files: set[Path] = set()
 
     def list_entries(folder: Path) -> list[Path]:
-        # Files come before subfolders. A folder that cannot be listed is the reader's to report.
-        _, folders, files = next(os.walk(folder), ("", [], []))
-        is_run = folder == run or "train.log" in files
-        names = [*sorted(f for f in files if not _NOT_DATA.fullmatch(f)), *sorted(folders)]
-        return [
-            folder / n for n in names if not (is_hidden(n) or (is_run and is_written_by_runs(n)))
-        ]
+        # `os.walk` passes over what it cannot read, which is for the dataset's reader to report.
+        _, subfolders, names = next(os.walk(folder), ("", [], []))
+        is_run = folder == run or "train.log" in names
 
-    for path, entries in walk(root, once=True, list_entries=list_entries):
+        def paths(names: Iterable[str]) -> list[Path]:
+            visible = (name for name in sorted(names) if not is_hidden(name))
+            return [folder / name for name in visible if not (is_run and is_written_by_runs(name))]
+
+        here = paths(name for name in names if not _NOT_DATA.fullmatch(name))
+        files.update(here)
+        return here + paths(subfolders)
+
+    for path, entries in walk(root, files.__contains__, once=True, list_entries=list_entries):
         if entries is None:
             yield (path.name if path == root else path.relative_to(root).as_posix()), path
 
 
-def _look(path: Path, before: _File) -> _File:
-    """Reads as much of a file as was read before, unless it has not been written to since."""
+def _describe_file(path: Path, before: _File) -> _File:
+    """Checksum the same blocks as `before` did, unless the file's size and time are unchanged."""
     try:
         status = path.stat()
         size, digest = status.st_size, xxhash.xxh3_64()
@@ -156,7 +166,7 @@ def _look(path: Path, before: _File) -> _File:
             for block in range(count):
                 file.seek((2 * block + 1) * whole // (2 * count) * _BLOCK)
                 digest.update(file.read(_BLOCK))
-    except OSError:  # the reader has named it
+    except OSError:  # the dataset's reader has reported it
         return _File(-1, -1, before.blocks, "")
     return _File(size, status.st_mtime_ns, before.blocks, digest.hexdigest())
 

@@ -1,4 +1,4 @@
-"""The figures of the training steps between two lines of the log."""
+"""Training metrics and throughput, averaged over the steps between two lines of the log."""
 
 import sys
 import time
@@ -11,38 +11,38 @@ from accelerate import Accelerator
 from torch import Tensor
 
 Metrics = Mapping[str, Tensor | float]
-"""Tensors are averaged over steps and processes; of a plain number, the last is logged."""
+"""A step's metrics. Tensors are averaged over steps and ranks; a float's last value is logged."""
 
 _COMPUTE, _DATA, _REST = "in steps", "waiting for data", "logging, evaluating and saving"
 
 
 def mean_metrics(micro_batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Each figure's mean over a step's micro-batches, detached and still on the device."""
+    """Each metric's mean over a step's micro-batches, detached and still on the device."""
     return {
-        name: torch.stack([figures[name].detach() for figures in micro_batches]).mean()
+        name: torch.stack([metrics[name].detach() for metrics in micro_batches]).mean()
         for name in micro_batches[0]
     }
 
 
 class MetricTracker:
-    """Keeps figures on the device until they are needed, so that a step waits for no read-back."""
+    """Keeps metrics on the device until they are logged, so that no step waits to read them."""
 
     def __init__(self, accelerator: Accelerator, rows: list[dict[str, float]]) -> None:
         self._accelerator = accelerator
         self._on_device: list[dict[str, Tensor]] = []
         self._latest: dict[str, float] = {}
         self.rows = rows
-        """Each step's figures, as means over the processes, once they have been read back."""
+        """Each step's metrics, averaged over the ranks, once they have been read back."""
 
     def add(self, figures: Metrics, skipped: bool = False) -> None:
-        """Take a step's figures, by the same names in every process. Skipped ones join no mean."""
+        """Add a step's metrics, named alike on every rank. A skipped step joins no mean."""
         tensors = {k: v.detach().float() for k, v in figures.items() if isinstance(v, Tensor)}
         if not skipped:
             self._on_device.append(tensors)
         self._latest = {k: float(v) for k, v in figures.items() if k not in tensors}
 
     def read_back(self) -> None:
-        """Move the figures into `rows`, with one reduction. All processes call it."""
+        """Move the metrics into `rows`, with one all-reduce. All ranks call it."""
         tensors = [value for row in self._on_device for value in row.values()]
         if tensors:
             values = iter(self._accelerator.reduce(torch.stack(tensors), "mean").tolist())
@@ -50,7 +50,7 @@ class MetricTracker:
         self._on_device.clear()
 
     def take(self) -> dict[str, float]:
-        """The means of `rows`, which then start again."""
+        """Return the means of `rows`, and clear them."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         means = {name: fmean(row[name] for row in self.rows if name in row) for name in names}
         self.rows.clear()
@@ -58,7 +58,7 @@ class MetricTracker:
 
 
 class StepTimer:
-    """Times the steps between two lines of the log. As a string, it tells of all so far."""
+    """Times data loading and compute. Its `str` says where all the time so far has gone."""
 
     def __init__(self, accelerator: Accelerator, batch_size: int) -> None:
         self._accelerator, self._batch_size = accelerator, batch_size
@@ -68,25 +68,25 @@ class StepTimer:
         self._since = time.perf_counter()
 
     def __str__(self) -> str:
-        whole = sum(self._totals.values())
-        shares = (f"{seconds / whole:.1%} {what}" for what, seconds in self._totals.items())
-        return f"{whole:.0f} s: {'; '.join(shares)}"
+        total = sum(self._totals.values())
+        parts = (f"{seconds / total:.1%} {what}" for what, seconds in self._totals.items())
+        return f"{total:.0f} s: {'; '.join(parts)}"
 
     def restart(self) -> None:
-        """The time since the last call went to neither data nor compute."""
+        """Count the time since the last call as neither data loading nor compute."""
         self._lap(_REST)
 
     def loaded(self) -> None:
-        """A step's batch has come."""
+        """Mark that a step's batch has arrived."""
         self._data += self._lap(_DATA)
 
     def computed(self) -> None:
-        """The device has finished the step."""
+        """Mark that the device has finished the step."""
         self._compute += self._lap(_COMPUTE)
         self._steps += 1
 
     def take(self) -> dict[str, float]:
-        """Means over the processes and over the steps, which then start again. All call it."""
+        """Return the `perf/` metrics since the last call, averaged over ranks. All call it."""
         device = self._accelerator.device
         own = [self._data / self._steps, self._compute / self._steps, peak_memory(device) / 2**20]
         means = self._accelerator.reduce(torch.tensor(own, device=device), "mean")
@@ -106,7 +106,7 @@ class StepTimer:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes so far: of a CUDA device's tensors, or else of this process."""
+    """Peak memory in bytes: allocated by tensors on a CUDA device, or else the process's RSS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

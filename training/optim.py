@@ -1,4 +1,4 @@
-"""Learning rates that several scripts share, as functions of the step."""
+"""The optimiser step: learning-rate schedules, fused Adam, and skipping non-finite updates."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,24 +11,29 @@ from torch.optim import Optimizer
 
 from common.errors import UserError
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
+from common.logging import counted, log
 from common.private_apis import copy_tensors, prepared_models, prepared_optimizers
+from training.checkpoints import Progress
 from training.loader import Step
+
+_PATIENCE = 10  # skipped steps in a row that end a run
+_PATIENCE_IN_FP16 = 40  # the loss scale may have to halve many times before the first step fits
 
 
 @dataclass
 class ScheduleOptions:
-    """The rate rises to --lr, holds, and falls in a straight line."""
+    """The learning rate warms up to --lr, stays constant, and then decays linearly."""
 
     lr_warmup: NonNegativeInt = 200
-    """Steps over which it rises."""
+    """Number of steps of linear learning-rate warm-up."""
     lr_hold: NonNegativeFloat = 0.5
-    """The share of --lr-decay-steps that passes before it starts to fall."""
+    """Fraction of --lr-decay-steps that passes before the learning rate starts to decay."""
     lr_decay_steps: PositiveInt | None = None
-    """The step at which it reaches its floor. None for the end of the run."""
+    """Step at which the learning rate reaches its floor. None means the end of the run."""
     lr_floor: NonNegativeFloat = 0.05
-    """As a share of --lr. With 1, the rate does not fall."""
+    """Final learning rate, as a fraction of --lr. With 1 there is no decay."""
     adam_beta2: NonNegativeFloat = 0.99
-    """Adam's decay of the squared gradient."""
+    """Adam's beta2, the decay of its second-moment estimate."""
 
     def __post_init__(self) -> None:
         if max(self.lr_hold, self.adam_beta2) >= 1:
@@ -36,45 +41,45 @@ class ScheduleOptions:
 
 
 def linear_decay(step: Step, share: float) -> float:
-    """1, and then a straight fall to 0 over this share of the run."""
+    """A learning-rate factor: 1, then decaying linearly to 0 over the last `share` of the run."""
     return min(1.0, (1 - (step.number - 1) / step.total) / share) if share else 1.0
 
 
 def scheduled_lr(step: Step, peak: float, options: ScheduleOptions) -> float:
-    """Without warm-up and hold, this is the originals' AnnealingStepLR."""
+    """Warm-up, hold and linear decay. With decay alone, it is the originals' AnnealingStepLR."""
     done = (step.number - 1) / (options.lr_decay_steps or step.total)
-    fallen = min(1.0, max(0.0, done - options.lr_hold) / (1 - options.lr_hold))
-    risen = min(1.0, step.number / max(1, options.lr_warmup))
-    return peak * risen * (1 - fallen * (1 - options.lr_floor))
+    decay = min(1.0, max(0.0, done - options.lr_hold) / (1 - options.lr_hold))
+    warmup = min(1.0, step.number / max(1, options.lr_warmup))
+    return peak * warmup * (1 - decay * (1 - options.lr_floor))
 
 
 def fused_adam(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
     """`torch.optim.Adam(parameters, fused=True, **options)`, with the same results and state.
 
-    On a CPU its kernel makes a reordered copy for each weight whose channels are last. Adam treats
-    every element alike, so during a step such a weight is shown with its axes in memory's order.
+    On a CPU, the fused kernel copies every channels-last weight. Adam is elementwise, so during a
+    step such weights are viewed with their axes in memory order, which avoids the copy.
     """
     optimizer = torch.optim.Adam(parameters, fused=True, **options)
-    turned: list[Tensor] = []
+    permuted: list[Tensor] = []
 
-    def turn(source: int, destination: int) -> None:
-        for weight in turned:
+    def move_channels(source: int, destination: int) -> None:
+        for weight in permuted:
             for tensor in (weight, weight.grad, *optimizer.state.get(weight, {}).values()):
                 if tensor is not None and tensor.ndim == 4:
                     tensor.data = tensor.data.movedim(source, destination)
 
-    def before(*_: Any) -> None:
-        turned[:] = _channels_last_weights(optimizer)
-        turn(1, -1)
+    def before_step(*_: Any) -> None:
+        permuted[:] = _channels_last_weights(optimizer)
+        move_channels(1, -1)
 
-    optimizer.register_load_state_dict_post_hook(_lay_out_state)
-    optimizer.register_step_pre_hook(before)
-    optimizer.register_step_post_hook(lambda *_: turn(-1, 1))
+    optimizer.register_load_state_dict_post_hook(_match_state_strides)
+    optimizer.register_step_pre_hook(before_step)
+    optimizer.register_step_post_hook(lambda *_: move_channels(-1, 1))
     return optimizer
 
 
-def _lay_out_state(optimizer: Optimizer) -> None:
-    """The fused kernel pairs elements by their place in memory, whatever layout was stored."""
+def _match_state_strides(optimizer: Optimizer) -> None:
+    """Give loaded moments their weight's strides: the kernel pairs elements in memory order."""
     for weight, state in optimizer.state.items():
         for name, value in state.items():
             if value.ndim == 4 and value.stride() != weight.stride():
@@ -87,51 +92,79 @@ def _channels_last_weights(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def skip_if_nonfinite(loss: Tensor) -> Tensor:
-    """`loss`, for `backward`. If it is not finite, then neither is its gradient, on any process."""
+    """Wrap the loss for `backward`, so that a NaN or infinite loss makes `Run` skip the step.
+
+    A finite loss keeps its value and gradient. Any other gets NaN gradients, on every rank.
+    """
     return loss * (1 + 0 * loss.detach())
 
 
 def any_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
-    """Whether their norm is. One that overflows would spoil Adam's second moment too."""
+    """Whether the tensors' norm is NaN or infinite. An overflow would ruin Adam's moments too."""
     return ~nn.utils.get_total_norm(tensors).isfinite()
 
 
 class NonFiniteGuard:
-    """Watches every optimiser and model that Accelerate has prepared."""
+    """Keeps a step with a non-finite loss or gradient from changing any prepared model.
+
+    The decision is made on the device, from gradients that all ranks share. So all decide alike,
+    and none has to read a value back before its optimiser steps.
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._optimizers = prepared_optimizers(accelerator)
-        self._buffers = [
-            buffer for model in prepared_models(accelerator) for buffer in model.buffers()
-        ]
-        self._before = [buffer.clone() for buffer in self._buffers]
+        self._buffers = [x for model in prepared_models(accelerator) for x in model.buffers()]
+        self._saved_buffers = [buffer.clone() for buffer in self._buffers]
         self._hooks = [o.optimizer.register_step_pre_hook(self._veto) for o in self._optimizers]
         self._scaler_state: dict[str, Any] | None = None
 
     def begin(self, void: bool = False) -> None:
-        """A step begins. A `void` one changes nothing, whatever its gradient."""
+        """Start a step. A `void` step changes nothing, whatever its gradient."""
         scaler = self._accelerator.scaler
         self._scaler_state = scaler.state_dict() if void and scaler else None
         self._vetoed = torch.full((), void, device=self._accelerator.device)
-        copy_tensors(self._before, self._buffers)
+        copy_tensors(self._saved_buffers, self._buffers)
 
     def flags(self) -> dict[str, Tensor | bool]:
-        """Whether an update was left out, and whether a running statistic is spoilt."""
+        """Whether an update was skipped (`gradient`), and a buffer is not finite (`statistic`)."""
         # Under fp16, the scaler does not call an optimiser that it cannot ask to skip.
-        uncalled = any(optimizer.step_was_skipped for optimizer in self._optimizers)
+        not_called = any(optimizer.step_was_skipped for optimizer in self._optimizers)
         statistics = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        spoilt = any_nonfinite(statistics) if statistics else False
-        return {"gradient": uncalled or self._vetoed, "statistic": spoilt}
+        overflowed = any_nonfinite(statistics) if statistics else False
+        return {"gradient": not_called or self._vetoed, "statistic": overflowed}
+
+    def settle(self, raised: set[str]) -> bool:
+        """Undo the step if any rank raised one of `flags`. Return whether it was skipped."""
+        if raised & {"gradient", "statistic"}:
+            self.undo()
+        return "gradient" in raised
+
+    def count_step(self, progress: Progress, raised: set[str]) -> str | None:
+        """Keep count of skipped steps. After too many in a row, return why the run must end."""
+        if "gradient" not in raised:
+            progress.skipped_in_a_row = 0
+            if "statistic" in raised:
+                log.warning(f"step {progress.step}: a running statistic overflowed: all restored")
+            return None
+        cause = "loss" if "loss" in raised else "gradient"
+        progress.skipped += 1
+        progress.skipped_in_a_row += 1
+        log.warning(f"step {progress.step} is skipped: its {cause} is not finite")
+        patience = _PATIENCE_IN_FP16 if self._accelerator.scaler else _PATIENCE
+        if progress.skipped_in_a_row < min(patience, progress.total):
+            return None
+        steps = counted(progress.skipped_in_a_row, "step")
+        return f"the {cause} is not finite at step {progress.step}, for {steps} in a row"
 
     def undo(self) -> None:
-        """Put the running statistics back as the step found them."""
-        copy_tensors(self._buffers, self._before)
+        """Restore the buffers, such as batch norm's running statistics, to before the step."""
+        copy_tensors(self._buffers, self._saved_buffers)
         if self._scaler_state:
             self._accelerator.scaler.load_state_dict(self._scaler_state)
 
     def close(self) -> None:
-        """Leave the optimisers as they were."""
+        """Remove the hooks from the optimisers."""
         for hook in self._hooks:
             hook.remove()
         for optimizer in self._optimizers:
@@ -139,11 +172,11 @@ class NonFiniteGuard:
 
     def _veto(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
-        # Once one update of a step is left out, so are those after it.
+        # With several optimisers, once one update of a step is skipped, so are those after it.
         self._vetoed = self._vetoed | any_nonfinite(
             p.grad for p in parameters if p.grad is not None
         )
         if optimizer.defaults.get("fused"):
-            vars(optimizer)["found_inf"] = self._vetoed.float()  # as a GradScaler tells it to skip
+            vars(optimizer)["found_inf"] = self._vetoed.float()  # how a GradScaler asks for a skip
         elif self._vetoed:
-            optimizer.zero_grad()  # it passes over a parameter without a gradient
+            optimizer.zero_grad()  # an optimiser ignores parameters that have no gradient

@@ -1,7 +1,7 @@
 """The options that every script takes.
 
 Options come in groups, each a dataclass that `--help` shows under its own title. A script's
-`Config` inherits from its own groups and from `Options`, so all of them read as `cfg.name`.
+`Config` inherits from its own groups and from `Options`, so every option reads as `cfg.name`.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,124 +14,130 @@ from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, flag
 
 
 class MayChangeOnResume:
-    """Marks a group of options that do not shape the weights, and so may change on a resume."""
+    """Marks a group of options that do not affect the weights, and so may change on a resume."""
 
 
 @dataclass
 class RunOptions(MayChangeOnResume):
-    """What to run, and where it goes. The same command again continues the run."""
+    """What to run, and where it is saved. Running the same command again resumes the run."""
 
     preset: Literal["tiny", "small", "paper"] = "small"
-    """tiny: seconds, for tests. small: about 5 minutes on 2 cores. paper: the original's sizes.
-    The defaults shown here are those of small."""
+    """The set of defaults. tiny takes seconds and is for tests, small takes about 5 minutes on 2
+    CPU cores, and paper has the original's sizes. The defaults shown here are those of small."""
     config: Path | None = None
     """A YAML file of options, such as a run's config.yaml. It overrides the preset, and flags
     override it."""
     out: Path | None = None
-    """The run folder. By default under runs/, named after the options that shape the result."""
+    """The run folder. By default it is under runs/, named after the options that affect the
+    weights."""
     stop_at: PositiveInt | None = None
-    """Save and stop after this step, with the schedules of the full run."""
+    """Save and stop after this step, keeping the schedules of the full run."""
     max_minutes: NonNegativeFloat | None = None
-    """Save and stop in time to end within so many minutes of the start."""
+    """Wall-clock limit in minutes. The run saves and stops in time to meet it."""
     accept_changed_data: bool = False
-    """Resume although the data has changed, or with --out, has moved."""
+    """Resume even though the training data has changed or, with --out, has moved."""
     eval_only: bool = False
-    """Score the run, or the model that --init-from names, and write the result under eval/."""
+    """Evaluate the run, or the model that --init-from names, and write the metrics under eval/."""
 
 
 @dataclass
 class DataOptions:
-    """The layout is recognised, not declared."""
+    """The training data. Its layout is recognised automatically."""
 
     data: str | None = None
-    """A file, a folder or hf:NAME[:CONFIG]. Without it, built-in generated data."""
+    """Training data: a file, a folder, or a Hugging Face dataset as hf:NAME[:CONFIG]. By default
+    the script trains on built-in synthetic data."""
     columns: tuple[str, ...] = ()
-    """ROLE=NAME, where an hf: data set leaves a column open, or land cover a folder."""
+    """ROLE=NAME pairs that choose the columns of an hf: dataset, or the folders of land-cover
+    data, where their names do not settle it."""
 
 
 @dataclass
 class TrainingOptions:
-    """Length, batch and starting point."""
+    """Length of the run, batch size, learning rate and initialisation."""
 
     steps: PositiveInt | None = None
-    """Length of the run, in optimiser steps."""
+    """Length of the run in optimiser steps."""
     epochs: NonNegativeFloat | None = None
-    """Length of the run in passes over the data, in place of --steps."""
+    """Length of the run in epochs, instead of --steps."""
     batch_size: PositiveInt = 16
-    """The global batch: samples a step, over all processes."""
+    """Global batch size: the number of samples in one step, summed over all processes."""
     lr: NonNegativeFloat = 1e-4
     """Learning rate."""
     seed: NonNegativeInt = 0
-    """Decides the first weights, the order of the samples, and every random draw."""
+    """Random seed for the initialisation, the data order, augmentation and latent noise."""
     init_from: Path | None = None
-    """Start from a model folder, a run folder, or a checkpoint file of the original."""
+    """Initialise the weights from a model folder, a run folder, or a checkpoint of the original
+    implementation."""
 
 
 @dataclass
 class EvaluationOptions(MayChangeOnResume):
-    """The last step is always evaluated."""
+    """Validation during training. The last step is always evaluated."""
 
     val_data: str | None = None
-    """Held-out data. By default the data's own split, else every ninth clip, scene or image."""
+    """Validation data. By default it is the training data's own validation split, or else every
+    ninth clip, scene or image."""
     val_samples: NonNegativeInt | None = None
-    """Score this many evenly spaced samples; 0 for all, None for ten batches.
-    --eval-only scores all unless this is given."""
+    """Number of evenly spaced validation samples to evaluate: 0 for all, None for ten batches.
+    --eval-only evaluates all of them unless this is given."""
     eval_batch_size: PositiveInt = 4
-    """Samples that a process scores at once."""
+    """Batch size of each process during evaluation."""
     eval_every: NonNegativeInt | None = None
-    """Steps between evaluations; 0 for none before the end, None for once an epoch."""
+    """Number of steps between evaluations: 0 for only at the end, None for once an epoch."""
 
 
 @dataclass
 class LoggingOptions(MayChangeOnResume):
-    """The last step is always logged and saved."""
+    """Logging and checkpoints. The last step is always logged and saved."""
 
     log_every: NonNegativeInt = 100
-    """Steps between lines of metrics.jsonl."""
+    """Number of steps between lines of metrics.jsonl."""
     save_every: NonNegativeInt | None = None
-    """Steps between checkpoints; 0 for none before the end, None for once an epoch."""
+    """Number of steps between checkpoints: 0 for only at the end, None for once an epoch."""
     save_minutes: NonNegativeFloat = 30.0
-    """Also save when the last checkpoint is this old; 0 for never."""
+    """Save a checkpoint whenever the last one is this many minutes old. 0 turns this off."""
     keep: PositiveInt = 2
-    """Checkpoints kept."""
+    """Number of checkpoints to keep."""
     log_with: tuple[str, ...] = ("tensorboard",)
-    """Accelerate's trackers, such as tensorboard or wandb; none for none."""
+    """Accelerate's experiment trackers, such as tensorboard or wandb. none turns them off."""
 
 
 @dataclass
 class MachineOptions(MayChangeOnResume):
-    """Processes and precision are the launcher's: see accelerate_configs/."""
+    """Use of the hardware. The launcher sets processes and precision: see accelerate_configs/."""
 
     grad_accum: PositiveInt = 1
-    """Micro-batches that each process cuts its share of the batch into."""
+    """Gradient accumulation: the number of micro-batches into which each process splits its shard
+    of the batch. The global batch size stays the same."""
     workers: NonNegativeInt = 0
-    """Loader processes for each training process."""
+    """Number of DataLoader workers for each training process."""
     threads: PositiveInt | None = None
-    """CPU threads for each process. By default the cores divided by the local processes."""
+    """Number of CPU threads for each process. By default the processes share the cores equally."""
     deterministic: bool = False
-    """Repeatable GPU kernels, in place of cuDNN's fastest."""
+    """Use deterministic GPU kernels instead of cuDNN's fastest."""
     tf32: bool = True
-    """On a GPU, round the inputs of float32 products to 10 bits, which its tensor cores take."""
+    """Allow TF32 matmuls and convolutions (Ampere or newer)."""
 
 
 @dataclass
 class MemoryOptions(MayChangeOnResume):
-    """For a batch that does not fit. See also --grad-accum."""
+    """Help for a batch that does not fit in memory. See also --grad-accum."""
 
     activation_checkpointing: bool = False
-    """Work activations out again in the backward pass, in place of keeping them."""
+    """Activation checkpointing: less memory, more compute."""
 
 
 @dataclass
 class Options(
     RunOptions, DataOptions, TrainingOptions, EvaluationOptions, LoggingOptions, MachineOptions
 ):
-    """All the common groups."""
+    """The base class of a script's `Config`, with the groups that all scripts have."""
 
     task: ClassVar[str]
-    """Names the run folder."""
+    """The task's name, with which the run folder's name starts."""
     given: frozenset[str] = frozenset()
-    """The options that the user set, by a flag or in a file."""
+    """The names of the options that the user set, by a flag or in a file."""
 
 
 C = TypeVar("C", bound=Options)
@@ -151,7 +157,7 @@ def option_groups(config_class: type[Options]) -> list[type]:
 
 
 def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
-    """The options as YAML and JSON hold them; if asked, only those that shape the result."""
+    """The options as YAML or JSON values. `shaping_only` keeps those that affect the weights."""
     values = {}
     for group in option_groups(type(cfg)):
         if shaping_only and issubclass(group, MayChangeOnResume):
@@ -164,7 +170,7 @@ def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
 
 
 def adopt_options(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -> C:
-    """Take over the `--init-from` model's architecture, and refuse flags that contradict it."""
+    """Take the architecture from the `--init-from` model, and refuse flags that contradict it."""
     for name in sorted(cfg.given.intersection(stored).difference(may_differ)):
         if getattr(cfg, name) != stored[name]:
             raise UserError(
@@ -175,6 +181,6 @@ def adopt_options(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str]
 
 
 def pick_options(config_class: type[T], cfg: Options, **others: Any) -> T:
-    """A model's config, from the options of the same names and from `others`."""
+    """Build a dataclass, such as a model's config, from the options and `others` of its names."""
     values = vars(cfg) | others
     return config_class(**{f.name: values[f.name] for f in fields(cast(Any, config_class))})

@@ -1,94 +1,145 @@
-"""When a run should save and stop: on a signal, when its time is up, or when its launcher dies.
+"""How a run ends early: by a signal, a time limit or a lost launcher, or by a machine's failure.
 
-A handler only takes note. The processes compare notes after each step and between the batches of
-an evaluation, so they stop at the same place whichever of them was told.
+A signal handler only takes note. The ranks compare notes after each step and between the batches
+of an evaluation, so they all save and stop at the same place, whichever of them was signalled.
 """
 
 import math
 import os
+import re
 import signal
 import time
+from contextvars import ContextVar
+from pathlib import Path
 from types import FrameType
-from typing import ClassVar, Self
+from typing import NamedTuple, Self
 
 import psutil
+import torch
 from accelerate import Accelerator
+from torch.distributed import DistNetworkError
 
-from common.errors import signal_handlers, stop_signals
+from common.errors import UserError, reason, signal_handlers, stop_signals
+from common.files import is_disk_full, write_error
 from training.distributed import any_across_ranks, has_launcher
 from training.options import Options
 
 OUT_OF_TIME = "--max-minutes"
 _ORPHANED = "the end of its launcher"
-_TO_EXIT = 5.0  # seconds for a launcher to start, and for the processes to end
+_START_AND_EXIT = 5.0  # seconds for a launcher to start, and for the processes to end
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|not enough memory")
+_LOST_RANK = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited"
+)
 
 
 class Preempted(Exception):
-    """Leaves an evaluation, because the run is to stop."""
+    """Leaves an evaluation because the run has to stop. `Run` catches it and saves."""
+
+
+class ProcessStart(NamedTuple):
+    """When the clock of `--max-minutes` started, and the id of the launcher, if there is one."""
+
+    time: float
+    launcher: int | None
+
+    @classmethod
+    def of(cls, cfg: Options) -> Self:
+        """Now; or, if the script is the main program, the moment before its slow imports."""
+        is_program = type(cfg).__module__ == "__main__"
+        age = time.time() - psutil.Process().create_time() if is_program else 0
+        return cls(time.monotonic() - max(0, age), os.getppid() if has_launcher() else None)
 
 
 class PreemptionHandler:
-    """The reasons to stop that this process knows of. It listens from `listen` to `close`."""
+    """Collects this process's reasons to stop, between calls of `listen` and `close`."""
 
-    _began: ClassVar[float] = time.monotonic()
-    _launcher: ClassVar[int | None] = None
-    _listening: ClassVar["PreemptionHandler | None"] = None
-
-    @classmethod
-    def start_clock(cls, cfg: Options) -> None:
-        """Time counts from now or, for a script that is the program, from before its imports."""
-        is_program = type(cfg).__module__ == "__main__"
-        age = time.time() - psutil.Process().create_time() if is_program else 0
-        cls._began = time.monotonic() - max(0, age)
-        cls._launcher = os.getppid() if has_launcher() else None
-
-    def __init__(self, max_minutes: float | None, save_seconds: float) -> None:
+    def __init__(
+        self, max_minutes: float | None, save_seconds: float, start: ProcessStart | None = None
+    ) -> None:
         self.save_seconds = save_seconds
-        """What a checkpoint is expected to take."""
+        """How long saving a checkpoint is expected to take."""
         self.reason: str | None = None
-        """Once the processes have agreed on one."""
-        self._deadline = self._began + 60 * (max_minutes or math.inf)
+        """Why the run stops, once the ranks have agreed that it does."""
+        start = start or ProcessStart(time.monotonic(), None)
+        self._launcher = start.launcher
+        self._deadline = start.time + 60 * (max_minutes or math.inf)
         self._signals: set[int] = set()
-        self._asked, self._longest, self._warm = time.monotonic(), 0.0, False
+        self._last_check, self._longest_gap, self._warmed_up = time.monotonic(), 0.0, False
 
     def listen(self) -> Self:
-        """From now on, a signal waits for the run to save."""
-        self._handling = signal_handlers(stop_signals(), self._note)
-        self._handling.__enter__()
-        PreemptionHandler._listening = self
+        """Take over the stop signals, so that the run can save before it ends."""
+        self._handlers = signal_handlers(stop_signals(), self._note_signal)
+        self._handlers.__enter__()
+        _listening.set(self)
         return self
 
     def close(self) -> None:
-        """Give the signals back."""
-        PreemptionHandler._listening = None
-        self._handling.__exit__(None, None, None)
+        """Restore the previous signal handlers."""
+        _listening.set(None)
+        self._handlers.__exit__(None, None, None)
 
     def flags(self) -> dict[str, bool]:
-        """For `agree`, whose answer goes to `settle`."""
+        """This process's votes for `any_across_ranks`, whose result goes to `settle`."""
         now = time.monotonic()
-        longest = max(self._longest, now - self._asked)
-        self._longest = longest if self._warm else 0.0  # the first step may have been compiled
-        self._asked, self._warm = now, True
+        gap = max(self._longest_gap, now - self._last_check)
+        self._longest_gap = gap if self._warmed_up else 0.0  # the first step may include compiling
+        self._last_check, self._warmed_up = now, True
         return {
             **{number.name: number in self._signals for number in stop_signals()},
             _ORPHANED: self._launcher not in (None, os.getppid()),
-            OUT_OF_TIME: now + 2 * (longest + self.save_seconds) + _TO_EXIT > self._deadline,
+            OUT_OF_TIME: now + 2 * (gap + self.save_seconds) + _START_AND_EXIT > self._deadline,
         }
 
     def settle(self, raised: set[str]) -> None:
-        """Take the first reason among the flags that were raised."""
+        """Set `reason` to the first reason to stop that any rank raised."""
         reasons = [*(number.name for number in stop_signals()), _ORPHANED, OUT_OF_TIME]
         self.reason = self.reason or next((name for name in reasons if name in raised), None)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self._signals:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
         self._signals.add(number)
 
 
+# The handler of the `Run` whose `with` block is executing.
+_listening: ContextVar[PreemptionHandler | None] = ContextVar("listening", default=None)
+
+
 def raise_if_preempted(accelerator: Accelerator) -> None:
-    """For a long stretch inside a run. All processes call it, equally often."""
-    if stops := PreemptionHandler._listening:
-        stops.settle(any_across_ranks(accelerator, stops.flags()))
-        if stops.reason:
+    """Call this regularly in long work inside a `Run`, equally often on every rank."""
+    handler = _listening.get()
+    if handler:
+        handler.settle(any_across_ranks(accelerator, handler.flags()))
+        if handler.reason:
             raise Preempted
+
+
+def explain_failure(
+    error: BaseException, cfg: Options, folder: Path, scoring: bool
+) -> UserError | None:
+    """A message to replace the traceback of a full disk, a lack of memory or a lost rank."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, OSError) and is_disk_full(error):
+        return write_error(Path(error.filename or folder), error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
+        return UserError(f"out of memory. {_memory_advice(cfg, scoring)} ({reason(error)}.)")
+    if isinstance(error, DistNetworkError) or _LOST_RANK.search(text):
+        return UserError(
+            "another process of this run has ended, or does not answer: look for its error. "
+            "The same command goes on from the last checkpoint."
+        )
+    return None
+
+
+def _memory_advice(cfg: Options, evaluating: bool) -> str:
+    if evaluating:
+        return (
+            f"An evaluation was running: lower --eval-batch-size, which is {cfg.eval_batch_size}."
+        )
+    can_checkpoint = getattr(cfg, "activation_checkpointing", None) is False
+    also = ", or add --activation-checkpointing, which gives the same gradients"
+    return (
+        f"Raise --grad-accum, which is {cfg.grad_accum}, to split the same batch into smaller "
+        f"micro-batches{also if can_checkpoint else ''}. The run can be resumed with that."
+    )

@@ -1,14 +1,14 @@
-"""Which folder a run belongs in, and whether it may write there."""
+"""The run folder: its name, its `config.yaml`, and the checks and the lock that protect it."""
 
 import json
 import platform
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from filelock import FileLock, Timeout
@@ -24,34 +24,36 @@ from training.options import Options, options_as_dict
 
 CONFIG_FILE = "config.yaml"
 FORMAT_VERSION = 1
-"""Of the run folder, its checkpoints included."""
+"""The format version of the run folder, including its checkpoints."""
 MANIFEST_FILE = "data.json"
 _WRITTEN = (
     *(CONFIG_FILE, MANIFEST_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
 )
-_MAY_BE_REVISED = ("steps", "epochs", "lr")  # in the folder's name, so this takes an --out
+_MAY_CHANGE_WITH_OUT = ("steps", "epochs", "lr")  # they are part of the default name
 
 
-_OF_ONE_START = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
+_PER_LAUNCH = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
 _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending
 
+Model = TypeVar("Model")
+
 
 def run_folder(cfg: Options) -> Path:
-    """`--out`, or a name that differs whenever an option that shapes the result does."""
+    """`--out`, or a default name with a hash of the options that affect the weights."""
     if cfg.out:
         return cfg.out
     options = options_as_dict(cfg, shaping_only=True)
     digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
     data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
-    kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset  # not a run that began there
+    kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset
     return Path("runs", f"{cfg.task}-{kind}-{data}-{digest:08x}").absolute()
 
 
 def init_from_path(cfg: Options) -> Path | None:
-    """`--init-from`; or, once that has gone, the checkpoint in `--out` that has replaced it."""
+    """`--init-from`. If that has since been deleted, the newest checkpoint in `--out` stands in."""
     if cfg.init_from and cfg.out and not cfg.init_from.exists() and not cfg.eval_only:
         return next(
             (checkpoint_folder(cfg.out, s) for s in saved_steps(cfg.out)[-1:]), cfg.init_from
@@ -59,13 +61,19 @@ def init_from_path(cfg: Options) -> Path | None:
     return cfg.init_from
 
 
+def load_init_from(cfg: Options, load: Callable[[Path], Model]) -> Model | None:
+    """The model that `--init-from` names, read by `load`; or None, if there is no such flag."""
+    path = init_from_path(cfg)
+    return load(path) if path else None
+
+
 def is_written_by_runs(name: str) -> bool:
-    """Whether an entry of a run folder is the run's own."""
+    """Whether a name in a run folder is one that runs write."""
     return name in (*_WRITTEN, "eval") or name.startswith("final-step-")
 
 
 def display_path(path: Path) -> Path:
-    """A path as short as it can be typed from the working folder."""
+    """A path relative to the working directory, if it lies under it."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
@@ -83,7 +91,8 @@ def check_folder(folder: Path, cfg: Options) -> None:
     if (folder / WEIGHTS).exists():
         raise UserError(f"--out {folder} is a model folder. A run needs a folder of its own.")
     if not is_run_folder(folder):
-        if taken := [name for name in _WRITTEN if (folder / name).exists()]:
+        taken = [name for name in _WRITTEN if (folder / name).exists()]
+        if taken:
             raise UserError(
                 f"{folder} is not a run folder, but already has {', '.join(taken)}, "
                 "which a run would overwrite. Choose another --out."
@@ -92,8 +101,8 @@ def check_folder(folder: Path, cfg: Options) -> None:
 
     stored = read_config(folder / CONFIG_FILE, cfg.task)
     if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
-        return  # an attempt that never got as far as a model
-    free = (*_MAY_BE_REVISED, "data") if cfg.accept_changed_data else _MAY_BE_REVISED
+        return  # an attempt that never saved a model
+    free = (*_MAY_CHANGE_WITH_OUT, "data") if cfg.accept_changed_data else _MAY_CHANGE_WITH_OUT
     changed = [
         f"{flag(name)} was {stored[name]} and is now {value}"
         for name, value in options_as_dict(cfg, shaping_only=True).items()
@@ -119,14 +128,14 @@ def write_config(folder: Path, cfg: Options) -> None:
 
 
 def read_config(path: Path, task: str, as_text: bool = False) -> dict[str, Any]:
-    """The options in a YAML file. A run's own file says what to train, not where or how far."""
+    """The options in a YAML file. A run's own file omits those of one launch, such as `--out`."""
     content = read_yaml(path)
     options = read_yaml(path, as_text) if as_text else content
     if "format_version" in content:
         check_format(path, content["format_version"], FORMAT_VERSION)
         if content.get("task") != task:
             raise UserError(f"{path} belongs to a {content.get('task')} run, not a {task} run.")
-        for key in ("format_version", "task", "versions", *_OF_ONE_START):
+        for key in ("format_version", "task", "versions", *_PER_LAUNCH):
             options.pop(key, None)
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in options.items()}
 
@@ -139,7 +148,7 @@ def is_run_folder(folder: Path) -> bool:
 
 @contextmanager
 def run_lock(folder: Path, cfg: Options) -> Iterator[None]:
-    """Keep other jobs out. The system holds the lock, and drops it however this process ends."""
+    """Keep other jobs out of a run folder. The system releases the lock if this process dies."""
     check_folder(folder, cfg)  # so that not even the lock is left in a folder that is not ours
     try:
         folder.mkdir(parents=True, exist_ok=True)

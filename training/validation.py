@@ -1,4 +1,7 @@
-"""Exact evaluation: each sample counts once, with the same noise, whatever the process count."""
+"""Validation, the choice of `best/`, and `--eval-only`.
+
+Each sample counts exactly once, and gets the same noise, whatever the number of ranks.
+"""
 
 import fnmatch
 import json
@@ -30,34 +33,34 @@ from training.options import Options, options_as_dict
 from training.preemption import raise_if_preempted
 from training.run_folder import display_path, is_run_folder, run_folder
 
-_PICTURED = 4  # samples in a panel, at most
+_PANEL_ROWS = 4  # samples in a panel, at most
 
 MetricTable = dict[str, np.ndarray]
-"""Columns of float64, with a row a sample. `--eval-only` writes all but those named `_...`."""
+"""Per-sample metrics as float64 columns. `--eval-only` writes all but those named `_...`."""
 
 
 class Scorer(Protocol):
-    """What a module of `evaluation/` offers."""
+    """What `evaluate` needs from a task. Each task has one in `evaluation/`."""
 
     @property
     def model(self) -> nn.Module:
         """The model itself, not its distributed wrapper."""
 
     def score(self, batch: Batch) -> Mapping[str, Tensor]:
-        """The model's and the baseline's figures, with a row a sample."""
+        """The model's and the baseline's metrics, each with one row for each sample."""
 
     def summarise(self, table: MetricTable) -> dict[str, float]:
-        """The `val/` and `baseline/` scores of all the samples."""
+        """Reduce the per-sample metrics to `val/` and `baseline/` metrics."""
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """Shows a few samples."""
+        """Draw the model's output on a few samples."""
 
     def plots(self, table: MetricTable) -> dict[str, ImageFrames]:
-        """Shows the scores."""
+        """Plot the metrics, and return each plot by name."""
 
 
 class EvalReport(NamedTuple):
-    """One evaluation. Only the main process has the pictures."""
+    """The result of one evaluation. Only the main process has the images."""
 
     scores: dict[str, float]
     pictures: dict[str, ImageFrames]
@@ -66,7 +69,7 @@ class EvalReport(NamedTuple):
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:
-    """`count` positions in `range(size)`; all of them for 0, or if there are no more."""
+    """Up to `count` evenly spaced indices in `range(size)`. A `count` of 0 gives all of them."""
     count = min(count or size, size)
     return [(2 * i + 1) * size // (2 * count) for i in range(count)]
 
@@ -78,9 +81,10 @@ def evaluate(
     held_out: SeededDataset,
     also_shown: SeededDataset | None = None,
 ) -> EvalReport:
-    """Score `held_out` and draw it, and draw the training set `also_shown`. All ranks call it.
+    """Score the validation set `held_out`, and draw panels of it and of `also_shown`.
 
-    A data set too large to be checked at the start brings `usable(index)`, which leaves one out.
+    All ranks call it. A dataset that is too large to check up front may have a method
+    `usable(index)`, by which it leaves corrupt samples out.
     """
 
     def batch_of(samples: SeededDataset, indices: Sequence[int]) -> Batch:
@@ -90,36 +94,37 @@ def evaluate(
 
     wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
     indices = evenly_spaced(len(held_out), wanted)
-    share = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
+    shard = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
     longest = math.ceil(len(indices) / accelerator.num_processes)
-    starts = range(0, longest, cfg.eval_batch_size)  # as many on every process
+    starts = range(0, longest, cfg.eval_batch_size)  # the same number of batches on every rank
     usable = getattr(held_out, "usable", lambda index: True)
 
     with _evaluating(accelerator, scorer.model):
         rows = {}
         for start in progress_bar(starts, "scoring", len(starts), show=accelerator.is_main_process):
             raise_if_preempted(accelerator)
-            if not (chosen := [*filter(usable, share[start : start + cfg.eval_batch_size])]):
+            chosen = [*filter(usable, shard[start : start + cfg.eval_batch_size])]
+            if not chosen:
                 continue
             batch = batch_of(held_out, chosen)
             columns = {name: x.cpu().double().numpy() for name, x in scorer.score(batch).items()}
             for row, index in enumerate(batch.indices):
                 rows[index] = {name: column[row] for name, column in columns.items()}
         rows = dict(gather_object(list(rows.items())))
-        if not (indices := sorted(rows)):
+        indices = sorted(rows)
+        if not indices:
             raise UserError(f"none of the samples chosen from {held_out} can be scored.")
         table = {name: np.stack([rows[i][name] for i in indices]) for name in rows[indices[0]]}
 
-        pictures = {}
+        images = {}
         if accelerator.is_main_process:
             for name, samples in [("val", held_out), ("train", also_shown)]:
                 if samples is not None:
-                    shown = evenly_spaced(len(samples), min(_PICTURED, cfg.batch_size))
-                    pictures[name] = scorer.panel(batch_of(samples, shown))
-            pictures |= scorer.plots(table)
-    return EvalReport(
-        {"val/count": len(indices), **scorer.summarise(table)}, pictures, indices, table
-    )
+                    shown = evenly_spaced(len(samples), min(_PANEL_ROWS, cfg.batch_size))
+                    images[name] = scorer.panel(batch_of(samples, shown))
+            images |= scorer.plots(table)
+    scores = {"val/count": len(indices), **scorer.summarise(table)}
+    return EvalReport(scores, images, indices, table)
 
 
 @contextmanager
@@ -136,21 +141,22 @@ def _evaluating(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Best:
-    """The score that picks `best/`, and that a run prints first."""
+    """The validation metric that selects `best/`, and that a run prints first."""
 
     score: str
     higher_is_better: bool = False
     also_shown: tuple[str, ...] = ()
-    """Patterns of further scores to print, such as `val/iou/*`."""
+    """Glob patterns of further metrics to print, such as `val/iou/*`."""
 
     def summary(self, scores: Mapping[str, float]) -> str:
-        """This score, each one that has a baseline with that, and those that are also shown.
+        """One line with this metric, every metric that has a baseline, and `also_shown`.
 
-        A score such as `val/auc20_ransac` shares the baseline of `val/auc20`.
+        A metric such as `val/auc20_ransac` shares the baseline of `val/auc20`.
         """
         own = self.score.replace("val/", "baseline/")
         parts = [] if own in scores else [f"{self.score} {scores[self.score]:.5g}"]
-        if parts and (shared := own.rpartition("_")[0]) in scores:
+        shared = own.rpartition("_")[0]
+        if parts and shared in scores:
             parts[0] += f" (baseline {scores[shared]:.4g})"
         for name, baseline in scores.items():
             ours = name.replace("baseline/", "val/")
@@ -160,7 +166,7 @@ class Best:
         return ", ".join([*parts, *(f"{name} {scores[name]:.4g}" for name in further)])
 
     def offer(self, run: Path, model: Storable, step: int, value: float, test: Any) -> None:
-        """Store the model if it beats the record. Scores compare only within one `test`."""
+        """Save the model as `best/` if `value` is the best so far on the same `test` data."""
         record_file = run / "best" / "score.json"
         record = read_json(record_file) if record_file.exists() else {}
         sign = -1 if self.higher_is_better else 1
@@ -172,22 +178,25 @@ class Best:
 
 
 def baseline_data(cfg: Options) -> str | None:
-    """`--data`, for a baseline that needs it; in scoring, `--val-data` if that is not at hand."""
+    """The data to fit a baseline on: `--data` or, if `--eval-only` lacks that, `--val-data`."""
     if not (cfg.eval_only and cfg.init_from and cfg.val_data):
         return cfg.data
     if cfg.data:
-        at_hand = cfg.data.startswith("hf:") or "data" in cfg.given or Path(cfg.data).exists()
+        available = cfg.data.startswith("hf:") or "data" in cfg.given or Path(cfg.data).exists()
     else:
-        at_hand = any(map(is_run_folder, cfg.init_from.parents[:2]))
-    if not at_hand:
-        log.warning("the training data is not at hand, so the baseline comes from --val-data")
-    return cfg.data if at_hand else cfg.val_data
+        available = any(map(is_run_folder, cfg.init_from.parents[:2]))
+    if not available:
+        log.warning("the training data is not available, so the baseline comes from --val-data")
+    return cfg.data if available else cfg.val_data
 
 
 def evaluate_saved_model(
     accelerator: Accelerator, cfg: Options, scorer: Scorer, held_out: SeededDataset, best: Best
 ) -> None:
-    """Score the weights of `--init-from`, which the model has, or else of these options' run."""
+    """Carry out `--eval-only`, and write the result to a numbered file under `eval/`.
+
+    With `--init-from`, the model already has its weights. Without, they come from the run folder.
+    """
     folder, source = run_folder(cfg), cfg.init_from
     if source is None:
         if not folder.exists():
@@ -222,8 +231,7 @@ def evaluate_saved_model(
         write_text(path, json.dumps(result, indent=1) + "\n")
         log.info(f"{counted(len(samples), 'sample')}: {best.summary(report.scores)}")
         log.info(f"scores: {display_path(path)}")
-        for name, picture in report.pictures.items():
-            log.info(
-                f"picture: {display_path(save_image(path.with_name(f'{path.stem}-{name}'), picture))}"
-            )
+        for name, frames in report.pictures.items():
+            written = save_image(path.with_name(f"{path.stem}-{name}"), frames)
+            log.info(f"image: {display_path(written)}")
     accelerator.end_training()

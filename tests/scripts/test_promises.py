@@ -117,7 +117,7 @@ def test_a_run_folder_has_all_its_parts(one):
     assert {"perf/samples_per_s", "perf/data_s", "perf/compute_s"} <= metrics(one)[0].keys()
     text = (one / "train.log").read_text()
     told = ["device cpu", "1 process", "float32", "global batch 4", "parameters", "training on"]
-    told += ["baseline", "picture:", "predict.py"]
+    told += ["baseline", "image:", "predict.py"]
     assert [words for words in told if words not in text] == []
 
 

@@ -88,7 +88,7 @@ def wait_for_a_signal(number):
     def wait(step):
         if step == int(number):
             print("waiting", flush=True)
-            while not preemption.PreemptionHandler._listening._signals:
+            while not preemption._listening.get()._signals:
                 time.sleep(0.01)
 
     follow_steps(wait)

@@ -17,6 +17,7 @@ from data.video.synthetic import MovingDigits
 from tests.soak import jump_to
 from tests.support.media import drifting, save_frames
 from tests.support.running import call, metrics, outcome, series, snapshot
+from training import checkpoints as saving
 from training import manifest, preemption, run
 
 pytestmark = pytest.mark.xdist_group("resume")
@@ -242,7 +243,7 @@ def minute_a_step(monkeypatch):
             yield step
 
     monkeypatch.setattr(run, "load_steps", load_steps)
-    for module in (run, preemption):
+    for module in (saving, preemption):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
