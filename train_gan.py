@@ -14,86 +14,88 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.errors import UserError, exit_on_user_error
-from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
-from common.land import Layer, Sensor, as_floats
-from common.logging import log
-from data.land.dataset import LandData, SceneOptions
-from evaluation.frechet import PretrainedFeatures
-from evaluation.gan import ImageScorer
-from models.gan.convert import load_discriminator, load_spade
-from models.gan.discriminator import Discriminator, DiscriminatorOutput
-from models.gan.spade import SPADE, SPADEConfig
-from models.layers import update_ema
-from models.segment.convert import load_unet
-from training.cli import parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import fused_adam, linear_decay, skip_if_nonfinite
-from training.options import MayChangeOnResume, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, evaluate, evaluate_saved_model
+from data.land import LandData, Layer, SceneOptions, Sensor, as_floats
+from evaluation.gan import ImageScorer, PretrainedFeatures
+from models.gan import SPADE, Discriminator, DiscriminatorOutput, SPADEConfig
+from models.gan import load_discriminator, load_spade, update_ema
+from models.segment import load_unet
+from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
+from training import adopt_options, init_from_path, load_init_from, parse, pick_options, set_up
+from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
+from training import Best, evaluate, evaluate_saved_model, print_next_command
+from training import UserError, exit_on_user_error, log
 
 
 @dataclass
 class ModelOptions:
-    """With --init-from, these are that model's."""
+    """The architecture. With --init-from, these options come from that model."""
 
     inputs: tuple[Layer, ...] = ("labels",)
-    """What the generator is given. Labels with a raster is the paper's fusion."""
+    """The layers that the generator is conditioned on. Labels together with a raster is the paper's
+    fusion model."""
     output: Sensor = "image"
-    """What it makes: an optical image of any bands, or radar."""
+    """What the generator produces: an optical image with any number of bands, or SAR."""
     concat: bool = False
-    """Feed the labels in beside the rasters, and not through the norms."""
+    """Concatenate the labels with the input rasters, instead of feeding them to the SPADE
+    layers."""
     width: PositiveInt = 16
-    """Channels at full size. Each level has twice those of the one above."""
+    """Number of generator channels at full resolution. It doubles at each level."""
     levels: PositiveInt = 2
-    """Halvings of the size."""
+    """Number of times that the generator halves the resolution."""
     label_width: PositiveInt = 32
-    """Hidden channels between the labels and each norm's scale and shift."""
+    """Number of hidden channels in a SPADE layer, between the labels and the scale and shift."""
     body_blocks: PositiveInt = 2
-    """Residual blocks after the encoder of the rasters."""
+    """Number of residual blocks after the raster encoder."""
     noise: NonNegativeInt = 2
-    """Channels of noise for each pixel. With none, as in the paper, a wide area is flat."""
+    """Number of per-pixel noise channels. With none, as in the paper, a large area of one class
+    comes out flat."""
     original_padding: bool = False
-    """Pad in a way that shifts the labels and frames each crop. Imported weights need it."""
+    """Use the original's padding, which shifts the labels and leaves a frame around each crop.
+    Imported weights need it."""
     original_range: bool = False
-    """Let the output span -1..1, though images lie in 0..1. Imported weights need it."""
+    """Let the output span -1..1, as in the original, although images lie in 0..1. Imported weights
+    need it."""
     d_width: PositiveInt = 16
-    """Channels of the discriminator's first layer."""
+    """Number of channels in the discriminator's first layer."""
     d_scales: PositiveInt = 2
-    """Discriminators, each at half the size of the last."""
+    """Number of discriminator scales, each at half the resolution of the one before."""
 
 
 @dataclass
 class OptimiserOptions:
-    """Hinge loss and feature matching. Adam updates the generator, at --lr, and then its judge."""
+    """Hinge loss and feature matching. Adam updates the generator, then the discriminator."""
 
     d_lr: NonNegativeFloat = 4e-4
-    """The discriminator's learning rate."""
+    """The discriminator's learning rate. --lr is the generator's."""
     lr_decay: NonNegativeFloat = 0.5
-    """The closing share of the run, over which both rates fall to 0. The original has none."""
+    """Fraction of the run, at its end, over which both learning rates decay linearly to 0. The
+    original has no decay."""
     feature_weight: NonNegativeFloat = 5.0
-    """Of the distance between the discriminator's features of the fake and of the real image."""
+    """Weight of the feature-matching loss, the L1 distance between the discriminator's features of
+    real and fake images."""
     colour_weight: NonNegativeFloat = 100.0
-    """Of the squared error of each 8x8 block's mean. The original has no such term."""
+    """Weight of the colour loss, the squared error of each 8x8 block's mean. The original has no
+    such term."""
     average: NonNegativeFloat = 0.995
-    """Score and store an average of the generator's weights, with this decay; 0 for none."""
+    """Decay of an EMA of the generator's weights, which is what is evaluated and saved. 0 turns the
+    EMA off."""
     reuse_fake: bool = True
-    """Show the discriminator the fake from before the generator's update: a quarter less work."""
+    """Train the discriminator on the fakes from before the generator's update, which saves a
+    quarter of the compute."""
 
 
 @dataclass
 class MetricOptions(MayChangeOnResume):
-    """What is measured beside the pixels' distance and texture."""
+    """Validation crops, and optional metrics beyond pixel distance and texture."""
 
     val_stride: NonNegativeInt | None = None
-    """Pixels between held-out crops. None for two crops; 0 for each scene's centre alone."""
+    """Distance in pixels between validation crops. None means twice the crop size, and 0 takes only
+    each scene's centre."""
     scorer: Path | None = None
-    """A run of train_segment.py, for the paper's mIoU, accuracy and U-Net FID."""
+    """A run of train_segment.py, whose U-Net gives the paper's mIoU, pixel accuracy and FID."""
     features: str | None = None
-    """A model such as facebook/dinov2-small, for the Fréchet distance in its features."""
+    """A pretrained model, such as facebook/dinov2-small, in whose features a Fréchet distance is
+    computed."""
 
 
 @dataclass
@@ -114,14 +116,14 @@ PAPER = Config(epochs=200, batch_size=32, lr=1e-4, crop=(256,), inputs=("dem", "
 # fmt: on
 PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
 BEST = Best("val/l1", also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"))
-# Far above the usual norm. A batch of one class leaves batch norm no variance, and gives 1e8.
+# Far above the usual gradient norm. A batch of one class has no variance, and gives a norm of 1e8.
 MAX_GRAD_NORM = 1000.0
 
 
 def generator_losses(
     fake: DiscriminatorOutput, real: DiscriminatorOutput | None
 ) -> dict[str, Tensor]:
-    """Sums over the scales and the layers, of means over each tensor."""
+    """The adversarial and feature-matching losses, summed over scales and layers."""
     terms = {"adversarial": -torch.stack([logits.mean() for logits in fake.logits]).sum()}
     if real:
         terms["feature"] = torch.stack([*map(F.l1_loss, fake.features, real.features)]).sum()
@@ -129,12 +131,12 @@ def generator_losses(
 
 
 def colour_loss(fake: Tensor, real: Tensor, valid: Tensor) -> Tensor:
-    """Instance norm hides mean colour from the discriminator. This holds it, and spares texture."""
+    """Match the mean colour of each 8x8 block, which instance norm hides from the discriminator."""
     return F.avg_pool2d((fake - real) * valid[:, None], 8, ceil_mode=True).square().mean()
 
 
 def hinge_loss(real: DiscriminatorOutput, fake: DiscriminatorOutput) -> Tensor:
-    """The discriminator's, summed over the scales."""
+    """The discriminator's hinge loss, summed over the scales."""
     pairs = zip(real.logits, fake.logits, strict=True)
     return torch.stack([(1 - r).relu().mean() + (1 + f).relu().mean() for r, f in pairs]).sum()
 
@@ -147,22 +149,23 @@ def train_step(
     step: Step,
     cfg: Config,
 ) -> Metrics:
-    """One update of each network on the step's batch. Returns what is logged.
+    """Update the generator and then the discriminator. Returns the metrics to log.
 
     Under fp16 both share one scaler, so the first update ends before the second's backward pass.
     """
-    fall = linear_decay(step, cfg.lr_decay)
+    decay = linear_decay(step, cfg.lr_decay)
     g_optimizer, d_optimizer = optimizers
-    g_optimizer.param_groups[0]["lr"] = cfg.lr * fall
-    d_optimizer.param_groups[0]["lr"] = cfg.d_lr * fall
+    g_optimizer.param_groups[0]["lr"] = cfg.lr * decay
+    d_optimizer.param_groups[0]["lr"] = cfg.d_lr * decay
     weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "colour": cfg.colour_weight}
 
     batches = [(as_floats(batch.data), batch.noise) for batch in step.micro_batches]
-    figures, fakes = [], []
-    discriminator.requires_grad_(False)  # its gradients would be computed, exchanged and dropped
+    metrics, fakes = [], []
+    # The generator's update. The discriminator is frozen, since its gradients would be unused.
+    discriminator.requires_grad_(False)
     for layers, noise in batches:
         with accelerator.accumulate(generator), accelerator.no_sync(discriminator):
-            real, fake = layers[cfg.output], generator(layers, noise)
+            real, fake = layers[cfg.output], generator(layers, noise)  # both (B, C, H, W)
             on_fake = discriminator(layers, fake)
             with torch.no_grad():
                 on_real = discriminator(layers, real) if cfg.feature_weight else None
@@ -175,11 +178,12 @@ def train_step(
                 nn.utils.clip_grad_norm_(generator.parameters(), MAX_GRAD_NORM)
             g_optimizer.step()
             g_optimizer.zero_grad()
-        figures.append({"g_loss": g_loss, **terms})
+        metrics.append({"g_loss": g_loss, **terms})
         fakes.append(fake.detach())
 
+    # The discriminator's update.
     discriminator.requires_grad_(True)
-    for (layers, noise), fake, row in zip(batches, fakes, figures, strict=True):
+    for (layers, noise), fake, row in zip(batches, fakes, metrics, strict=True):
         with accelerator.accumulate(discriminator):
             with torch.no_grad():
                 fake = fake if cfg.reuse_fake else generator(layers, noise)
@@ -190,68 +194,73 @@ def train_step(
             d_optimizer.step()
             d_optimizer.zero_grad()
         row |= {"d_loss": d_loss, "loss": row["g_loss"] + d_loss}
-    return {**mean_metrics(figures), "lr": cfg.lr * fall}
+    return {**mean_metrics(metrics), "lr": cfg.lr * decay}
 
 
 def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
-    """Settle the options that depend on --init-from, survey the data, and make the model."""
-    start = load_spade(path) if (path := init_from_path(cfg)) else None
-    if start:
-        cfg = adopt_options(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
+    """Resolve the options that depend on --init-from, scan the data, and build the generator."""
+    initial = load_init_from(cfg, load_spade)
+    if initial:
+        cfg = adopt_options(cfg, {k: v for k, v in vars(initial.config).items() if k != "encoding"})
     layers = (*cfg.inputs, cfg.output)
     if not cfg.inputs or len(set(layers)) < len(layers) or cfg.average >= 1:
         raise UserError("--inputs and --output must all differ, and --average must be below 1.")
     data = LandData(cfg.data, cfg.val_data, layers, pick_options(SceneOptions, cfg), cfg.columns)
     data.check_size(2**cfg.levels, least=2 ** (cfg.d_scales + 1))
-    encoding = data.encoding(start.config.encoding if start else None, keep=cfg.eval_only)
+    encoding = data.encoding(initial.config.encoding if initial else None, keep=cfg.eval_only)
     generator = SPADE(pick_options(SPADEConfig, cfg, encoding=encoding))
-    if start:
-        generator.load_state_dict(start.state_dict())
+    if initial:
+        generator.load_state_dict(initial.state_dict())
     log.info(f"{generator.config.variant} generator with {generator.parameter_count:,} parameters")
     return cfg, data, generator
 
 
 def build_discriminator(cfg: Config, generator: SPADEConfig) -> tuple[Config, Discriminator]:
-    """That of --init-from, if its folder still has one."""
-    if (path := init_from_path(cfg)) and (start := load_discriminator(path, generator)):
-        return adopt_options(cfg, {"d_width": start.width, "d_scales": len(start.scales)}), start
+    """The discriminator of --init-from, if its folder still has one, and otherwise a new one."""
+    path = init_from_path(cfg)
+    initial = load_discriminator(path, generator) if path else None
+    if initial:
+        sizes = {"d_width": initial.width, "d_scales": len(initial.scales)}
+        return adopt_options(cfg, sizes), initial
     if path:
         log.warning(f"{path} has no discriminator, so a new one is trained")
     return cfg, Discriminator(generator, cfg.d_width, cfg.d_scales)
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
+    """Train the model or, with --eval-only, evaluate it."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
-        # The norms' statistics and vectors are the same in every process as it is.
+        # Batch norm statistics and spectral norm vectors are already the same on every rank.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
     )
     set_up(accelerator, cfg)
-    cfg, data, trained = build_generator(cfg)
-    cfg, discriminator = (cfg, None) if cfg.eval_only else build_discriminator(cfg, trained.config)
-    kept = deepcopy(trained) if cfg.average and not cfg.eval_only else trained  # scored and stored
+    cfg, data, spade = build_generator(cfg)
+    cfg, discriminator = (cfg, None) if cfg.eval_only else build_discriminator(cfg, spade.config)
+    # The EMA is what is evaluated and saved. Without one, that is the generator itself.
+    ema = deepcopy(spade) if cfg.average and not cfg.eval_only else spade
     unet = load_unet(cfg.scorer.expanduser()) if cfg.scorer else None
-    scorer = ImageScorer(kept, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
+    scorer = ImageScorer(ema, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
     data.check_size(unet.config.multiple if unet else 1)
     val = data.val(scorer.encoding, cfg.val_stride)
     if discriminator is None:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
-    if cfg.average:  # the first model that is prepared is a checkpoint's model.safetensors
-        accelerator.prepare_model(kept, evaluation_mode=True)
-    adams = [fused_adam(x.parameters(), betas=(0.0, 0.9)) for x in (trained, discriminator)]
-    generator, judge, g_optimizer, d_optimizer = accelerator.prepare(trained, discriminator, *adams)
+    if cfg.average:  # prepared first, so that it is a checkpoint's model.safetensors
+        accelerator.prepare_model(ema, evaluation_mode=True)
+    adams = [fused_adam(x.parameters(), betas=(0.0, 0.9)) for x in (spade, discriminator)]
+    generator, discriminator, g_optimizer, d_optimizer = accelerator.prepare(
+        spade, discriminator, *adams
+    )
+    optimizers = g_optimizer, d_optimizer
 
-    with Run(accelerator, cfg, kept, data.train(kept.config.encoding), val, BEST) as run:
+    with Run(accelerator, cfg, ema, data.train(ema.config.encoding), val, BEST) as run:
         for step in run.steps():
-            run.record(
-                train_step(accelerator, generator, judge, (g_optimizer, d_optimizer), step, cfg)
-            )
+            run.record(train_step(accelerator, generator, discriminator, optimizers, step, cfg))
             if cfg.average and not run.skipped:
-                update_ema(kept, trained, cfg.average, step.number)
+                update_ema(ema, spade, cfg.average, step.number)
             if run.due(cfg.eval_every):
                 run.report(evaluate(accelerator, cfg, scorer, val))
         if run.finished and accelerator.is_main_process:

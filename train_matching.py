@@ -13,126 +13,120 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.epipolar import epipolar_distance, essential_from_pose, virtual_matches
-from common.errors import UserError, exit_on_user_error
-from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
-from common.logging import log
-from common.precision import full_precision
-from data.pairs.base import Pair, stack_pairs
-from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_inputs
-from data.pairs.pairing import PairSelection
-from data.pairs.sift import SiftConfig
+from data.pairs import Augmentation, Pair, PairData, PairSelection, SiftConfig, TrainingPairs
+from data.pairs import essential_from_pose, example_inputs, stack_pairs, virtual_matches
 from evaluation.matching import PoseScorer
-from models.matching.convert import load_sganet
-from models.matching.pose import PoseRecovery
-from models.matching.sganet import InlierLogits, SGANet, SGANetConfig, SGANetOutput, SideInputUse
-from training.cli import parse
-from training.distributed import min_across_ranks
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import fused_adam, linear_decay, skip_if_nonfinite
-from training.options import MayChangeOnResume, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, evaluate, evaluate_saved_model
+from models.matching import InlierLogits, SGANet, SGANetConfig, SGANetOutput, SideInputUse
+from models.matching import PoseRecovery, epipolar_distance, full_precision, load_sganet
+from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
+from training import adopt_options, load_init_from, min_across_ranks, parse, pick_options, set_up
+from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
+from training import Best, evaluate, evaluate_saved_model, print_next_command
+from training import UserError, exit_on_user_error, log
 
 
 @dataclass
 class PairOptions:
-    """What a sample is. Held-out pairs keep all their matches, and are never augmented."""
+    """How image pairs are chosen, matched and augmented. Validation pairs are not augmented."""
 
     val_scenes: tuple[str, ...] = ()
-    """The scenes of --data to hold out, by name."""
+    """Names of the scenes in --data to hold out for validation."""
     pairs_per_scene: PositiveInt = 1000
-    """Overlapping pairs to train on, at most, where a scene has no pair list."""
+    """Maximum number of overlapping training pairs from a scene that has no pair list."""
     ignore_pair_lists: bool = False
-    """Choose the training pairs by overlap even where there is a list."""
+    """Choose the training pairs by overlap even in scenes that have a pair list."""
     keypoints: PositiveInt = 2000
-    """SIFT keypoints in a photograph."""
+    """Number of SIFT keypoints in each image."""
     max_side: PositiveInt = 2048
-    """Larger photographs are shrunk before SIFT."""
+    """Downsample images to at most this many pixels on a side before SIFT."""
     matches: PositiveInt | None = 256
-    """Train on at most so many matches of a pair, drawn at random. Built-in pairs have so many."""
+    """Maximum number of matches in a training pair, which are sampled at random. Built-in pairs
+    have exactly this many."""
     flip: bool = False
-    """Mirror half of the pairs."""
+    """Flip half of the pairs horizontally."""
     roll: NonNegativeFloat = 0.0
-    """Turn each camera about its axis by up to so many degrees."""
+    """Augmentation: rotate each camera about its optical axis by up to this many degrees."""
     tilt: NonNegativeFloat = 0.0
-    """Point each camera up to so many degrees aside."""
+    """Augmentation: pan and tilt each camera by up to this many degrees."""
     spoil: NonNegativeFloat = 0.0
-    """Make all matches wrong in up to this share of the first view, as if it overlapped less."""
+    """Augmentation: turn all matches into outliers in up to this fraction of the first image, as if
+    the views overlapped less."""
 
 
 @dataclass
 class ModelOptions:
-    """With --init-from, these are that model's."""
+    """The architecture. With --init-from, these options come from that model."""
 
     width: PositiveInt = 32
-    """Channels of a match."""
+    """Number of feature channels for each match."""
     depth: PositiveInt = 2
-    """Residual blocks on each side of a stage's graph attention."""
+    """Number of residual blocks before, and after, each stage's graph attention."""
     clusters: PositiveInt = 16
-    """That the transformer pools the matches into."""
+    """Number of clusters into which the transformer pools the matches."""
     heads: PositiveInt = 4
-    """Of its attention."""
+    """Number of attention heads."""
     neighbours: tuple[PositiveInt, PositiveInt] = (9, 6)
-    """Of a match, in each stage; multiples of 3."""
+    """Number of nearest neighbours of a match in each of the two stages. Both must be multiples of
+    3."""
     keep_share: NonNegativeFloat = 0.5
-    """Of its matches, by each of the two stages."""
+    """Fraction of its matches that each of the two pruning stages keeps."""
     ratio: SideInputUse = "none"
-    """Lowe's ratio: as a filter before the network, as an input to it, or both."""
+    """How Lowe's ratio is used: as a filter before the network, as an input to it, or both."""
     max_ratio: NonNegativeFloat = 0.8
-    """What that filter lets through."""
+    """Threshold of the ratio test, when --ratio filters the matches."""
     mutual: SideInputUse = "none"
-    """The same, for whether a match is the nearest in both directions."""
+    """How the mutual nearest-neighbour check is used: as a filter before the network, as an input
+    to it, or both."""
     fundamental: bool = False
-    """Fit a fundamental matrix to pixels, in place of an essential one."""
+    """Estimate a fundamental matrix from pixel coordinates instead of an essential matrix."""
     original_fusion: bool = False
-    """Fuse features of unrelated matches, as the original does. Imported weights need it."""
+    """Reproduce the original's feature fusion, which mixes features of unrelated matches. Imported
+    weights need it."""
 
 
 @dataclass
 class OptimiserOptions:
-    """Adam on five classification terms and, later, the error of the fitted matrix."""
+    """Adam on five inlier classification losses and, later, an essential-matrix loss."""
 
     reference_batch: PositiveInt = 8
-    """The batch that --lr and --essential-after are for. A larger one raises the rate, and brings
-    the switch forward, in proportion."""
+    """The batch size for which --lr and --essential-after are stated. A larger --batch-size raises
+    the learning rate, and starts the essential loss sooner, in proportion."""
     essential_after: NonNegativeInt = 150
-    """Steps without the essential loss."""
+    """Number of steps before the essential-matrix loss is turned on."""
     classification_weight: NonNegativeFloat = 1.0
-    """Of the sum of the five terms."""
+    """Weight of the sum of the five classification losses."""
     essential_weight: NonNegativeFloat = 0.5
-    """Of the essential loss."""
+    """Weight of the essential-matrix loss."""
     essential_margin: NonNegativeFloat = 0.1
-    """The most that one virtual match can cost."""
+    """Clamp each virtual match's epipolar distance in the essential loss to this value."""
     inlier_threshold: NonNegativeFloat = 1e-4
-    """The squared symmetric epipolar distance within which a match is right."""
+    """A match is a ground-truth inlier if its squared symmetric epipolar distance is below this."""
     weight_decay: NonNegativeFloat = 0.0
-    """Added to the gradient."""
+    """Adam's weight decay, an L2 penalty."""
     lr_decay: NonNegativeFloat = 0.5
-    """The closing share of the run, over which the rate falls to 0. The original has none."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
+    original has no decay."""
 
 
 @dataclass
 class PoseOptions(PoseRecovery, MayChangeOnResume):
-    """How evaluation gets a pose from what the network says."""
+    """How evaluation recovers a relative pose from the network's output."""
 
     val_pairs_per_scene: PositiveInt = 100
-    """Overlapping pairs to score, at most, where a scene has no pair list."""
+    """Maximum number of overlapping validation pairs from a scene that has no pair list."""
 
 
 @dataclass
 class ExportOptions(MayChangeOnResume):
-    """In place of training."""
+    """Export the data instead of training."""
 
     export: Path | None = None
-    """Write the training and held-out pairs to this new folder, as OANet's HDF5 files."""
+    """Write the training and validation pairs to this new folder, as OANet's HDF5 files."""
 
 
 @dataclass
 class Config(Options, PairOptions, ModelOptions, OptimiserOptions, PoseOptions, ExportOptions):
-    """Train SGA-Net to tell right matches from wrong ones, and to fit an essential matrix."""
+    """Train SGA-Net to tell inlier matches from outliers, and to estimate an essential matrix."""
 
     task = "matching"
 
@@ -151,32 +145,33 @@ BEST = Best("val/auc20_ransac", higher_is_better=True)
 
 
 def learning_rate(step: Step, cfg: Config) -> float:
-    """In proportion to the global batch, and constant until the closing fall."""
-    rate = cfg.lr * cfg.batch_size / cfg.reference_batch
-    return rate * linear_decay(step, cfg.lr_decay)
+    """Scaled linearly with the global batch size, and constant until the final linear decay."""
+    lr = cfg.lr * cfg.batch_size / cfg.reference_batch
+    return lr * linear_decay(step, cfg.lr_decay)
 
 
 def essential_weight(step: Step, cfg: Config) -> float:
-    """0 until a fixed number of pairs has been seen: before that, the fit is noise."""
+    """The essential loss is off until enough pairs have been seen: early estimates are noise."""
     switch = cfg.essential_after * cfg.reference_batch // cfg.batch_size
     return cfg.essential_weight if step.number > switch else 0.0
 
 
 def classification_loss(verdict: InlierLogits, distances: Tensor, threshold: float) -> Tensor:
-    """Cross entropy, in which a pair's inliers weigh at least as much as its outliers."""
-    distances = distances.gather(1, verdict.indices)
+    """Binary cross entropy, in which a pair's inliers weigh at least as much as its outliers."""
+    distances = distances.gather(1, verdict.indices)  # (B, n): of the matches that were classified
     inlier = distances < threshold
-    right, wrong = (x.sum(dim=1, keepdim=True).clamp(min=1) for x in (inlier, ~inlier))
-    # The more exact a match is, the larger the logit that is asked of it.
+    inliers, outliers = (x.sum(dim=1, keepdim=True).clamp(min=1) for x in (inlier, ~inlier))
+    # Adaptive temperature: the more exact an inlier is, the larger its logit has to be.
     temperature = (distances.clamp(max=threshold) / threshold - 1).exp()
-    as_inlier = (wrong / right).clamp(min=1) * F.softplus(-temperature * verdict.logits)
+    as_inlier = (outliers / inliers).clamp(min=1) * F.softplus(-temperature * verdict.logits)
     return torch.where(inlier, as_inlier, F.softplus(verdict.logits)).mean()
 
 
 def essential_loss(out: SGANetOutput, pairs: Pair, margin: float) -> Tensor:
-    """How far exact matches, made from the true pose, lie from the fitted matrix."""
+    """The epipolar distance, under the estimated matrix, of exact matches of the true pose."""
     with full_precision(out.frames.device):
-        first, second = torch.linalg.inv_ex(out.frames).inverse.unbind(1)  # `inv` would read back
+        first, second = torch.linalg.inv_ex(out.frames).inverse.unbind(1)  # `inv` would synchronise
+        # The ground-truth matrix, in the coordinates that the network works in.
         truth = second.mT @ essential_from_pose(pairs.rotation, pairs.translation) @ first
     return epipolar_distance(virtual_matches(truth), out.matrix).clamp(max=margin).mean()
 
@@ -184,47 +179,49 @@ def essential_loss(out: SGANetOutput, pairs: Pair, margin: float) -> Tensor:
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, weight = learning_rate(step, cfg), essential_weight(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
-    # Every pair is cut to the shortest of the global batch, wherever that one has landed.
+    # Pairs differ in their number of matches, so all are subsampled to the global batch's fewest.
     shortest = min_across_ranks(
         min(len(pair.matches) for batch in step.micro_batches for pair in batch.data)
     )
     size = min(shortest, cfg.matches or shortest)
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
             pairs = stack_pairs(batch.data, size, lambda: step.rng("cut"))
-            out = model(*pairs.inputs)
-            each = [
+            out = model(*pairs.inputs)  # matches are (B, size, 4)
+            # Two heads in each of the two pruning stages, and a final one.
+            by_head = [
                 classification_loss(v, pairs.distances, cfg.inlier_threshold) for v in out.verdicts
             ]
-            terms = {"classification": torch.stack(each).sum()}
+            terms = {"classification": torch.stack(by_head).sum()}
             loss = cfg.classification_weight * terms["classification"]
             if weight:
                 terms["essential"] = essential_loss(out, pairs, cfg.essential_margin)
                 loss = loss + weight * terms["essential"]
             accelerator.backward(skip_if_nonfinite(loss))
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        right = pairs.distances.gather(1, out.verdicts[-1].indices) < cfg.inlier_threshold
-        figures.append({"loss": loss, **terms, "inlier_share": right.float().mean()})
-    return {**mean_metrics(figures), "lr": lr, "matches": size}
+        inlier = pairs.distances.gather(1, out.verdicts[-1].indices) < cfg.inlier_threshold
+        metrics.append({"loss": loss, **terms, "inlier_share": inlier.float().mean()})
+    return {**mean_metrics(metrics), "lr": lr, "matches": size}
 
 
 def build_model(cfg: Config) -> tuple[Config, SGANet]:
-    """Make the model, and settle the options that depend on --init-from."""
-    start = load_sganet(path) if (path := init_from_path(cfg)) else None
-    if start:
+    """Resolve the options that depend on --init-from, and build an SGA-Net."""
+    initial = load_init_from(cfg, load_sganet)
+    if initial:
         may_differ = ["keep_share", "max_ratio", "fundamental", "original_fusion"]
-        cfg = adopt_options(cfg, asdict(start.config), may_differ)
+        cfg = adopt_options(cfg, asdict(initial.config), may_differ)
     model = SGANet(pick_options(SGANetConfig, cfg))
-    if start:
-        model.load_state_dict(start.state_dict())
-    if cfg.matches and cfg.matches < (fewest := model.config.fewest_matches):
+    if initial:
+        model.load_state_dict(initial.state_dict())
+    fewest = model.config.fewest_matches
+    if cfg.matches and cfg.matches < fewest:
         raise UserError(f"--matches is {cfg.matches}, but this model needs {fewest}.")
     if cfg.spoil > 1 or not cfg.inlier_threshold:
         raise UserError("--spoil goes up to 1, and --inlier-threshold must be above 0.")
@@ -233,7 +230,7 @@ def build_model(cfg: Config) -> tuple[Config, SGANet]:
 
 
 def open_pairs(cfg: Config, model: SGANetConfig) -> PairData:
-    """The data, of which nothing is read or matched until it is asked for."""
+    """Open the data. Nothing is read or matched until it is needed."""
     return PairData(
         cfg.data,
         cfg.val_data,
@@ -248,7 +245,7 @@ def open_pairs(cfg: Config, model: SGANetConfig) -> PairData:
 
 
 def main(cfg: Config) -> None:
-    """Train; or score, with --eval-only; or write the pairs out, with --export."""
+    """Train the model, evaluate it with --eval-only, or write the pairs out with --export."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,

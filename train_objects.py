@@ -1,7 +1,7 @@
 """Scenes as objects, learned without labels by MulMON or IODINE. See docs/objects.md.
 
-accelerate launch train_objects.py                                    # MulMON on built-in blocks
-accelerate launch train_objects.py --arch iodine --data my_pictures/  # or scenes, or hf:NAME
+accelerate launch train_objects.py                                  # MulMON on built-in blocks
+accelerate launch train_objects.py --arch iodine --data my_images/  # or scenes, or hf:NAME
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -12,115 +12,112 @@ from accelerate import Accelerator, GradScalerKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.errors import exit_on_user_error
-from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
-from common.logging import log
-from common.viewpoints import POSE_ENTRIES, ViewpointEncoding
-from data.scenes.base import ReadConfig
-from data.scenes.dataset import BuiltInOptions, SceneData
-from data.scenes.sampling import ViewFormat, held_out_objects, training_images, training_views
-from evaluation.object_metrics import Regressor
-from evaluation.objects import ObjectScorer
-from models.layers import checkpoint_activations
-from models.objects.base import Refinement, Sigma
-from models.objects.convert import load_slot_model
-from models.objects.initialisation import init_slot_weights
-from models.objects.iodine import IODINE, IODINEConfig
-from models.objects.mulmon import MulMON, MulMONConfig, MulMONOutput
-from training.cli import for_arch, parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import ScheduleOptions, fused_adam, scheduled_lr, skip_if_nonfinite
-from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, baseline_data, evaluate, evaluate_saved_model
+from data.scenes import POSE_ENTRIES, BuiltInOptions, ReadConfig, SceneData, ViewpointEncoding
+from data.scenes import ViewFormat, held_out_objects, training_images, training_views
+from evaluation.objects import ObjectScorer, Regressor
+from models.objects import IODINE, IODINEConfig, MulMON, MulMONConfig, MulMONOutput, Refinement
+from models.objects import Sigma, checkpoint_activations, init_slot_weights, load_slot_model
+from training import MemoryOptions, NonNegativeFloat, NonNegativeInt, Options, PositiveInt, parse
+from training import MayChangeOnResume, ScheduleOptions, adopt_options, for_arch, pick_options
+from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
+from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command
+from training import exit_on_user_error, height_and_width, init_from_path, log, set_up
 
 
 @dataclass
 class ViewOptions:
-    """What a sample is. IODINE takes one picture."""
+    """Which views of a scene make up a training sample. IODINE takes a single image."""
 
     size: tuple[PositiveInt, ...] = (24,)
-    """A picture's side, or its height and width. Pictures are cropped to fit."""
+    """Image size: one side, or height and width. Images are centre-cropped and resized to it."""
     context: tuple[PositiveInt, ...] = (1, 2)
-    """Views that MulMON observes: a number, or a range for each step to draw from."""
+    """Number of views that MulMON observes: one number, or a range that is sampled at each step."""
     targets: PositiveInt | None = 1
-    """Other views that it predicts. None for all."""
+    """Number of other views that MulMON predicts. None means all of them."""
     jitter: NonNegativeFloat = 0.015
-    """Deviation of the noise on its viewpoints, in training."""
+    """Standard deviation of the noise that is added to MulMON's viewpoints in training."""
     widen: tuple[NonNegativeInt, PositiveInt] | None = None
-    """Train on a quarter circle of cameras until the first step, and on all from the second."""
+    """Camera curriculum, as two steps: train on a quarter circle of cameras until the first,
+    widening to all cameras by the second."""
 
 
 @dataclass
 class ModelOptions:
-    """Each --arch has presets of its own. With --init-from, the layers are that model's."""
+    """The architecture. Each --arch has its own presets, and --init-from sets the layer sizes."""
 
     arch: Literal["mulmon", "iodine"] = "mulmon"
-    """MulMON observes posed views and predicts others; IODINE explains one picture."""
+    """The model. MulMON observes posed views and predicts others, and IODINE decomposes a single
+    image."""
     slots: PositiveInt = 4
-    """One more than a scene has objects. A trained model takes any number."""
+    """Number of slots: one more than the most objects in a scene. A trained model accepts any
+    number."""
     iterations: PositiveInt = 4
-    """Decodes of a view, with an update between each two. A trained model takes any number."""
+    """Number of decodes of a view, with a refinement step between each two. A trained model accepts
+    any number."""
     latent: PositiveInt = 8
-    """Dimensions of a slot."""
+    """Latent dimension of a slot."""
     decoder_width: PositiveInt = 24
-    """Channels of the decoder."""
+    """Number of channels in the spatial broadcast decoder."""
     decoder_layers: PositiveInt = 3
-    """Its layers before the output."""
+    """Number of hidden layers in the decoder."""
     kernel: PositiveInt = 1
-    """Of those layers."""
+    """Kernel size of the decoder's hidden layers."""
     refiner_widths: tuple[PositiveInt, ...] = (8, 16, 16)
-    """Channels of the refiner's convolutions, each of which halves the size."""
+    """Number of channels in each of the refinement network's stride-2 convolutions."""
     refiner_padding: bool = True
-    """MulMON's are padded. The original's are not, and miss the last row and column."""
+    """Pad the convolutions of MulMON's refinement network. The original does not, and so misses the
+    last row and column."""
     lstm_width: PositiveInt = 32
-    """Of the refiner's state."""
+    """Hidden size of the refinement network's LSTM."""
     viewpoint: ViewpointEncoding = "azimuth"
-    """How MulMON is told of a camera. azimuth suits a ring; cos-sin, any cameras."""
+    """How a camera is encoded for MulMON. azimuth suits a ring of cameras, and cos-sin suits
+    any."""
     position_scale: NonNegativeFloat | None = None
-    """Multiplies a camera's position. None for one over the cameras' distance from the origin."""
+    """Factor applied to camera positions. None means one over the cameras' typical distance from
+    the origin."""
     view_width: PositiveInt = 32
-    """Of MulMON's view encoder."""
+    """Hidden size of MulMON's viewpoint encoder."""
     projector_width: PositiveInt = 64
-    """Of its projector."""
+    """Hidden size of MulMON's projector, which conditions a slot on a viewpoint."""
     tuned_init: bool = True
-    """First weights that learn quickly, in place of PyTorch's."""
+    """Use an initialisation that is tuned to learn quickly, instead of PyTorch's default."""
 
 
 @dataclass
 class LossOptions:
-    """NLL and KL of each iteration, the later ones weighing more, and the NLL of the targets."""
+    """The negative ELBO of each iteration, later ones weighing more, plus the target views' NLL."""
 
     sigma: NonNegativeFloat = 0.25
-    """Deviation of the pixel noise."""
+    """Standard deviation of the Gaussian pixel likelihood."""
     background_sigma: NonNegativeFloat | None = None
-    """A smaller one for the first slot, which is then a background of one colour."""
+    """A smaller standard deviation for the first slot, which then becomes a background of one
+    colour."""
     sigma_start: NonNegativeFloat = 0.0
-    """σ starts here, if this is larger, and falls towards 0 until it meets --sigma."""
+    """If larger than --sigma, anneal σ linearly from this value towards 0, until it reaches
+    --sigma."""
     sigma_steps: PositiveInt = 20_000
-    """The step at which it would reach 0."""
+    """The step at which the annealing from --sigma-start would reach 0."""
     nll_weight: NonNegativeFloat = 1.0
-    """Weight of the observed views' NLL."""
+    """Weight of the observed views' negative log-likelihood."""
     beta: NonNegativeFloat = 0.5
-    """Of the KL."""
+    """Weight of the KL term."""
     target_weight: NonNegativeFloat = 1.0
-    """Of the targets' NLL."""
+    """Weight of the target views' negative log-likelihood."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
-    """The original's RMSprop has a constant rate, as with --lr-floor 1."""
+    """The optimiser. For the original's RMSprop with a constant learning rate, add --lr-floor 1."""
     clip: NonNegativeFloat = 5.0
-    """The largest norm of a step's gradient; 0 for any."""
+    """Clip the gradient norm to this value. 0 turns clipping off."""
 
 
 @dataclass
 class MetricOptions(MayChangeOnResume):
-    """MulMON observes some views of a held-out scene, and is scored on the others."""
+    """MulMON observes some views of a validation scene, and is evaluated on the others."""
 
     val_context: PositiveInt = 2
-    """Views observed."""
+    """Number of views that MulMON observes during evaluation."""
     dci_regressor: Regressor = "forest"
-    """What predicts an object's factors from its latent, for the disentanglement scores."""
+    """The regressor that predicts an object's factors from its latent, for the DCI disentanglement
+    metrics."""
 
 
 @dataclass
@@ -134,7 +131,7 @@ class Config(
     MetricOptions,
     MemoryOptions,
 ):
-    """Train MulMON or IODINE to explain a scene by a slot for each object."""
+    """Train MulMON or IODINE to decompose a scene into one slot for each object."""
 
     task = "objects"
 
@@ -143,7 +140,7 @@ class Config(
 SMALL = Config(generated="blocks", scenes=2000, steps=2500, batch_size=8, lr=3e-3, lr_warmup=100,
                lr_hold=0.7, lr_floor=0.02, val_samples=256, eval_batch_size=16, log_every=250,
                eval_every=1250, save_every=500)
-# At this σ the Gaussian's constant is 0, so the loss stays clear of 0 and compares by ratio.
+# At σ = 0.4 the Gaussian's constant is 0, so the loss stays away from 0 and ratios are meaningful.
 TINY = replace(SMALL, scenes=24, steps=8, lr_warmup=0, size=(12,), iterations=3, decoder_width=8,
                refiner_widths=(8, 8), sigma=0.4, val_samples=5, log_every=1)
 PAPER = Config(generated="clevr", scenes=1500, steps=800_000, batch_size=8, lr=2e-4, lr_warmup=0,
@@ -163,17 +160,12 @@ PRESETS = {
 }
 # fmt: on
 BEST = Best("val/rmse")
-SHAPE_INDEPENDENT = (
-    "slots",
-    "iterations",
-    "sigma",
-    "nll_weight",
-    "beta",
-)  # no weight's shape depends on them
+# No weight's shape depends on these options, so they may differ from those of --init-from.
+SHAPE_INDEPENDENT = ("slots", "iterations", "sigma", "nll_weight", "beta")
 
 
 def pixel_sigma(step: Step, cfg: Config) -> Sigma:
-    """The background's narrows in the middle of the run. Any sooner, it would take every pixel."""
+    """σ of the likelihood. The background's narrows mid-run: sooner, it would take every pixel."""
     sigma = max(cfg.sigma_start * (1 - (step.number - 1) / cfg.sigma_steps), cfg.sigma)
     if cfg.background_sigma is None:
         return Sigma(sigma)
@@ -188,30 +180,30 @@ def linearly_weighted_mean(losses: Tensor) -> Tensor:
 
 
 def mulmon_loss(out: MulMONOutput, cfg: Config) -> dict[str, Tensor]:
-    """Later views weigh more, as later iterations do: both know more."""
-    by_view = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)
+    """The negative ELBO, where later iterations and later views weigh more, and the query NLL."""
+    by_view = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)  # (B, views)
     query_nll = cfg.target_weight * out.query_nll.mean()
     return {"neg_elbo": linearly_weighted_mean(by_view).mean(), "query_nll": query_nll}
 
 
 def iodine_loss(out: Refinement, cfg: Config) -> dict[str, Tensor]:
-    """Here the weights do not sum to 1: the last iteration alone has 1."""
-    by_image = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)
+    """The negative ELBO, with iteration weights that rise to 1 instead of summing to 1."""
+    by_image = linearly_weighted_mean(cfg.nll_weight * out.nll + cfg.beta * out.kl)  # (B,)
     return {"neg_elbo": by_image.mean() * (out.nll.shape[1] + 1) / 2}
 
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, sigma = scheduled_lr(step, cfg.lr, cfg), pixel_sigma(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            targets = batch.data["targets"]
+            targets = batch.data["targets"]  # images are (B, views, 3, H, W)
             if cfg.arch == "mulmon":
                 out = model(batch.data["context"], targets, batch.noise, sigma, cfg.jitter)
                 terms = mulmon_loss(out, cfg)
@@ -222,22 +214,23 @@ def train_step(
             accelerator.backward(skip_if_nonfinite(loss))
             if accelerator.sync_gradients and cfg.clip:
                 accelerator.clip_grad_norm_(model.parameters(), cfg.clip)
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        figures.append({"loss": loss, **terms, "kl": out.kl[..., -1].mean()})
-    return {**mean_metrics(figures), "lr": lr, "sigma": sigma.objects}
+        metrics.append({"loss": loss, **terms, "kl": out.kl[..., -1].mean()})
+    return {**mean_metrics(metrics), "lr": lr, "sigma": sigma.objects}
 
 
 def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
-    """Open the data, settle the options that depend on it or on --init-from, and make the model."""
-    start = load_slot_model(path) if (path := init_from_path(cfg)) else None
-    if start:
-        cfg = for_arch(cfg, PRESETS, type(start).__name__.lower())
+    """Open the data, resolve the options that depend on it or on --init-from, and build a model."""
+    path = init_from_path(cfg)
+    initial = load_slot_model(path) if path else None
+    if initial:
+        cfg = for_arch(cfg, PRESETS, type(initial).__name__.lower())
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
-    if start:
-        stored = {k: v for k, v in asdict(start.config).items() if k in vars(cfg)}
-        free = [*SHAPE_INDEPENDENT, "size"] if isinstance(start, IODINE) else SHAPE_INDEPENDENT
-        cfg = adopt_options(cfg, stored | {"arch": type(start).__name__.lower()}, may_differ=free)
+    if initial:
+        stored = {k: v for k, v in asdict(initial.config).items() if k in vars(cfg)}
+        free = [*SHAPE_INDEPENDENT, "size"] if isinstance(initial, IODINE) else SHAPE_INDEPENDENT
+        cfg = adopt_options(cfg, stored | {"arch": type(initial).__name__.lower()}, may_differ=free)
 
     reading = ReadConfig((cfg.size[0], cfg.size[1]), 3, 3, cfg.columns, posed=cfg.arch == "mulmon")
     data = SceneData(baseline_data(cfg), cfg.val_data, reading, cfg)
@@ -246,10 +239,10 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         model = IODINE(pick_options(IODINEConfig, cfg))
     else:
         entries = data.survey.cameras.shape[1]
-        if isinstance(start, MulMON):
-            # The original also reads CLEVR's viewpoints ready-made, and its files do not say.
-            ready_made = path and path.is_file() and (entries, cfg.viewpoint) == (3, "azimuth")
-            entries = entries if ready_made else start.config.camera_entries
+        if isinstance(initial, MulMON):
+            # The original can also read CLEVR's viewpoints already encoded. Its files do not say.
+            encoded = path and path.is_file() and (entries, cfg.viewpoint) == (3, "azimuth")
+            entries = entries if encoded else initial.config.camera_entries
         cfg = replace(
             cfg,
             position_scale=data.survey.scale if cfg.position_scale is None else cfg.position_scale,
@@ -258,8 +251,8 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         model = MulMON(
             pick_options(MulMONConfig, cfg, camera_entries=entries, context_views=cfg.val_context)
         )
-    if start:
-        model.load_state_dict(start.state_dict())
+    if initial:
+        model.load_state_dict(initial.state_dict())
     elif cfg.tuned_init:
         init_slot_weights(model)
     log.info(f"{type(model).__name__} with {model.parameter_count:,} parameters")
@@ -267,34 +260,36 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
+    """Train the model or, with --eval-only, evaluate it."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
         kwargs_handlers=[GradScalerKwargs(init_scale=1 / 64)],  # the first gradients overflow fp16
     )
     set_up(accelerator, cfg)
-    cfg, data, bare = build(cfg)
-    form = ViewFormat.of(bare.config)
-    val = held_out_objects(data, form, cfg.val_context if cfg.arch == "mulmon" else 0)
-    scorer = ObjectScorer(bare, data.mean_images[0], cfg.dci_regressor)
+    cfg, data, network = build(cfg)
+    view_format = ViewFormat.of(network.config)
+    val = held_out_objects(data, view_format, cfg.val_context if cfg.arch == "mulmon" else 0)
+    scorer = ObjectScorer(network, data.mean_images[0], cfg.dci_regressor)
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     optimizer: Optimizer
     if cfg.optimizer == "adam":
-        optimizer = fused_adam(bare.parameters(), betas=(0.9, cfg.adam_beta2))
+        optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
     else:
-        optimizer = torch.optim.RMSprop(bare.parameters())
-    checkpoint_activations(bare, cfg.activation_checkpointing)
-    model, optimizer = accelerator.prepare(bare, optimizer)
+        optimizer = torch.optim.RMSprop(network.parameters())
+    checkpoint_activations(network, cfg.activation_checkpointing)
+    model, optimizer = accelerator.prepare(network, optimizer)
     if cfg.arch == "mulmon":
-        train = training_views(data, form, cfg.context, cfg.targets, data.survey.views, cfg.widen)
+        train = training_views(
+            data, view_format, cfg.context, cfg.targets, data.survey.views, cfg.widen
+        )
     else:
-        train = training_images(data, form)
+        train = training_images(data, view_format)
 
-    with Run(accelerator, cfg, bare, train, val, BEST) as run:  # resumes, if it can
+    with Run(accelerator, cfg, network, train, val, BEST) as run:  # resumes, if it can
         for step in run.steps():
             run.record(train_step(accelerator, model, optimizer, step, cfg))
             if run.due(cfg.eval_every):

@@ -13,36 +13,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.errors import UserError, exit_on_user_error
-from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
-from common.land import Raster, as_floats
-from common.logging import log
-from data.land.dataset import LandData, SceneOptions
+from data.land import LandData, Raster, SceneOptions, as_floats
 from evaluation.segment import ClassScorer
-from models.segment.convert import load_unet
-from models.segment.unet import UNet, UNetConfig
-from training.cli import parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import fused_adam, linear_decay, skip_if_nonfinite
-from training.options import MayChangeOnResume, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, evaluate, evaluate_saved_model
+from models.segment import UNet, UNetConfig, load_unet
+from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
+from training import adopt_options, load_init_from, parse, pick_options, set_up
+from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
+from training import Best, evaluate, evaluate_saved_model, print_next_command
+from training import UserError, exit_on_user_error, log
 
 
 @dataclass
 class ModelOptions:
-    """With --init-from, these are that model's."""
+    """The architecture. With --init-from, these options come from that model."""
 
     inputs: tuple[Raster, ...] = ("image",)
-    """What the U-Net is given. To score a generator, its output alone."""
+    """The U-Net's input layers. To score a GAN, name only the layer that the GAN generates."""
     width: PositiveInt = 16
-    """Channels at full size. Each level has twice those of the one above."""
+    """Number of channels at full resolution. It doubles at each level."""
     levels: PositiveInt = 3
-    """Halvings of the size."""
+    """Number of times that the U-Net halves the resolution."""
     batch_norm: bool = True
-    """After each convolution. The original has none, and takes far more steps."""
+    """Use batch norm after each convolution. The original has none, and needs far more steps."""
 
 
 @dataclass
@@ -50,24 +42,27 @@ class OptimiserOptions:
     """Cross entropy on every pixel that has data, and Adam."""
 
     loss: Literal["softmax", "sigmoid"] = "softmax"
-    """Over the classes, or for each class alone, as in the original."""
+    """softmax is cross entropy over the classes. sigmoid is binary cross entropy for each class, as
+    in the original."""
     weight_decay: NonNegativeFloat = 0.0
-    """Added to the gradient."""
+    """Adam's weight decay, an L2 penalty."""
     lr_decay: NonNegativeFloat = 0.5
-    """The closing share of the run, over which the rate falls to 0. The original has none."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
+    original has no decay."""
 
 
 @dataclass
 class MetricOptions(MayChangeOnResume):
-    """Where the held-out scenes are scored."""
+    """Where the validation scenes are evaluated."""
 
     val_stride: NonNegativeInt | None = None
-    """Pixels between held-out crops. None for two crops; 0 for each scene's centre alone."""
+    """Distance in pixels between validation crops. None means twice the crop size, and 0 takes only
+    each scene's centre."""
 
 
 @dataclass
 class Config(Options, SceneOptions, ModelOptions, OptimiserOptions, MetricOptions):
-    """Train a U-Net to read land cover from optical or radar imagery."""
+    """Train a U-Net to segment land cover in optical or radar imagery."""
 
     task = "segment"
 
@@ -86,7 +81,7 @@ BEST = Best("val/miou", higher_is_better=True, also_shown=("val/iou/*",))
 
 
 def segmentation_loss(logits: Tensor, labels: Tensor, valid: Tensor, kind: str) -> Tensor:
-    """A pixel without data counts as 0, so the mean is the same however the batch is shared."""
+    """Cross entropy. No-data pixels count as 0, so the mean does not depend on the sharding."""
     labels = labels.long().where(valid, 0)
     if kind == "softmax":
         return (F.cross_entropy(logits, labels, reduction="none") * valid).mean()
@@ -97,43 +92,44 @@ def segmentation_loss(logits: Tensor, labels: Tensor, valid: Tensor, kind: str) 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr = cfg.lr * linear_decay(step, cfg.lr_decay)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            logits, labels = model(as_floats(batch.data)).logits, batch.data["labels"]
+            logits = model(as_floats(batch.data)).logits  # (B, classes, H, W)
+            labels = batch.data["labels"]  # (B, H, W)
             loss = segmentation_loss(logits, labels, batch.data["valid"], cfg.loss)
             accelerator.backward(skip_if_nonfinite(loss))
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        figures.append({"loss": loss, "accuracy": (logits.max(1).indices == labels).float().mean()})
-    return {**mean_metrics(figures), "lr": lr}
+        metrics.append({"loss": loss, "accuracy": (logits.max(1).indices == labels).float().mean()})
+    return {**mean_metrics(metrics), "lr": lr}
 
 
 def build(cfg: Config) -> tuple[Config, LandData, UNet]:
-    """Settle the options that depend on --init-from, survey the data, and make the model."""
-    start = load_unet(path) if (path := init_from_path(cfg)) else None
-    if start:
-        cfg = adopt_options(cfg, {k: v for k, v in vars(start.config).items() if k != "encoding"})
+    """Resolve the options that depend on --init-from, scan the data, and build a U-Net."""
+    initial = load_init_from(cfg, load_unet)
+    if initial:
+        cfg = adopt_options(cfg, {k: v for k, v in vars(initial.config).items() if k != "encoding"})
     if not 0 < len(cfg.inputs) == len(set(cfg.inputs)):
         raise UserError("--inputs takes one layer or more, each once.")
     layers = (*cfg.inputs, "labels")
     data = LandData(cfg.data, cfg.val_data, layers, pick_options(SceneOptions, cfg), cfg.columns)
     data.check_size(2**cfg.levels)
-    encoding = data.encoding(start.config.encoding if start else None, keep=cfg.eval_only)
+    encoding = data.encoding(initial.config.encoding if initial else None, keep=cfg.eval_only)
     model = UNet(pick_options(UNetConfig, cfg, encoding=encoding))
-    if start:
-        model.load_state_dict(start.state_dict())
+    if initial:
+        model.load_state_dict(initial.state_dict())
     log.info(f"U-Net with {model.parameter_count:,} parameters")
     return cfg, data, model
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
+    """Train the model or, with --eval-only, evaluate it."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,

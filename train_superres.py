@@ -1,7 +1,7 @@
-"""Video super-resolution, 4 times, with VSRNet. See docs/superres.md.
+"""4x video super-resolution with VSRNet. See docs/superres.md.
 
 accelerate launch train_superres.py                    # built-in moving textures
-accelerate launch train_superres.py --data my_videos/  # sharp videos: training shrinks them
+accelerate launch train_superres.py --data my_videos/  # HR videos, which training downsamples
 """
 
 import math
@@ -15,95 +15,91 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.errors import UserError, exit_on_user_error
-from common.files import atomic_write
-from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
-from common.logging import log
-from common.sampling import BlockShuffle, Noise, keyed_rng
-from data.images import write_frames
-from data.video.sources import WindowSpec
-from data.video.windows import WindowData
+from data.video import WindowData, WindowSpec, write_frames
 from evaluation.superres import SuperResScorer
-from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
-from models.superres.resampling import SCALE, Downsampling, crop_border, downsample, luma, warp
-from models.superres.vsrnet import Flow, Head, VSRNet, VSRNetConfig
-from training.cli import parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import fused_adam, skip_if_nonfinite
-from training.options import Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, evaluate, evaluate_saved_model
+from models.superres import SCALE, Downsampling, crop_border, downsample, luma, warp
+from models.superres import Flow, Head, VSRNet, VSRNetConfig
+from models.superres import check_flow_unit, import_flownet, load_vsrnet
+from training import NonNegativeFloat, NonNegativeInt, Options, PositiveInt, height_and_width
+from training import BlockShuffle, adopt_options, load_init_from, parse, pick_options, set_up
+from training import Metrics, Noise, Run, Step, fused_adam, mean_metrics, skip_if_nonfinite
+from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
+from training import UserError, atomic_write, exit_on_user_error, log
 
 
 @dataclass
 class WindowOptions:
-    """What a sample is. Held-out windows are never cropped or flipped."""
+    """How windows of frames are cut from the videos. Validation windows are not augmented."""
 
     frames: PositiveInt = 3
-    """Frames in a window, an odd number. The centre one is enlarged."""
+    """Number of frames in a window, which must be odd. The centre frame is upscaled."""
     frame_stride: PositiveInt = 1
-    """From one frame of a window to the next."""
+    """Distance in frames between consecutive frames of a window."""
     window_step: PositiveInt = 1
-    """From one window's start to the next."""
+    """Distance in frames between the starts of consecutive windows."""
     resize: tuple[PositiveInt, ...] = ()
-    """First resize the videos, with antialiasing: to a height, or a height and a width."""
+    """Resize the videos first, with antialiasing, to this height, or height and width."""
     crop: tuple[PositiveInt, ...] = (64,)
-    """Of the sharp frames: a side, or a height and a width, in multiples of 4. Empty for none."""
+    """Crop size in HR pixels: one side, or height and width, in multiples of 4. Give no value to
+    train on whole frames."""
     crop_at: Literal["random", "centre"] = "random"
-    """Where to crop."""
+    """Position of the crop in the frame."""
     flip: bool = True
-    """Mirror half of the windows."""
+    """Flip half of the windows horizontally."""
     reverse: bool = True
-    """Play half of the windows backwards."""
+    """Reverse half of the windows in time."""
     shrink: Downsampling = "block"
-    """How small frames are made: means of 4x4 blocks, or antialiased bicubic."""
+    """How LR frames are downsampled from HR frames: 4x4 block means, or antialiased bicubic."""
     rounded: bool = False
-    """Round the small frames to 8 bits, as real ones are."""
+    """Quantise the LR frames to 8 bits, as real ones are."""
     run_length: PositiveInt = 48
-    """Windows that are decoded in a row before a seek. 1 shuffles fully, and is much slower."""
+    """Block shuffle: the number of consecutive windows that are decoded between seeks. 1 shuffles
+    fully, and is much slower."""
     interleave: PositiveInt = 4
-    """Batches' worth of such runs that are read side by side. Each run holds a decoder open."""
+    """Number of blocks that are read side by side, in multiples of --batch-size. Each block keeps a
+    video decoder open."""
 
 
 @dataclass
 class ModelOptions:
-    """With --init-from, these are that model's."""
+    """The architecture. With --init-from, these options come from that model."""
 
     widths: tuple[PositiveInt, PositiveInt] = (16, 16)
-    """Channels for each frame, and after the frames are fused."""
+    """Number of feature channels for each frame, and after the frames are fused."""
     head: Head = "residual"
-    """residual corrects the bicubic enlargement. sigmoid is the original's."""
+    """Output head. residual adds a correction to the bicubic upscaling, and sigmoid is the
+    original's."""
     flow: str = "dis"
-    """What aligns the frames: none, dis, self-supervised, or a FlowNet2-SD checkpoint's path."""
+    """Optical flow for motion compensation: none, dis, self-supervised, or the path of a
+    FlowNet2-SD checkpoint."""
     flow_width: PositiveInt = 8
-    """Channels of a self-supervised flow's first layer. FlowNet2-SD has 64."""
+    """Number of channels in the first layer of a self-supervised flow. FlowNet2-SD has 64."""
     flow_divisor: NonNegativeFloat | None = None
-    """Turns a checkpoint's output into pixels. By default 20, which is checked on import."""
+    """Divides a FlowNet2-SD checkpoint's output to give pixels. By default it is 20, which is
+    checked on import."""
 
 
 @dataclass
 class OptimiserOptions:
-    """The mean squared error of the luma, and Adam at a triangular rate that peaks at --lr."""
+    """MSE on the luma channel, and Adam with a triangular learning rate that peaks at --lr."""
 
     min_lr: NonNegativeFloat = 1e-4
-    """Where the triangle starts and ends."""
+    """Learning rate at the start and end of a cycle."""
     cycle_epochs: NonNegativeFloat | None = None
-    """Length of a triangle. By default one spans the run."""
+    """Length of a learning-rate cycle in epochs. By default one cycle spans the run."""
     weight_decay: NonNegativeFloat = 0.0
-    """Added to the gradient, on every parameter but the flow's."""
+    """Adam's weight decay, an L2 penalty on every parameter except the flow's."""
     border: NonNegativeInt = 4
-    """Pixels on each side of a crop that the loss leaves out."""
+    """Number of HR pixels on each side of a crop that the loss ignores."""
     flow_lr: NonNegativeFloat = 1e-3
-    """Peak rate of a self-supervised flow."""
+    """Peak learning rate of a self-supervised flow."""
     flow_steps: NonNegativeInt | None = None
-    """Steps after which a self-supervised flow is frozen. By default it learns throughout."""
+    """Freeze a self-supervised flow after this many steps. By default it is trained throughout."""
 
 
 @dataclass
 class Config(Options, WindowOptions, ModelOptions, OptimiserOptions):
-    """Train VSRNet to enlarge video 4 times."""
+    """Train VSRNet to upscale video 4 times."""
 
     task = "superres"
 
@@ -122,7 +118,7 @@ BEST = Best("val/psnr", higher_is_better=True)
 
 
 def learning_rate(step: Step, cfg: Config) -> float:
-    """Triangles from `min_lr` up to `lr` and back (Smith, 2017)."""
+    """A triangular cyclical learning rate, from `min_lr` up to `lr` and back (Smith, 2017)."""
     cycle = cfg.cycle_epochs * step.per_epoch if cfg.cycle_epochs else step.total
     phase = (step.number - 1) / cycle % 1
     low = min(cfg.min_lr, cfg.lr)
@@ -130,7 +126,7 @@ def learning_rate(step: Step, cfg: Config) -> float:
 
 
 def flow_learning_rate(step: Step, cfg: Config) -> float:
-    """Rises for 50 steps, falls over the second half of the flow's steps, and then stays 0."""
+    """Warm-up for 50 steps, linear decay over the second half of the flow's steps, and then 0."""
     total = step.total if cfg.flow_steps is None else cfg.flow_steps
     if cfg.flow != "self-supervised" or step.number > total:
         return 0.0
@@ -138,13 +134,13 @@ def flow_learning_rate(step: Step, cfg: Config) -> float:
 
 
 def make_flow_pairs(sharp: Tensor, noise: Noise) -> Tensor:
-    """Pairs of frames for the flow to learn from.
+    """Pairs of HR frames, (B, 2, 3, H, W), on which a self-supervised flow is trained.
 
-    A fixed camera shows little motion, so in 3 of 4 the second frame is the first one shifted.
+    A fixed camera shows little motion, so in 3 of 4 pairs the second frame is the first, shifted.
     """
     middle, (height, width) = sharp.shape[1] // 2, sharp.shape[-2:]
-    uniform = torch.special.ndtr(noise((len(sharp), 3, 1, 1)))
-    shift = (6 * uniform[:, :2] - 3).expand(-1, -1, height, width)
+    uniform = torch.special.ndtr(noise((len(sharp), 3, 1, 1)))  # from normal noise
+    shift = (6 * uniform[:, :2] - 3).expand(-1, -1, height, width)  # up to 3 pixels
     second = torch.where(uniform[:, 2:] < 0.75, warp(sharp[:, middle], shift), sharp[:, middle + 1])
     return torch.stack([sharp[:, middle], second], dim=1)
 
@@ -152,45 +148,43 @@ def make_flow_pairs(sharp: Tensor, noise: Noise) -> Tensor:
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, flow_lr = learning_rate(step, cfg), flow_learning_rate(step, cfg)
-    for group, rate in zip(optimizer.param_groups, (lr, flow_lr), strict=True):
-        group["lr"] = rate
+    for group, group_lr in zip(optimizer.param_groups, (lr, flow_lr), strict=True):
+        group["lr"] = group_lr
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            # The sharp frames reach the loss and nothing else.
-            sharp, pairs = batch.data.frames / 255, None
+            hr_frames = batch.data.frames / 255  # (B, T, 3, H, W); the model never sees them
+            lr_frames = downsample(hr_frames, cfg.shrink, cfg.rounded)  # (B, T, 3, H/4, W/4)
+            pairs = None
             if flow_lr:
-                pairs = downsample(make_flow_pairs(sharp, batch.noise), cfg.shrink, cfg.rounded)
-            out = model(downsample(sharp, cfg.shrink, cfg.rounded), pairs)
-            target = luma(sharp[:, cfg.frames // 2])
-            terms = {
-                "mse": F.mse_loss(
-                    crop_border(out.luma, cfg.border), crop_border(target, cfg.border)
-                )
-            }
-            if out.flow_loss is not None:  # it alone trains the flow, and it trains nothing else
+                pairs = downsample(make_flow_pairs(hr_frames, batch.noise), cfg.shrink, cfg.rounded)
+            out = model(lr_frames, pairs)
+            target = luma(hr_frames[:, cfg.frames // 2])  # (B, 1, H, W)
+            mse = F.mse_loss(crop_border(out.luma, cfg.border), crop_border(target, cfg.border))
+            terms = {"mse": mse}
+            if out.flow_loss is not None:  # it trains only the flow, which the MSE does not train
                 terms["flow_loss"] = out.flow_loss
             loss = torch.stack(list(terms.values())).sum()
             accelerator.backward(skip_if_nonfinite(loss))
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        figures.append({"loss": loss, **terms})
-    return {**mean_metrics(figures), "lr": lr}
+        metrics.append({"loss": loss, **terms})
+    return {**mean_metrics(metrics), "lr": lr}
 
 
 def build_model(cfg: Config) -> tuple[Config, VSRNet]:
-    """Make the model, and settle the options that depend on --init-from and --flow."""
+    """Resolve the options that depend on --init-from and --flow, and build a VSRNet."""
     checkpoint = None if cfg.flow in get_args(Flow) else Path(cfg.flow).expanduser().absolute()
     if checkpoint:
         cfg = replace(cfg, flow="flownet", flow_width=64)
-    start = load_vsrnet(path) if (path := init_from_path(cfg)) else None
-    insist = cfg.flow_divisor is not None
-    if start:
+    initial = load_init_from(cfg, load_vsrnet)
+    divisor_given = cfg.flow_divisor is not None
+    if initial:
         cfg = adopt_options(
-            cfg, asdict(start.config), may_differ=["shrink", "rounded", "flow_divisor"]
+            cfg, asdict(initial.config), may_differ=["shrink", "rounded", "flow_divisor"]
         )
     elif cfg.flow == "flownet" and not (checkpoint and checkpoint.is_file()):
         raise UserError(
@@ -204,19 +198,19 @@ def build_model(cfg: Config) -> tuple[Config, VSRNet]:
     cfg = replace(cfg, flow_divisor=cfg.flow_divisor or 20.0)
 
     model = VSRNet(pick_options(VSRNetConfig, cfg))
-    if start:
-        model.load_state_dict(start.state_dict())
-    if checkpoint and not (start and cfg.eval_only):
+    if initial:
+        model.load_state_dict(initial.state_dict())
+    if checkpoint and not (initial and cfg.eval_only):
         model.flow = import_flownet(checkpoint, model.config.flow_divisor)
-        check_flow_unit(model.flow, insist)
-    if cfg.flow == "self-supervised" and 0 in (cfg.flow_steps, cfg.flow_lr) and not start:
+        check_flow_unit(model.flow, divisor_given)
+    if cfg.flow == "self-supervised" and 0 in (cfg.flow_steps, cfg.flow_lr) and not initial:
         raise UserError("--flow-steps 0 or --flow-lr 0 would freeze an untrained flow.")
     log.info(f"VSRNet with {model.parameter_count:,} parameters, {cfg.head} head, flow: {cfg.flow}")
     return replace(cfg, flow=str(checkpoint or cfg.flow)), model
 
 
 def build_optimizer(vsrnet: VSRNet, cfg: Config) -> Optimizer:
-    """Adam, with the flow in a second group, which has a rate of its own and no decay."""
+    """Adam, with the flow in a second group that has its own learning rate and no weight decay."""
     trained = {name: p for name, p in vsrnet.named_parameters() if p.requires_grad}
     flow = [trained.pop(name) for name in list(trained) if name.startswith("flow.")]
     optimizer = fused_adam(trained.values(), weight_decay=cfg.weight_decay)
@@ -225,17 +219,19 @@ def build_optimizer(vsrnet: VSRNet, cfg: Config) -> Optimizer:
 
 
 def open_windows(cfg: Config, processes: int) -> WindowData:
-    """The data, ordered so that each loader process decodes only its own runs."""
+    """Open the data, in an order that lets each loader process decode only its own blocks."""
     crop = height_and_width(cfg.crop, "crop") if cfg.crop else None
     if crop and any(side % SCALE or side < max(16, 2 * cfg.border + 1) for side in crop):
         raise UserError(f"--crop {crop} needs multiples of 4, from 16 and over twice --border.")
     if not crop and cfg.border > 16:
         raise UserError("a --border of over 16 pixels goes with a --crop.")
     if cfg.resize and not (cfg.data or cfg.val_data):
-        raise UserError("--resize goes with --data: the built-in frames are made to measure.")
+        raise UserError(
+            "--resize goes with --data: the built-in frames are generated at the crop size."
+        )
     if cfg.resize:
         height_and_width(cfg.resize, "resize")
-    cut = WindowSpec(
+    spec = WindowSpec(
         cfg.frames,
         cfg.frame_stride,
         cfg.window_step,
@@ -245,28 +241,29 @@ def open_windows(cfg: Config, processes: int) -> WindowData:
         cfg.flip,
         cfg.reverse,
     )
-    runs = BlockShuffle(cfg.run_length, lanes=cfg.interleave * cfg.batch_size)
-    sharing = processes * math.gcd(cfg.interleave, cfg.workers or 1)
-    return WindowData(cfg.data, cfg.val_data, cut, runs, runs.lanes // sharing + 1, cfg.columns)
+    order = BlockShuffle(cfg.run_length, lanes=cfg.interleave * cfg.batch_size)
+    # The lanes are divided among the loader processes, which need a decoder for each of theirs.
+    loaders = processes * math.gcd(cfg.interleave, cfg.workers or 1)
+    return WindowData(cfg.data, cfg.val_data, spec, order, order.lanes // loaders + 1, cfg.columns)
 
 
 def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
-    """Leave a few small held-out frames in the run folder, and print how to enlarge them."""
-    small = run.folder / "samples" / "small"
-    if not small.exists():
-        sharp = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
-        with atomic_write(small) as staged:
-            write_frames(staged, downsample(sharp, cfg.shrink))
-    print_next_command(run.folder, [small], "large.mp4")
+    """Write a few LR validation frames to the run folder, and print how to upscale them."""
+    folder = run.folder / "samples" / "small"
+    if not folder.exists():
+        hr_frames = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
+        with atomic_write(folder) as staged:
+            write_frames(staged, downsample(hr_frames, cfg.shrink))
+    print_next_command(run.folder, [folder], "large.mp4")
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
-    freezes = cfg.flow_steps is not None or cfg.flow_lr == 0  # and then gets no gradients
+    """Train the model or, with --eval-only, evaluate it."""
+    flow_freezes = cfg.flow_steps is not None or cfg.flow_lr == 0  # a frozen flow gets no gradients
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=freezes)],
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=flow_freezes)],
     )
     set_up(accelerator, cfg)
     cfg, vsrnet = build_model(cfg)

@@ -14,108 +14,102 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from tyro.conf import DisallowNone
 
-from common.errors import UserError, exit_on_user_error
-from common.files import atomic_write, require_unused
-from common.flags import NonNegativeFloat, PositiveInt, height_and_width
-from common.logging import log
-from common.sampling import keyed_rng
-from data.images import write_frames
-from data.video.dataset import ClipData
-from data.video.synthetic import MovingDigits
+from data.video import ClipData, MovingDigits, write_frames
 from evaluation.vae import RolloutScorer
-from models.layers import checkpoint_activations
-from models.vae.convert import load_vrnn
-from models.vae.vrnn import VRNN, PixelLoss, VRNNConfig
-from training.cli import parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import fused_adam, linear_decay, skip_if_nonfinite
-from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, evaluate, evaluate_saved_model
+from models.vae import VRNN, PixelLoss, VRNNConfig, checkpoint_activations, load_vrnn
+from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
+from training import adopt_options, height_and_width, load_init_from, parse, pick_options, set_up
+from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
+from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
+from training import UserError, atomic_write, exit_on_user_error, log, require_unused
 
 
 @dataclass
 class ClipOptions:
-    """What a sample is."""
+    """How clips are cut from the videos."""
 
     context: PositiveInt = 2
-    """Frames that the model is given."""
+    """Number of context frames that the model is given."""
     horizon: PositiveInt = 3
-    """Frames that it predicts."""
+    """Number of future frames that the model predicts."""
     size: tuple[PositiveInt, ...] = (64,)
-    """A frame's side, or its height and width, in multiples of 16. Videos are cropped to fit."""
+    """Frame size: one side, or height and width, in multiples of 16. Frames are centre-cropped and
+    resized to it."""
     frame_stride: PositiveInt = 1
-    """Take every n-th frame."""
+    """Use every n-th frame of a video."""
     channels: Literal[1, 3] | None = None
-    """By default 1 for digits and grey arrays, else 3."""
+    """Number of colour channels. By default it is 1 for digits and greyscale arrays, and otherwise
+    3."""
     digits: PositiveInt = 2
-    """Digits a clip, where the data is digits."""
+    """Number of moving digits in a clip, if the data is MNIST-like digits."""
     time_axis: Literal[0, 1] | None = None
-    """Which of an array's first two axes is time. By default judged from its content."""
+    """Which of an array file's first two axes is time. By default it is inferred from the
+    content."""
 
 
 @dataclass
 class ModelOptions:
-    """With --init-from, these are that model's."""
+    """The architecture. With --init-from, these options come from that model."""
 
     levels: Literal[1, 3] = 3
-    """Latent levels."""
+    """Number of levels in the latent hierarchy."""
     width: PositiveInt = 8
-    """Channels of the first stage."""
+    """Number of channels in the first encoder stage."""
     width_factors: tuple[PositiveInt, ...] = (1, 2, 4, 8, 8, 8)
-    """Channels of the six stages, finest first, in units of --width."""
+    """Channels of the six encoder stages, finest first, as multiples of --width."""
     top_latent: PositiveInt = 10
-    """Channels of the coarsest latent."""
+    """Number of channels in the coarsest latent."""
     fine_latents: tuple[PositiveInt, PositiveInt] | None = None
-    """Channels of the two finer latents. By default those of their stages."""
+    """Number of channels in the two finer latents. By default they match their encoder stages."""
     conditioned_prior: bool = True
-    """The prior of a level sees the coarser latents. In the original it does not."""
+    """Condition each level's prior on the coarser latents. The original does not."""
     predict_change: DisallowNone[bool | None] = None
-    """Predict the change from the previous frame. By default on, except for digits."""
+    """Predict the residual from the previous frame instead of the frame itself. By default this is
+    on, except for digits."""
 
 
 @dataclass
 class LossOptions:
-    """Reconstruction + beta * KL, summed over a clip's predicted frames."""
+    """The negative ELBO: reconstruction loss + beta * KL, summed over the predicted frames."""
 
     loss: PixelLoss | None = None
-    """By default bce for digits, else l1."""
+    """Reconstruction loss. By default it is bce for digits, and otherwise l1."""
     beta: NonNegativeFloat = 1.0
-    """Weight of the KL."""
+    """Weight of the KL term."""
     closed_form_kl: bool = True
-    """The exact KL. The original estimates it from one draw."""
+    """Compute the KL in closed form. The original estimates it from one sample."""
     weight_decay: NonNegativeFloat = 1e-4
-    """Added to the gradient, on every parameter."""
+    """Adam's weight decay, an L2 penalty on every parameter."""
 
 
 @dataclass
 class ScheduleOptions:
-    """Straight ramps, from the first step."""
+    """Linear schedules for the KL weight and the learning rate."""
 
     beta_warmup: NonNegativeFloat = 200
-    """Length of beta's ramp from 0."""
+    """KL annealing: the length of the ramp from 0 to --beta, in --warmup-unit."""
     lr_batch: PositiveInt | None = None
-    """The batch size that --lr is meant for: the rate is scaled by --batch-size over this."""
+    """Linear scaling rule: the learning rate is --lr * --batch-size / --lr-batch. By default it is
+    not scaled."""
     lr_warmup: NonNegativeFloat = 0
-    """Length of the ramp from --lr to the scaled rate."""
+    """Length of the warm-up from --lr to the scaled learning rate, in --warmup-unit."""
     warmup_unit: Literal["steps", "epochs"] = "steps"
-    """Of both lengths."""
+    """The unit of --beta-warmup and --lr-warmup."""
     lr_decay: NonNegativeFloat = 0.5
-    """The closing share of the run, over which the rate falls to 0. The original has none."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
+    original has no decay."""
 
 
 @dataclass
 class RolloutOptions(MayChangeOnResume):
-    """The roll-outs of an evaluation."""
+    """How futures are sampled during evaluation."""
 
     samples: PositiveInt = 5
-    """Roll-outs a clip: the N of best-of-N. Published results use 100."""
+    """Number of rollouts for each clip: the N of best-of-N. Published results use 100."""
     temperature: NonNegativeFloat = 1.0
-    """Scales the prior's standard deviation."""
+    """Sampling temperature, which scales the prior's standard deviation."""
     export: Path | None = None
-    """With --eval-only: a new folder for every scored clip's roll-outs, as PNG files."""
+    """With --eval-only, write every clip's rollouts as PNG files into this new folder."""
 
 
 @dataclass
@@ -140,83 +134,82 @@ BEST = Best("val/nats_per_frame")
 
 
 def ramp(step: Step, length: float, cfg: Config) -> float:
-    """Rises to 1 over `length` steps or epochs."""
+    """A factor that rises linearly to 1 over `length` steps or epochs."""
     steps = length * step.per_epoch if cfg.warmup_unit == "epochs" else length
     return min(1.0, step.number / steps) if steps else 1.0
 
 
 def learning_rate(step: Step, cfg: Config) -> float:
-    """Ramps from `lr` to a rate in proportion to the global batch, and may fall at the end."""
+    """Warm-up from `lr` to a rate that scales with the global batch size, then linear decay."""
     scaled = cfg.lr * cfg.batch_size / (cfg.lr_batch or cfg.batch_size)
-    rate = cfg.lr + (scaled - cfg.lr) * ramp(step, cfg.lr_warmup, cfg)
-    return rate * linear_decay(step, cfg.lr_decay)
+    lr = cfg.lr + (scaled - cfg.lr) * ramp(step, cfg.lr_warmup, cfg)
+    return lr * linear_decay(step, cfg.lr_decay)
 
 
 def kl_weight(step: Step, cfg: Config) -> float:
-    """Beta starts at 0, so that the latents carry something before they are charged for it."""
+    """KL annealing, against posterior collapse."""
     return cfg.beta * ramp(step, cfg.beta_warmup, cfg)
 
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, beta = learning_rate(step, cfg), kl_weight(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            clips = batch.data / 255
-            out = model(clips, batch.noise)
+            clips = batch.data / 255  # (B, context + horizon, C, H, W)
+            out = model(clips, batch.noise)  # teacher forcing; the noise is seeded per sample
             reconstruction = out.error(clips[:, cfg.context :], cfg.loss).mean()
-            kl_by_level = out.kl(cfg.closed_form_kl).mean(dim=0)
-            loss = reconstruction + beta * kl_by_level.sum()
+            kl_by_level = out.kl(cfg.closed_form_kl).mean(dim=0)  # (levels,)
+            loss = reconstruction + beta * kl_by_level.sum()  # the negative ELBO
             accelerator.backward(skip_if_nonfinite(loss))
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
         levels = {f"kl_level{level}": kl for level, kl in enumerate(kl_by_level)}
-        figures.append(
+        metrics.append(
             {"loss": loss, "reconstruction": reconstruction, "kl": kl_by_level.sum(), **levels}
         )
-    return {**mean_metrics(figures), "lr": lr, "beta": beta}
+    return {**mean_metrics(metrics), "lr": lr, "beta": beta}
 
 
 def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
-    """Open the data, settle the options that depend on it or on --init-from, and make the model."""
+    """Open the data, resolve the options that depend on it or on --init-from, and build a VRNN."""
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
-    start = load_vrnn(path) if (path := init_from_path(cfg)) else None
-    if start:
-        cfg = adopt_options(cfg, asdict(start.config), may_differ=["frame_stride"])
+    initial = load_init_from(cfg, load_vrnn)
+    if initial:
+        cfg = adopt_options(cfg, asdict(initial.config), may_differ=["frame_stride"])
 
     data = ClipData(
         cfg.data,
         cfg.val_data,
         frames=cfg.context + cfg.horizon,
-        size=pick_options(
-            VRNNConfig, cfg
-        ).size,  # checks the sizes before any time goes to decoding
+        size=pick_options(VRNNConfig, cfg).size,  # the config checks it before any decoding
         stride=cfg.frame_stride,
         force_channels=cfg.channels,
         digits=cfg.digits,
         time_axis=cfg.time_axis,
         columns=cfg.columns,
     )
+    # Moving digits and natural video need different defaults.
     digits = isinstance(data.val if cfg.eval_only else data.train, MovingDigits)
     cfg = replace(cfg, channels=data.channels, loss=cfg.loss or ("bce" if digits else "l1"))
     if cfg.predict_change is None:
         cfg = replace(cfg, predict_change=not digits)
 
     model = VRNN(pick_options(VRNNConfig, cfg))
-    if start:
-        model.load_state_dict(start.state_dict())
+    if initial:
+        model.load_state_dict(initial.state_dict())
     log.info(f"VRNN with {model.parameter_count:,} parameters, {cfg.loss} loss")
     return cfg, data, model
 
 
 def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
-    """Leave a held-out clip in the run folder, and print the command that continues it."""
+    """Write a validation clip to the run folder, and print the command that continues it."""
     clip = run.folder / "samples" / "clip"
     if not clip.exists():
         with atomic_write(clip) as staged:
@@ -226,7 +219,7 @@ def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
+    """Train the model or, with --eval-only, evaluate it."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
@@ -236,7 +229,7 @@ def main(cfg: Config) -> None:
         if not cfg.eval_only:
             raise UserError("--export goes with --eval-only.")
         require_unused(cfg.export.expanduser(), "--export")
-        accelerator.wait_for_everyone()  # all have looked before one writes
+        accelerator.wait_for_everyone()  # every rank checks the folder before any writes to it
 
     cfg, data, vrnn = build(cfg)
     assert cfg.loss is not None

@@ -1,4 +1,4 @@
-"""Novel views of a scene from a few posed pictures, with GQN or JUMP. See docs/views.md.
+"""Novel views of a scene from a few posed images, with GQN or JUMP. See docs/views.md.
 
 accelerate launch train_views.py                                # GQN on built-in rooms
 accelerate launch train_views.py --arch jump --data my_scenes/  # or a file, or hf:NAME
@@ -13,118 +13,110 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.errors import UserError, exit_on_user_error
-from common.flags import NonNegativeFloat, PositiveInt, height_and_width
-from common.logging import log
-from common.viewpoints import POSE_ENTRIES, ViewpointEncoding
-from data.scenes.base import ReadConfig
-from data.scenes.dataset import BuiltInOptions, SceneData
-from data.scenes.sampling import ViewFormat, context_range, held_out_views, training_views
+from data.scenes import POSE_ENTRIES, BuiltInOptions, ReadConfig, SceneData, ViewpointEncoding
+from data.scenes import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
-from models.layers import checkpoint_activations
-from models.views.base import gaussian_nll
-from models.views.convert import load_view_model
-from models.views.gqn import GQN, Encoder, GQNConfig
-from models.views.initialisation import init_view_weights
-from models.views.jump import JUMP, JUMPConfig
-from training.cli import for_arch, parse
-from training.loader import Step
-from training.metrics import Metrics, mean_metrics
-from training.optim import ScheduleOptions, fused_adam, scheduled_lr, skip_if_nonfinite
-from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
-from training.run import Run, set_up
-from training.run_folder import init_from_path, print_next_command
-from training.validation import Best, baseline_data, evaluate, evaluate_saved_model
+from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll
+from models.views import checkpoint_activations, init_view_weights, load_view_model
+from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
+from training import ScheduleOptions, adopt_options, for_arch, height_and_width, parse, pick_options
+from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
+from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command
+from training import UserError, exit_on_user_error, init_from_path, log, set_up
 
 
 @dataclass
 class ViewOptions:
-    """What a sample is."""
+    """Which views of a scene make up a training sample."""
 
     context: tuple[PositiveInt, ...] | None = (3,)
-    """Views given: a number, or a range for each step to draw from. None as in the original."""
+    """Number of context views: one number, or a range that is sampled at each step. None uses the
+    original's range."""
     targets: PositiveInt | None = 1
-    """Other views to predict. None for the rest of one more than the most context views."""
+    """Number of target views to predict. With None, a sample has one view more than the largest
+    context, and all that are not context are targets."""
     size: tuple[PositiveInt, ...] = (32,)
-    """A picture's side, or its height and width. Pictures are cropped to fit."""
+    """Image size: one side, or height and width. Images are centre-cropped and resized to it."""
     channels: PositiveInt | None = None
-    """Of a target. By default the data's."""
+    """Number of channels in a target image. By default it is that of the data."""
     context_channels: PositiveInt | None = None
-    """Of a context picture. By default the data's."""
+    """Number of channels in a context image. By default it is that of the data."""
     frames: PositiveInt = 6
-    """Of a clip, where the data is video."""
+    """Number of frames in a clip, if the data is video."""
     frame_stride: PositiveInt = 1
-    """Take every n-th frame of it."""
+    """Use every n-th frame, if the data is video."""
 
 
 @dataclass
 class ModelOptions:
-    """Each --arch has presets of its own. With --init-from, these are that model's."""
+    """The architecture. Each --arch has its own presets, and --init-from sets these options."""
 
     arch: Literal["gqn", "jump", "narratives"] = "gqn"
-    """narratives is JUMP on video, with time as the viewpoint."""
+    """The model. narratives is JUMP on video, with time as the viewpoint."""
     viewpoint: ViewpointEncoding = "cos-sin"
-    """How a camera is encoded. Cameras that are not poses are always raw."""
+    """How a camera is encoded for the network. Cameras that are not poses are always raw."""
     position_scale: NonNegativeFloat | None = None
-    """Multiplies a camera's position. None for one over the cameras' distance from the origin."""
+    """Factor applied to camera positions. None means one over the cameras' typical distance from
+    the origin."""
     encoder: Encoder = "pyramid"
-    """GQN's. Tower and pool have the last of --encoder-widths."""
+    """GQN's representation network. tower and pool use only the last of --encoder-widths."""
     encoder_widths: tuple[PositiveInt, ...] = (32, 64, 128, 256)
-    """Channels of the encoder's layers."""
+    """Number of channels in each layer of the encoder."""
     encoder_strides: tuple[PositiveInt, ...] = (4, 2, 2)
-    """Of its first layers. GQN's next layer takes in the whole map."""
+    """Strides of the encoder's first layers. In GQN, the next layer spans the whole feature map."""
     encoder_kernel: PositiveInt = 1
-    """Of its layers without a stride, in JUMP."""
+    """Kernel size of the unstrided layers in JUMP's encoder."""
     layers: PositiveInt = 3
-    """Steps of the recurrent latent model."""
+    """Number of steps of the recurrent, DRAW-like latent model."""
     shared_core: bool = True
-    """GQN's layers share one pair of cores."""
+    """Share one inference core and one generator core among all of GQN's --layers."""
     tile: bool = True
-    """GQN tiles the scene's vector over the grid. The original learns an upsampling."""
+    """Tile GQN's scene representation over the latent grid. The original learns an upsampling."""
     stride: PositiveInt = 8
-    """Pixels to a side of one position of the cells' grid."""
+    """Downsampling factor from the image to the ConvLSTM grid."""
     kernel: PositiveInt = 1
-    """Of the cells and the heads."""
+    """Kernel size of the ConvLSTMs and of the prior and posterior heads."""
     width: PositiveInt = 96
-    """Channels of the generator's cell."""
+    """Number of hidden channels in the generator's ConvLSTM."""
     inference_width: PositiveInt = 8
-    """Of GQN's inference cell, or of JUMP's prior and posterior cells."""
+    """Number of hidden channels in GQN's inference ConvLSTM, or in JUMP's prior and posterior."""
     canvas_width: PositiveInt = 16
-    """Of the canvas."""
+    """Number of channels in the canvas."""
     latent: PositiveInt = 3
-    """Of a layer's latent."""
+    """Number of latent channels in each layer."""
     viewpoint_width: PositiveInt | None = 32
-    """Of the upsampled viewpoint, in GQN. None for its own."""
+    """Number of channels in GQN's upsampled viewpoint. None keeps the viewpoint's own size."""
     scene_width: PositiveInt = 128
-    """Of the scene as JUMP's prior and posterior read it."""
+    """Number of channels in the scene features that JUMP's prior and posterior read."""
     read_width: PositiveInt = 64
-    """Of the canvas as JUMP's renderer reads it."""
+    """Number of channels in the canvas features that JUMP's renderer reads back."""
     tuned_init: bool = True
-    """First weights that learn quickly, in place of PyTorch's."""
+    """Use an initialisation that is tuned to learn quickly, instead of PyTorch's default."""
 
 
 @dataclass
 class LossOptions:
-    """GQN: KL + SSE / 2σ² + the Gaussian's constant, for each query. JUMP: KL + SSE / s."""
+    """The negative ELBO. GQN: KL + Gaussian NLL, for each query. JUMP: KL + SSE / s."""
 
     pixel_noise: tuple[NonNegativeFloat, ...] = (2.0, 0.3)
-    """The values that GQN's σ, or JUMP's s, goes through."""
+    """Annealing schedule of the pixel noise: the successive values of GQN's σ, or of JUMP's s."""
     noise_steps: tuple[PositiveInt, ...] = ()
-    """The steps at which it reaches the second and later ones. By default spread over the run."""
+    """The steps at which --pixel-noise reaches its second and later values. By default they are
+    spread evenly over the run."""
     noise_ramps: bool = True
-    """It moves in straight lines, not in jumps."""
+    """Interpolate --pixel-noise linearly between its values, instead of jumping."""
     beta: NonNegativeFloat = 1.0
-    """Weight of the KL."""
+    """Weight of the KL term."""
 
 
 @dataclass
 class MetricOptions(MayChangeOnResume):
-    """A held-out scene's first views are the context, and its last is the query."""
+    """A validation scene's first views are the context, and its last view is the query."""
 
     val_context: PositiveInt = 3
-    """Views given."""
+    """Number of context views during evaluation."""
     val_sigma: NonNegativeFloat = 0.7
-    """The pixel noise of the bound."""
+    """Standard deviation of the pixel noise in the validation ELBO."""
 
 
 @dataclass
@@ -138,7 +130,7 @@ class Config(
     MetricOptions,
     MemoryOptions,
 ):
-    """Train GQN or JUMP to draw a scene from a camera that it was not shown."""
+    """Train GQN or JUMP to render a scene from a camera that it was not shown."""
 
     task = "views"
 
@@ -176,50 +168,52 @@ BEST = Best("val/mse", also_shown=("val/mse_wrong_*", "val/kl", "val/nats_per_di
 
 
 def pixel_noise(step: Step, cfg: Config) -> float:
-    """GQN's σ or JUMP's s. Starting high, it has the model learn the outline before the detail."""
+    """GQN's σ or JUMP's s. Annealing it from a high value teaches outlines before details."""
     done, values = step.number - 1, cfg.pixel_noise
-    at = [0, *(cfg.noise_steps or np.linspace(0, step.total, len(values))[1:])][: len(values)]
+    knots = [0, *(cfg.noise_steps or np.linspace(0, step.total, len(values))[1:])][: len(values)]
     if cfg.noise_ramps:
-        return float(np.interp(done, at, values))
-    return values[np.searchsorted(at, done, side="right") - 1]
+        return float(np.interp(done, knots, values))
+    return values[np.searchsorted(knots, done, side="right") - 1]
 
 
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
-    """One update on the step's batch. Returns what is logged."""
+    """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, noise = scheduled_lr(step, cfg.lr, cfg), pixel_noise(step, cfg)
     for group in optimizer.param_groups:
         group["lr"] = lr
 
-    figures: list[dict[str, Tensor]] = []
+    metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
             context, targets = batch.data["context"], batch.data["targets"]
-            out = model(context, targets, batch.noise)
+            out = model(context, targets, batch.noise)  # images are (B, views, C, H, W)
             kl, error = out.kl().mean(), out.squared_error(targets).mean()
-            count, dimensions = targets.images.shape[1], targets.images[0].numel()
-            if cfg.arch == "gqn":
-                loss = (cfg.beta * kl + gaussian_nll(error, dimensions, noise)) / count
-            else:
+            queries, dimensions = targets.images.shape[1], targets.images[0].numel()
+            if cfg.arch == "gqn":  # the negative ELBO of one query
+                loss = (cfg.beta * kl + gaussian_nll(error, dimensions, noise)) / queries
+            else:  # JUMP has one latent for all of a scene's targets
                 loss = cfg.beta * kl + error / noise
             accelerator.backward(skip_if_nonfinite(loss))
-            optimizer.step()
+            optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        figures.append({"loss": loss, "kl": kl, "sse": error / count, "mse": error / dimensions})
-    return {**mean_metrics(figures), "lr": lr, "pixel_noise": noise}
+        metrics.append({"loss": loss, "kl": kl, "sse": error / queries, "mse": error / dimensions})
+    return {**mean_metrics(metrics), "lr": lr, "pixel_noise": noise}
 
 
 def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
-    """Open the data, settle the options that depend on it or on --init-from, and make the model."""
-    start, stored = None, {}
-    if path := init_from_path(cfg):
+    """Open the data, resolve the options that depend on it or on --init-from, and build a model."""
+    initial, stored = None, {}
+    path = init_from_path(cfg)
+    if path:
+        # An original's checkpoint does not always say which encoder it has, or how many layers.
         named = {name: vars(cfg)[name] for name in cfg.given & {"encoder", "layers"}}
-        start = load_view_model(path, **named)
-        stored = start.options()
+        initial = load_view_model(path, **named)
+        stored = initial.options()
         cfg = for_arch(cfg, PRESETS, stored["arch"])
     cfg = replace(cfg, size=height_and_width(cfg.size, "size"))
-    if start:
+    if initial:
         cfg = adopt_options(cfg, stored, may_differ=["frames", "frame_stride"])
     check_noise(cfg)
 
@@ -232,7 +226,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
         clip,
         as_video,
     )
-    entries = start.config.camera_entries if start else data.survey.cameras.shape[1]
+    entries = initial.config.camera_entries if initial else data.survey.cameras.shape[1]
     cfg = replace(
         cfg,
         channels=data.channels,
@@ -240,14 +234,14 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
         position_scale=data.survey.scale if cfg.position_scale is None else cfg.position_scale,
         viewpoint=cfg.viewpoint if entries >= POSE_ENTRIES else "raw",
     )
-    settled = {"camera_entries": entries, "context_views": cfg.val_context, "clip": data.clip}
+    derived = {"camera_entries": entries, "context_views": cfg.val_context, "clip": data.clip}
     model: GQN | JUMP
     if cfg.arch == "gqn":
-        model = GQN(pick_options(GQNConfig, cfg, **settled))
+        model = GQN(pick_options(GQNConfig, cfg, **derived))
     else:
-        model = JUMP(pick_options(JUMPConfig, cfg, **settled))
-    if start:
-        model.load_state_dict(start.state_dict())
+        model = JUMP(pick_options(JUMPConfig, cfg, **derived))
+    if initial:
+        model.load_state_dict(initial.state_dict())
     elif cfg.tuned_init:
         grey, context_grey = (float(image.mean()) for image in data.mean_images)
         init_view_weights(model, grey, context_grey, torch.from_numpy(data.survey.cameras))
@@ -256,7 +250,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
 
 
 def check_noise(cfg: Config) -> None:
-    """Refuse a schedule of the pixel noise that cannot be followed."""
+    """Refuse an invalid schedule of the pixel noise."""
     if not (cfg.pixel_noise and min(*cfg.pixel_noise, cfg.val_sigma) > 0):
         raise UserError("--pixel-noise and --val-sigma must be above 0.")
     if len(cfg.pixel_noise) > 1 and len(cfg.noise_steps) not in (0, len(cfg.pixel_noise) - 1):
@@ -266,28 +260,28 @@ def check_noise(cfg: Config) -> None:
 
 
 def main(cfg: Config) -> None:
-    """Train, or with --eval-only, score."""
+    """Train the model or, with --eval-only, evaluate it."""
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(),  # without it, CPU processes never connect
         gradient_accumulation_steps=cfg.grad_accum,
     )
     set_up(accelerator, cfg)
-    cfg, data, bare = build(cfg)
-    form = ViewFormat.of(bare.config)
-    val = held_out_views(data, form, cfg.val_context, data.others)
-    at_once = 1 if cfg.arch == "gqn" else min(cfg.targets or val.targets, val.targets)
-    scorer = ViewScorer(bare, data.mean_images[0], cfg.val_sigma, at_once)
+    cfg, data, network = build(cfg)
+    view_format = ViewFormat.of(network.config)
+    val = held_out_views(data, view_format, cfg.val_context, data.others)
+    targets_at_once = 1 if cfg.arch == "gqn" else min(cfg.targets or val.targets, val.targets)
+    scorer = ViewScorer(network, data.mean_images[0], cfg.val_sigma, targets_at_once)
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     context = cfg.context or context_range(data.survey.views, cfg.arch)
-    train = training_views(data, form, context, cfg.targets)
-    optimizer = fused_adam(bare.parameters(), betas=(0.9, cfg.adam_beta2))
-    checkpoint_activations(bare, cfg.activation_checkpointing)
-    model, optimizer = accelerator.prepare(bare, optimizer)
+    train = training_views(data, view_format, context, cfg.targets)
+    optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
+    checkpoint_activations(network, cfg.activation_checkpointing)
+    model, optimizer = accelerator.prepare(network, optimizer)
 
-    with Run(accelerator, cfg, bare, train, val, BEST) as run:  # resumes, if it can
+    with Run(accelerator, cfg, network, train, val, BEST) as run:  # resumes, if it can
         for step in run.steps():
             run.record(train_step(accelerator, model, optimizer, step, cfg))
             if run.due(cfg.eval_every):

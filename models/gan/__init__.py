@@ -1,1 +1,17 @@
-"""A package."""
+"""Imagery from land cover: the SPADE generator and its discriminator."""
+
+from models.gan.convert import import_spade, load_discriminator, load_spade
+from models.gan.discriminator import Discriminator, DiscriminatorOutput
+from models.gan.spade import SPADE, SPADEConfig
+from models.layers import update_ema
+
+__all__ = [
+    "SPADE",
+    "Discriminator",
+    "DiscriminatorOutput",
+    "SPADEConfig",
+    "import_spade",
+    "load_discriminator",
+    "load_spade",
+    "update_ema",
+]
