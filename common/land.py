@@ -1,4 +1,7 @@
-"""How land-cover maps and rasters become tensors, and back. Each model stores its own."""
+"""How land-cover label maps and rasters are converted to tensors and back.
+
+Each model stores its own `LandEncoding`, so that prediction converts files just as training did.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +17,9 @@ Raster = Literal["image", "sar", "dem"]
 Layer = Literal["labels", "image", "sar", "dem"]
 
 NO_CLASS = 255
-"""The class number of a pixel that has none. Its one-hot vector is all zeros."""
+"""Class index of a pixel that has no class. Its one-hot vector is all zeros."""
 UNLABELLED = "unlabelled"
-"""The name of a class that a network sees like any other, but that scores leave out."""
+"""Name of the class that networks treat like any other, but that metrics ignore."""
 
 
 @dataclass(frozen=True)
@@ -25,68 +28,69 @@ class LandClass:
 
     name: str
     values: tuple[str, ...]
-    """What stands for it in a file: numbers such as `12`, or colours such as `#E2A929`."""
+    """Values that denote the class in a file: numbers such as `12`, or colours like `#E2A929`."""
     colour: str
-    """What it is drawn in, and may be painted in."""
+    """Colour in which the class is drawn, and in which a user may paint it."""
     share: float = 0.0
-    """Of the training pixels."""
+    """Fraction of the training pixels that belong to the class."""
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """From a raster's stored values to what a network sees."""
+    """The normalisation that maps a raster's stored values to a network's inputs."""
 
     layer: Raster
     low: tuple[float, ...]
+    """For each channel, the value that maps to 0."""
     high: tuple[float, ...]
-    """For each channel, what becomes 0 and 1."""
+    """For each channel, the value that maps to 1."""
     dtype: str = "uint8"
     kind: Literal["clipped", "amplitude", "unclipped", "relief"] = "clipped"
-    """An amplitude is first turned into decibels, and 0 is no data. Relief is the height above
-    the mean of the `window` pixels around, so that it is the same in any crop or tile."""
+    """How values are transformed. An amplitude is first converted to decibels, and 0 means no data.
+    Relief is the height above the local mean, so that it is the same in any crop or tile."""
     window: int = 0
+    """Side, in pixels, of the window over which relief's local mean is taken."""
     bands: tuple[int, ...] = ()
-    """Of the file, counted from 1. Empty for all."""
+    """Bands to read from the file, counted from 1. Empty means all bands."""
     mean: tuple[float, ...] = ()
-    """Of the training pixels, once scaled."""
+    """For each channel, the mean of the training pixels after scaling."""
 
     @property
     def span(self) -> str:
-        """The stored values that it covers, for a message."""
+        """The range of values that maps to 0..1, as text for messages."""
         return f"{min(self.low):.4g} to {max(self.high):.4g}"
 
     @property
     def is_bytes(self) -> bool:
-        """Whether all that it does is to divide 8-bit values by 255."""
+        """Whether this scaling only divides 8-bit values by 255."""
         whole_range = {*self.low} == {0} and {*self.high} == {255}
         return whole_range and (self.dtype, self.kind) == ("uint8", "clipped")
 
     def encode(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """(channels, height, width) as float32, with 0 where the (height, width) mask is false."""
+        """Scale (channels, height, width) values to float32, with 0 outside the mask `valid`."""
         values = np.where(valid, values, 0).astype(np.float32)
         if self.kind == "amplitude":
             values = 20 * np.log10(np.maximum(values, 1e-6))
         elif self.kind == "relief":
-            values = values - _mean_around(values, valid, self.window)
-        low, span = self._line()
+            values = values - _local_mean(values, valid, self.window)
+        low, span = self._low_and_span()
         scaled = (values - low) / span
         return valid * (scaled.clip(0, 1) if self.kind in ("clipped", "amplitude") else scaled)
 
     def decode(self, scaled: np.ndarray) -> np.ndarray:
-        """An image in the units and the type of the training files."""
-        low, span = self._line()
+        """Convert a scaled image back to the units and dtype of the training files."""
+        low, span = self._low_and_span()
         values = low + span * scaled.clip(0, 1)
         values = 10 ** (values / 20) if self.kind == "amplitude" else values
         return (values.round() if np.dtype(self.dtype).kind in "iu" else values).astype(self.dtype)
 
     def rescale(self, scaled: Tensor, other: "Scaling") -> Tensor:
-        """(..., channels, height, width), as `other` would have scaled the same values."""
-        (low, span), (new_low, new_span) = (
-            map(scaled.new_tensor, s._line()) for s in (self, other)
-        )
+        """Convert (..., channels, height, width) values from this scaling to `other`."""
+        low, span = map(scaled.new_tensor, self._low_and_span())
+        new_low, new_span = map(scaled.new_tensor, other._low_and_span())
         return (low + span * scaled - new_low) / new_span
 
-    def _line(self) -> tuple[np.ndarray, np.ndarray]:
+    def _low_and_span(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = (np.array(x, np.float32)[:, None, None] for x in (self.low, self.high))
         return low, high - low
 
@@ -98,39 +102,40 @@ class LandEncoding:
     classes: tuple[LandClass, ...] = ()
     scalings: tuple[Scaling, ...] = ()
     zoom: float = 1.0
-    """What the training crops were resized by."""
+    """Factor by which the training crops were resized."""
 
     @cached_property
     def by_layer(self) -> dict[str, Scaling]:
-        """The scalings."""
+        """The scalings, keyed by layer name."""
         return {scaling.layer: scaling for scaling in self.scalings}
 
     def channels(self, *layers: str) -> int:
-        """Of these layers together."""
+        """Return the total number of channels of `layers`, with labels counted as one-hot."""
         return sum(len(self.classes if x == "labels" else self.by_layer[x].low) for x in layers)
 
     def stack(self, batch: Mapping[str, Tensor], *layers: str) -> Tensor:
-        """These layers as (batch, channels, height, width), with the labels one-hot."""
+        """Concatenate `layers` into (batch, channels, height, width), with labels one-hot."""
         return torch.cat([self.one_hot(batch[x]) if x == "labels" else batch[x] for x in layers], 1)
 
     def one_hot(self, labels: Tensor) -> Tensor:
-        """From (batch, height, width) class numbers."""
-        numbers = torch.arange(len(self.classes), device=labels.device)
-        return (labels[..., None] == numbers).float().permute(0, 3, 1, 2)
+        """Convert (batch, height, width) class indices to (batch, classes, height, width)."""
+        indices = torch.arange(len(self.classes), device=labels.device)
+        return (labels[..., None] == indices).float().permute(0, 3, 1, 2)
 
 
 def as_floats(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A training batch as the networks take it. 8-bit rasters come to the device as bytes."""
+    """Scale a batch's uint8 rasters, which are sent to the device as bytes, to floats in 0..1."""
     rasters = (layer for layer in get_args(Raster) if layer in batch)
     return {**batch, **{k: batch[k] / 255 for k in rasters if batch[k].dtype == torch.uint8}}
 
 
 def hex_to_rgb(colour: str) -> tuple[int, ...]:
-    """From `#RRGGBB`."""
+    """Convert `#RRGGBB` to a tuple of three integers in 0..255."""
     return tuple(bytes.fromhex(colour[1:]))
 
 
-def _mean_around(values: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:
+def _local_mean(values: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:
+    """Return the mean of the valid pixels in the square window around each pixel."""
     from scipy.ndimage import uniform_filter
 
     total, count = (
@@ -141,10 +146,11 @@ def _mean_around(values: np.ndarray, valid: np.ndarray, window: int) -> np.ndarr
 
 
 def numbered_classes(colours: dict[str, str]) -> tuple[LandClass, ...]:
-    """From names and colours, for files that count the classes from 0."""
+    """Build classes from a mapping of names to colours, for files that number them from 0."""
     return tuple(LandClass(name, (str(i),), c) for i, (name, c) in enumerate(colours.items()))
 
 
+# The classes and scalings of the paper's two datasets.
 GEONRW = LandEncoding(
     numbered_classes(
         {
@@ -188,4 +194,4 @@ DFC2020 = LandEncoding(
     ),
 )
 RAW_HEIGHTS = Scaling("dem", (0,), (1,), "float32", "unclipped")
-"""Heights as the original feeds them: unchanged."""
+"""The scaling that leaves elevations unchanged, as the original code does."""

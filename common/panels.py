@@ -1,4 +1,4 @@
-"""Titled panels, GIFs and plots."""
+"""Drawing of image grids with titled columns, rollout animations and line plots."""
 
 from collections.abc import Mapping, Sequence
 from io import BytesIO
@@ -9,40 +9,43 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 ImageFrames = list[Image.Image]
-"""The frames of an animation, or one frame for a still."""
+"""The frames of an animation, or a single frame for a still image."""
 
 CONTEXT_COLOUR = (40, 170, 70)
-_GAP = 6
-_LINE = 22
-_SMALLEST_TILE = 128
+_GAP = 6  # pixels between tiles
+_TEXT_HEIGHT = 22
+_MIN_TILE_WIDTH = 128
 
 
 def to_pixels(images: Tensor) -> np.ndarray:
-    """Floats in 0..1, (..., channels, height, width), as uint8 with the channels last."""
+    """Convert (..., channels, height, width) floats in 0..1 to channels-last uint8."""
     return (images.detach() * 255).round().clamp(0, 255).byte().movedim(-3, -1).cpu().numpy()
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
-    """From uint8 (height, width, channels): the first three as RGB, or the first as grey."""
+    """Convert uint8 (height, width, channels) to RGB, or to grey if it has under 3 channels.
+
+    RGB uses the first three channels, and grey the first.
+    """
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] < 3 else pixels[..., :3])
 
 
 def panel(
     columns: Mapping[str, Tensor], caption: str = "", border: tuple[int, int, int] | None = None
 ) -> Image.Image:
-    """A grid with a title over each column. A column is (rows, channels, height, width)."""
+    """Draw a grid with a title over each column. A column is (rows, channels, height, width)."""
     rows, _, height, width = next(iter(columns.values())).shape
-    zoom = -(-_SMALLEST_TILE // width)
+    zoom = -(-_MIN_TILE_WIDTH // width)  # integer upscaling factor, rounded up
     height, width = height * zoom, width * zoom
-    bottom = _LINE + rows * (height + _GAP)
-    size = (_GAP + len(columns) * (width + _GAP), bottom + (_LINE if caption else 0))
+    bottom = _TEXT_HEIGHT + rows * (height + _GAP)
+    size = (_GAP + len(columns) * (width + _GAP), bottom + (_TEXT_HEIGHT if caption else 0))
     canvas = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(14)
     for column, (title, images) in enumerate(columns.items()):
         x = _GAP + column * (width + _GAP)
-        draw.text((x + width // 2, _LINE // 2), title, fill="black", font=font, anchor="mm")
+        draw.text((x + width // 2, _TEXT_HEIGHT // 2), title, fill="black", font=font, anchor="mm")
         for row, pixels in enumerate(to_pixels(images)):
-            y = _LINE + row * (height + _GAP)
+            y = _TEXT_HEIGHT + row * (height + _GAP)
             if border:
                 draw.rectangle((x - 2, y - 2, x + width + 1, y + height + 1), fill=border)
             canvas.paste(to_image(pixels).resize((width, height), Image.Resampling.NEAREST), (x, y))
@@ -51,15 +54,15 @@ def panel(
 
 
 def rollout_animation(context: Tensor, futures: Mapping[str, Tensor]) -> ImageFrames:
-    """Plays the context, framed in green, then each column's future.
+    """Animate the context frames, with a green border, and then each column's future.
 
     Clips are (rows, time, channels, height, width). A column that ends early goes blank.
     """
-    given, horizon = context.shape[1], max(future.shape[1] for future in futures.values())
-    frames = [
-        panel(dict.fromkeys(futures, context[:, t]), f"context {t + 1}/{given}", CONTEXT_COLOUR)
-        for t in range(given)
-    ]
+    num_context, horizon = context.shape[1], max(future.shape[1] for future in futures.values())
+    frames = []
+    for t in range(num_context):
+        columns = dict.fromkeys(futures, context[:, t])
+        frames.append(panel(columns, f"context {t + 1}/{num_context}", CONTEXT_COLOUR))
     blank = torch.ones_like(context[:, 0])
     for t in range(horizon):
         columns = {k: clips[:, t] if t < clips.shape[1] else blank for k, clips in futures.items()}
@@ -70,7 +73,7 @@ def rollout_animation(context: Tensor, futures: Mapping[str, Tensor]) -> ImageFr
 def line_plot(
     x: Sequence[int] | np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
 ) -> ImageFrames:
-    """Named curves, with whole numbers as ticks, and a dot on each value if there are few."""
+    """Plot labelled curves with integer x ticks. Points are marked if there are 100 or fewer."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -88,7 +91,7 @@ def line_plot(
 
 
 def encode_image(picture: ImageFrames, fps: float = 4.0) -> tuple[bytes, str]:
-    """A picture's file and its suffix: a looping GIF for an animation, a PNG for a still."""
+    """Return a file's bytes and suffix: a looping GIF for an animation, a PNG for one frame."""
     buffer = BytesIO()
     if len(picture) == 1:
         picture[0].save(buffer, "PNG")

@@ -1,4 +1,4 @@
-"""For the few products that must not be rounded, whatever the run's precision."""
+"""A context for the few matmuls that need full float32, whatever the run's precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,14 @@ import torch
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Neither autocast nor TF32, each of which keeps three digits or fewer."""
+    """Disable autocast and TF32 matmuls, which each keep at most three significant digits."""
     matmul = torch.backends.cuda.matmul
-    if rounding := device.type == "cuda" and matmul.fp32_precision == "tf32":
+    uses_tf32 = device.type == "cuda" and matmul.fp32_precision == "tf32"
+    if uses_tf32:
         matmul.allow_tf32 = False
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        if rounding:
+        if uses_tf32:
             matmul.allow_tf32 = True
