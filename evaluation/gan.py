@@ -1,4 +1,4 @@
-"""Generated imagery: its distance from the real, its texture, and what other networks see."""
+"""Evaluation of generated imagery: L1 error, texture, U-Net metrics and Fréchet distances."""
 
 from dataclasses import dataclass, replace
 
@@ -15,13 +15,18 @@ from evaluation.frechet import PretrainedFeatures, frechet_distance
 from models.gan.spade import SPADE
 from models.segment.unet import UNet
 
-# The paper's pairings: what is scored, and against what.
+# The paper's comparisons of label maps, as (prediction, reference). "real" and "fake" are the
+# U-Net's segmentations of the real and the generated image; "labels" is the ground truth.
 _PAIRINGS = {"real": ("real", "labels"), "fake": ("fake", "labels"), "agreement": ("fake", "real")}
 
 
 @dataclass
 class ImageScorer:
-    """One pass: the generator runs once on a crop, and each other network twice."""
+    """Evaluates a generator in a single pass over the validation crops.
+
+    The generator runs once per crop. The optional U-Net and feature extractor run twice: on the
+    real image and on the generated one.
+    """
 
     model: SPADE
     unet: UNet | None = None
@@ -30,16 +35,20 @@ class ImageScorer:
     def __post_init__(self) -> None:
         if self.unet is None:
             return
-        ours, theirs = self.model.config, self.unet.config
-        if theirs.inputs != (ours.output,):
+        gan_config, unet_config = self.model.config, self.unet.config
+        if unet_config.inputs != (gan_config.output,):
             raise UserError(
-                f"the --scorer reads {' and '.join(theirs.inputs)}, not {ours.output} alone."
+                f"the --scorer reads {' and '.join(unet_config.inputs)}, not {gan_config.output} "
+                "alone. Use a U-Net whose only input is the generator's output."
             )
-        forms = [
-            (len(s.low), s.bands, s.kind) for s in (self._scaling, theirs.encoding.scalings[0])
+        formats = [
+            (len(s.low), s.bands, s.kind) for s in (self._scaling, unet_config.encoding.scalings[0])
         ]
-        values = [[land.values for land in config.encoding.classes] for config in (ours, theirs)]
-        if forms[0] != forms[1] or (values[0] and values[0] != values[1]):
+        values = [
+            [land.values for land in config.encoding.classes]
+            for config in (gan_config, unet_config)
+        ]
+        if formats[0] != formats[1] or (values[0] and values[0] != values[1]):
             raise UserError(
                 "the --scorer was trained on other bands or other classes than the generator. "
                 "Train it on the same --data, with the same --bands and --classes."
@@ -47,92 +56,107 @@ class ImageScorer:
 
     @property
     def encoding(self) -> LandEncoding:
-        """What the held-out crops need: the U-Net's classes, if the generator takes no labels."""
-        own = self.model.config.encoding
-        return replace(own, classes=self.unet.config.encoding.classes) if self.unet else own
+        """The generator's encoding, with the U-Net's classes if there is a U-Net.
+
+        The validation crops need those classes even if the generator takes no label map.
+        """
+        encoding = self.model.config.encoding
+        if self.unet:
+            return replace(encoding, classes=self.unet.config.encoding.classes)
+        return encoding
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """A row a crop. Pixels without data count nowhere."""
-        layers, valid = batch.data, batch.data["valid"][:, None]
-        real, fake = (
-            layers[self.model.config.output] * valid,
-            self.model(layers, batch.noise) * valid,
-        )
-        clipped, flat = fake.clamp(0, 1), real.new_tensor(self._scaling.mean)[:, None, None]
-        side_by_side = valid[..., 1:] & valid[..., :-1]
-        row = {
+        """Return per-crop metrics, features and confusion matrices. No-data pixels are ignored."""
+        layers = batch.data
+        valid = layers["valid"][:, None]  # (B, 1, H, W)
+        real = layers[self.model.config.output] * valid  # (B, C, H, W)
+        fake = self.model(layers, batch.noise) * valid  # (B, C, H, W)
+        clipped = fake.clamp(0, 1)
+        mean_colour = real.new_tensor(self._scaling.mean)[:, None, None]  # (C, 1, 1), the baseline
+        # Texture is the mean absolute difference between horizontally adjacent pixels.
+        both_valid = valid[..., 1:] & valid[..., :-1]  # (B, 1, H, W - 1)
+        columns = {  # each (B,)
             "pixels": valid.sum((1, 2, 3)),
-            "l1": _mean(clipped - real, valid),
-            "baseline_l1": _mean(flat - real, valid),
-            "texture": _mean(clipped.diff(), side_by_side),
-            "real_texture": _mean(real.diff(), side_by_side),
+            "l1": _masked_mean_abs(clipped - real, valid),
+            "baseline_l1": _masked_mean_abs(mean_colour - real, valid),
+            "texture": _masked_mean_abs(clipped.diff(), both_valid),
+            "real_texture": _masked_mean_abs(real.diff(), both_valid),
         }
         images = {"real": real, "fake": fake}
         if self.unet:
-            row |= self._through_unet(self.unet, layers, images)
+            columns |= self._unet_columns(self.unet, layers, images)
         if self.features:
             for name, image in images.items():
-                shown = layer_to_rgb(self.model.config.output, image, self.encoding).to(
-                    image.device
-                )
-                row[f"_pretrained_{name}"] = self.features.to(image.device)(shown)
-        return row
+                rgb = layer_to_rgb(self.model.config.output, image, self.encoding).to(image.device)
+                columns[f"_pretrained_{name}"] = self.features.to(image.device)(rgb)  # (B, D)
+        return columns
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """Means over all the pixels. The Fréchet distances need two crops with data."""
+        """Average over all valid pixels. Fréchet distances need at least two crops with data."""
         weights = table["pixels"] / max(1, table["pixels"].sum())
-        scores = {
+        texture, real_texture = weights @ table["texture"], weights @ table["real_texture"]
+        metrics = {
             "val/l1": weights @ table["l1"],
             "baseline/l1": weights @ table["baseline_l1"],
-            "val/texture_ratio": weights
-            @ table["texture"]
-            / max(1e-12, weights @ table["real_texture"]),
+            "val/texture_ratio": texture / max(1e-12, real_texture),
         }
-        for pairing in _PAIRINGS if self.unet else []:
-            found = class_metrics(table[f"_{pairing}"].sum(0), self.encoding.classes)
-            scores |= {f"val/{pairing}_{name}": x for name, x in found.items() if "/" not in name}
-        distances = {"unet": "unet_fid"} if self.unet else {}
-        distances |= {"pretrained": f"frechet_{self.features.name}"} if self.features else {}
-        for source, name in distances.items() if np.count_nonzero(weights) > 1 else []:
-            real, fake = (table[f"_{source}_{kind}"][weights > 0] for kind in ("real", "fake"))
-            scores[f"val/{name}"] = frechet_distance(real, fake)
-        return {name: float(value) for name, value in scores.items()}
+        frechet_names = {}  # from the source of the features to the name of the metric
+        if self.unet:
+            frechet_names["unet"] = "unet_fid"
+            for pairing in _PAIRINGS:
+                by_name = class_metrics(table[f"_{pairing}"].sum(0), self.encoding.classes)
+                # Names with a slash are per-class metrics, which are not logged here.
+                metrics |= {f"val/{pairing}_{k}": x for k, x in by_name.items() if "/" not in k}
+        if self.features:
+            frechet_names["pretrained"] = f"frechet_{self.features.name}"
+        if np.count_nonzero(weights) > 1:
+            for source, name in frechet_names.items():
+                real, fake = (table[f"_{source}_{kind}"][weights > 0] for kind in ("real", "fake"))
+                metrics[f"val/{name}"] = frechet_distance(real, fake)
+        return {name: float(value) for name, value in metrics.items()}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a crop."""
+        """Draw one row per crop: the inputs, the generated image and the real image."""
         config, layers = self.model.config, batch.data
         columns = {str(x): layer_to_rgb(x, layers[x], config.encoding) for x in config.inputs}
         images = {"generated": self.model(layers, batch.noise), "real": layers[config.output]}
-        shown = {
+        rgb = {
             title: layer_to_rgb(config.output, x, config.encoding) for title, x in images.items()
         }
         classes = config.encoding.classes if "labels" in config.inputs else ()
-        return [add_legend(panel(columns | shown), classes)]
+        return [add_legend(panel(columns | rgb), classes)]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """None."""
+        """Return no plots: this task has none."""
         return {}
 
     @property
     def _scaling(self) -> Scaling:
         return self.model.config.encoding.by_layer[self.model.config.output]
 
-    def _through_unet(
+    def _unet_columns(
         self, unet: UNet, layers: dict[str, Tensor], images: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        """The generated image is not clipped, as in the paper."""
-        maps, row, encoding = {"labels": layers["labels"]}, {}, unet.config.encoding
+        """Segment the real and generated images; return U-Net features and confusion matrices.
+
+        As in the paper, the generated image is not clipped first.
+        """
+        encoding = unet.config.encoding
+        maps = {"labels": layers["labels"]}
+        columns = {}
         for name, image in images.items():
             image = self._scaling.rescale(image, encoding.scalings[0]) * layers["valid"][:, None]
             out = unet.to(image.device)({self.model.config.output: image})
-            maps[name], row[f"_unet_{name}"] = out.logits.argmax(dim=1), out.features
-        for pairing, (scored, reference) in _PAIRINGS.items():
-            row[f"_{pairing}"] = confusion_matrix(
-                maps[reference], maps[scored], layers["valid"], len(encoding.classes)
+            maps[name] = out.logits.argmax(dim=1)  # (B, H, W)
+            columns[f"_unet_{name}"] = out.features  # (B, D)
+        for pairing, (prediction, reference) in _PAIRINGS.items():
+            columns[f"_{pairing}"] = confusion_matrix(
+                maps[reference], maps[prediction], layers["valid"], len(encoding.classes)
             )
-        return row
+        return columns
 
 
-def _mean(difference: Tensor, mask: Tensor) -> Tensor:
+def _masked_mean_abs(difference: Tensor, mask: Tensor) -> Tensor:
+    """Return each crop's mean absolute `difference` over the pixels in `mask`."""
     total = (difference.abs().mean(dim=1, keepdim=True) * mask).sum((1, 2, 3))
     return total / mask.sum((1, 2, 3)).clamp(min=1)

@@ -1,4 +1,4 @@
-"""Two-view matching: pose errors and inlier scores beside RANSAC's, and pictures."""
+"""Evaluation of two-view matching: pose errors and inlier metrics, against a RANSAC baseline."""
 
 from dataclasses import dataclass
 
@@ -17,14 +17,48 @@ from evaluation.metrics import metric_key
 from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
 from models.matching.sganet import Estimate, SGANet
 
-_RATIO_TEST = 0.8  # the baseline's, whatever the model does with ratios
-_FAILED = 180.0  # degrees, the error of no pose at all
-_LIMITS = (5, 10, 20)
+_MAX_RATIO = 0.8  # Lowe's ratio test for the baseline, independent of the model's settings
+_FAILURE_ERROR = 180.0  # pose error, in degrees, when no pose is found
+_THRESHOLDS = (5, 10, 20)  # pose error thresholds of AUC and mAP, in degrees
+
+
+def pose_auc(errors: np.ndarray, limit: float) -> float:
+    """Return the area under the cumulative pose error curve up to `limit` degrees, in percent.
+
+    The curve is integrated with the trapezoid rule.
+    """
+    below = np.sort(errors[errors < limit])
+    recall = np.arange(len(below) + 1) / len(errors)
+    return 100 * float(np.trapezoid([*recall, recall[-1]], [0, *below, limit])) / limit
+
+
+def pose_map(errors: np.ndarray, limit: int) -> float:
+    """Return the percentage of pairs within 5, 10, ... `limit` degrees, averaged over thresholds.
+
+    This mAP is higher than the AUC at the same `limit`.
+    """
+    return 100 * float(np.mean([errors < degrees for degrees in range(5, limit + 1, 5)]))
+
+
+def precision_recall_f(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """Return the precision, recall and F-score of one pair's inlier mask, in percent.
+
+    A metric whose denominator is zero is 0.
+    """
+    true_positives, num_predicted, num_true = (predicted & true).sum(), predicted.sum(), true.sum()
+    return {
+        "precision": 100 * true_positives / max(num_predicted, 1),
+        "recall": 100 * true_positives / max(num_true, 1),
+        "f_score": 200 * true_positives / max(num_predicted + num_true, 1),
+    }
 
 
 @dataclass
 class PoseScorer:
-    """Scores each pair on all of its matches, and alone: no other pair can tip a close call."""
+    """Evaluates each pair on all of its matches.
+
+    Pairs are not batched, so that rounding caused by other pairs cannot flip a borderline decision.
+    """
 
     model: SGANet
     held_out: PairDataset
@@ -32,49 +66,52 @@ class PoseScorer:
     inlier_threshold: float
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """A row a pair. A batch is a list, as its pairs differ in length."""
+        """Return per-pair metrics. `batch.data` is a list, as the number of matches varies."""
         rows = [
             self._baseline(pair) | self.judge(pair, self._estimate(pair)) for pair in batch.data
         ]
-        return {
+        return {  # each (B,)
             key: torch.tensor([row[key] for row in rows], dtype=torch.float64) for key in rows[0]
         }
 
     def judge(self, pair: Pair, estimate: Estimate) -> dict[str, float]:
-        """One pair's pose errors, in degrees, and its inlier scores."""
-        matches, true = pair.matches.cpu().numpy(), self._within(pair.distances)
-        rotation, translation = _errors(self.recovery.pose_alone(matches, estimate), pair)
+        """Return one pair's pose errors, in degrees, and its inlier precision, recall and F."""
+        matches = pair.matches.cpu().numpy()  # (N, 4)
+        true_inliers = self._inlier_mask(pair.distances)  # (N,)
+        rotation, translation = _capped_errors(self.recovery.pose_alone(matches, estimate), pair)
+        refined = self.recovery.pose_refined(matches, estimate)
         logits = estimate.logits.cpu().numpy()
-        survived = np.isfinite(logits)
-        by_logit = precision_recall_f(logits[survived] > 0, true[survived])
+        survived = np.isfinite(logits)  # filtered and pruned matches have a logit of -inf
+        by_logit = precision_recall_f(logits[survived] > 0, true_inliers[survived])
         return {
             "error": max(rotation, translation),
             "rotation_error": rotation,
             "translation_error": translation,
-            "error_ransac": max(_errors(self.recovery.pose_refined(matches, estimate), pair)),
-            **precision_recall_f(self._within(estimate.residuals), true),
+            "error_ransac": max(_capped_errors(refined, pair)),
+            **precision_recall_f(self._inlier_mask(estimate.residuals), true_inliers),
             **{f"logit_{name}": value for name, value in by_logit.items()},
         }
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """In percent. Precision, recall and F are each a mean over the pairs."""
-        scores = {}
+        """Return pose AUC and mAP, and the means of the per-pair inlier metrics, in percent."""
+        metrics = {}
         for column in ("error", "error_ransac", "baseline_error"):
-            for limit in _LIMITS:
-                scores[column.replace("error", f"auc{limit}")] = pose_auc(table[column], limit)
+            errors = table[column]
+            for limit in _THRESHOLDS:
+                metrics[column.replace("error", f"auc{limit}")] = pose_auc(errors, limit)
                 if column != "baseline_error":
-                    scores[column.replace("error", f"map{limit}")] = pose_map(table[column], limit)
-        scores |= {name: float(x.mean()) for name, x in table.items() if "error" not in name}
-        return {metric_key(name): value for name, value in scores.items()}
+                    metrics[column.replace("error", f"map{limit}")] = pose_map(errors, limit)
+        metrics |= {name: float(x.mean()) for name, x in table.items() if "error" not in name}
+        return {metric_key(name): value for name, value in metrics.items()}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a pair: the matches that RANSAC is given, without the network and with it."""
+        """Draw one row per pair: RANSAC's input matches, without and with the network."""
         rows = zip(batch.data, batch.indices, strict=True)
-        return [image_grid([self._drawn(pair, index) for pair, index in rows])]
+        return [image_grid([self._draw_pair(pair, index) for pair, index in rows])]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """The curves whose areas are the AUCs."""
-        degrees = np.linspace(0, max(_LIMITS), 201)
+        """Plot the cumulative pose error curves, whose areas are the AUCs."""
+        degrees = np.linspace(0, max(_THRESHOLDS), 201)
         columns = {
             f"network + {self.recovery.estimator.upper()}": "error_ransac",
             "network alone": "error",
@@ -87,74 +124,59 @@ class PoseScorer:
         config = self.model.config
         if len(config.admitted(*pair.inputs[:3])) >= config.fewest_matches:
             return self.model.estimate(*pair.inputs)
-        nothing = torch.full_like(pair.distances, torch.inf)  # and so it counts as a failure
-        return Estimate(torch.zeros(3, 3), nothing, -nothing)
+        # Too few matches: reject them all, so that the pair counts as a failure.
+        infinite = torch.full_like(pair.distances, torch.inf)
+        return Estimate(torch.zeros(3, 3), infinite, -infinite)
 
     def _baseline(self, pair: Pair) -> dict[str, float]:
-        matches, true = pair.matches.cpu().double(), self._within(pair.distances)
-        inliers = np.zeros_like(true)
-        if pose := robust_pose(matches.numpy()[_ratio_test(pair)]):
+        """Return the metrics of RANSAC on the matches that pass the ratio test."""
+        matches, true_inliers = pair.matches.cpu().double(), self._inlier_mask(pair.distances)
+        inliers = np.zeros_like(true_inliers)
+        pose = robust_pose(matches.numpy()[_ratio_test(pair)])
+        if pose:
             essential = essential_from_pose(*map(torch.from_numpy, pose))
-            inliers = self._within(epipolar_distance(matches, essential))
+            inliers = self._inlier_mask(epipolar_distance(matches, essential))
         return {
-            "baseline_error": max(_errors(pose, pair)),
-            "baseline_f_score": precision_recall_f(inliers, true)["f_score"],
+            "baseline_error": max(_capped_errors(pose, pair)),
+            "baseline_f_score": precision_recall_f(inliers, true_inliers)["f_score"],
         }
 
-    def _drawn(self, pair: Pair, index: int) -> list[Image.Image]:
-        matches, true = pair.matches.cpu().numpy(), self._within(pair.distances)
-        pictures, pixels = blank_views(matches)
-        if views := self.held_out.views(index):
+    def _draw_pair(self, pair: Pair, index: int) -> list[Image.Image]:
+        matches, true_inliers = pair.matches.cpu().numpy(), self._inlier_mask(pair.distances)
+        images, pixels = blank_views(matches)
+        views = self.held_out.views(index)
+        if views:
             first, second = map(read_photograph, views)
-            pictures = [first.pixels, second.pixels]
-            ends = first.camera.project(matches[:, :2]), second.camera.project(matches[:, 2:])
-            pixels = np.hstack(ends)
-        choices = {
+            images = [first.pixels, second.pixels]
+            keypoints = first.camera.project(matches[:, :2]), second.camera.project(matches[:, 2:])
+            pixels = np.hstack(keypoints)
+        subsets = {
             "all matches" if pair.ratios is None else "ratio test": _ratio_test(pair),
             "network": self.recovery.chosen(self._estimate(pair)),
         }
         return [
             draw_matches(
-                pictures,
+                images,
                 pixels[rows],
-                true[rows],
-                f"{title}: {true[rows].sum()} right (green), {(~true[rows]).sum()} wrong (red)",
+                true_inliers[rows],
+                f"{title}: {true_inliers[rows].sum()} right (green), "
+                f"{(~true_inliers[rows]).sum()} wrong (red)",
             )
-            for title, rows in choices.items()
+            for title, rows in subsets.items()
         ]
 
-    def _within(self, distances: Tensor) -> np.ndarray:
+    def _inlier_mask(self, distances: Tensor) -> np.ndarray:
         return distances.cpu().numpy() < self.inlier_threshold
 
 
 def _ratio_test(pair: Pair) -> np.ndarray:
+    """Return the indices of the matches that pass Lowe's ratio test, or all without ratios."""
     if pair.ratios is None:
         return np.arange(len(pair.matches))
-    return np.flatnonzero(pair.ratios.cpu().numpy() < _RATIO_TEST)
+    return np.flatnonzero(pair.ratios.cpu().numpy() < _MAX_RATIO)
 
 
-def _errors(pose: Pose | None, pair: Pair) -> list[float]:
+def _capped_errors(pose: Pose | None, pair: Pair) -> list[float]:
+    """Return the rotation and translation errors in degrees, capped at `_FAILURE_ERROR`."""
     truth = Pose(*(x.cpu().double().numpy() for x in (pair.rotation, pair.translation)))
-    return [min(error, _FAILED) for error in pose_errors(pose, truth)]
-
-
-def pose_auc(errors: np.ndarray, limit: float) -> float:
-    """The trapezoid area under the share of pairs within an error, from 0 to `limit` degrees."""
-    below = np.sort(errors[errors < limit])
-    recall = np.arange(len(below) + 1) / len(errors)
-    return 100 * float(np.trapezoid([*recall, recall[-1]], [0, *below, limit])) / limit
-
-
-def pose_map(errors: np.ndarray, limit: int) -> float:
-    """The share of pairs within 5, 10, ... `limit` degrees, averaged. It runs above the AUC."""
-    return 100 * float(np.mean([errors < degrees for degrees in range(5, limit + 1, 5)]))
-
-
-def precision_recall_f(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
-    """Of one pair's inliers. Where there are none to divide by, the score is 0."""
-    hits, claimed, present = (predicted & true).sum(), predicted.sum(), true.sum()
-    return {
-        "precision": 100 * hits / max(claimed, 1),
-        "recall": 100 * hits / max(present, 1),
-        "f_score": 200 * hits / max(claimed + present, 1),
-    }
+    return [min(error, _FAILURE_ERROR) for error in pose_errors(pose, truth)]

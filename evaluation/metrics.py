@@ -1,24 +1,27 @@
-"""Scores of pictures in 0..1. PSNR and SSIM are for each plane: the last two axes are reduced."""
+"""Metrics of images in 0..1, and the keys under which metrics are logged.
+
+PSNR and SSIM are computed per channel: they reduce only the last two axes.
+"""
 
 import math
 
 from torch import Tensor
 
 MAX_PSNR = 100.0
-"""What identical planes score, in place of infinity."""
+"""The PSNR reported for identical images, instead of infinity."""
 
-_BELL = [math.exp(-0.5 * (offset / 1.5) ** 2) for offset in range(-5, 6)]
-_WINDOW = [weight / sum(_BELL) for weight in _BELL]
+_GAUSSIAN = [math.exp(-0.5 * (offset / 1.5) ** 2) for offset in range(-5, 6)]
+_WINDOW = [weight / sum(_GAUSSIAN) for weight in _GAUSSIAN]
 
 
 def psnr(prediction: Tensor, truth: Tensor) -> Tensor:
-    """10 log10(1 / MSE), in dB."""
+    """Return the peak signal-to-noise ratio, 10 log10(1 / MSE), in dB."""
     mse = (prediction - truth).square().mean(dim=(-2, -1))
     return (-10 * mse.log10()).clamp(max=MAX_PSNR)
 
 
 def ssim(prediction: Tensor, truth: Tensor) -> Tensor:
-    """SSIM (Wang et al., 2004): an 11x11 Gaussian window of deviation 1.5, without padding."""
+    """Return SSIM (Wang et al., 2004), with an 11x11 Gaussian window of sigma 1.5, unpadded."""
     mean_x, mean_y = _local_mean(prediction), _local_mean(truth)
     squares, product = mean_x.square() + mean_y.square(), mean_x * mean_y
     variances = _local_mean(prediction.square() + truth.square()) - squares
@@ -29,16 +32,17 @@ def ssim(prediction: Tensor, truth: Tensor) -> Tensor:
 
 
 def colour_rmse(prediction: Tensor, truth: Tensor, counts: Tensor) -> Tensor:
-    """MulMON's RMSE for each scene, over those of its views for which `counts` holds.
+    """Return MulMON's RMSE for each scene, over the views in the (scenes, views) mask `counts`.
 
-    The squared error is summed over the channels, so in colour this is √3 times the usual RMSE.
+    The squared error is summed over channels, so for RGB this is √3 times the usual RMSE.
     """
     by_view = (prediction - truth).square().sum(dim=2).mean(dim=(-2, -1))
     return ((by_view * counts).sum(dim=1) / counts.sum(dim=1)).sqrt()
 
 
 def _local_mean(x: Tensor) -> Tensor:
-    # Shifted sums, not a convolution: autocast and TF32 would round that, and ruin the variances.
+    """Filter the last two axes with SSIM's separable Gaussian window."""
+    # Sum shifted copies: autocast and TF32 would round a convolution and ruin the variances.
     for axis in (-2, -1):
         length = x.shape[axis] - len(_WINDOW) + 1
         total = _WINDOW[0] * x.narrow(axis, 0, length)
@@ -49,5 +53,5 @@ def _local_mean(x: Tensor) -> Tensor:
 
 
 def metric_key(column: str) -> str:
-    """`psnr` is logged as `val/psnr`, and `baseline_psnr` as `baseline/psnr`."""
+    """Return a column's log key: `val/psnr` for `psnr`, `baseline/psnr` for `baseline_psnr`."""
     return column.replace("_", "/", 1) if column.startswith("baseline_") else f"val/{column}"

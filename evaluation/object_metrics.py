@@ -1,4 +1,8 @@
-"""Scores of a segmentation whose labels have no names, from its overlaps with the truth."""
+"""Metrics of object-centric models: mIoU and ARI of segmentations, and DCI of latents.
+
+Slots have no fixed order, so the segmentation metrics start from an `overlap_table` of ground-truth
+labels and slots.
+"""
 
 from typing import Literal
 
@@ -9,33 +13,37 @@ from common.sampling import keyed_rng
 
 Regressor = Literal["forest", "lasso"]
 
-_FEWEST_OBJECTS = 50
+_MIN_DCI_OBJECTS = 50
 
 
 def overlap_table(true: Tensor, predicted: Tensor, labels: int, slots: int) -> np.ndarray:
-    """From two (pictures, height, width) label maps: (pictures, labels, slots) pixel counts."""
+    """Count the pixels that each ground-truth label shares with each slot.
+
+    The label maps are (images, height, width), and the result is (images, labels, slots).
+    """
     pairs = (true.long() * slots + predicted.long()).flatten(1)
     counts = pairs.new_zeros(len(pairs), labels * slots).scatter_add_(1, pairs, pairs * 0 + 1)
     return counts.unflatten(1, (labels, slots)).cpu().numpy().astype(np.float64)
 
 
 def iou(table: np.ndarray, small: float = 0.0) -> np.ndarray:
-    """Of each true label with each slot. `small` is added above and below."""
+    """Return the IoU of each label with each slot. `small` is added to intersection and union."""
     union = table.sum(axis=-1, keepdims=True) + table.sum(axis=-2, keepdims=True) - table
     return (table + small) / np.maximum(union + small, 1e-30)
 
 
 def original_miou(table: np.ndarray) -> np.ndarray:
-    """MulMON's: each label takes its best slot, though another has it, and 0.05 or less is 0.
+    """Return MulMON's mIoU, in which each label takes its best slot, even one already taken.
 
-    A hidden object counts too, and scores 1 if some slot is empty.
+    An IoU of 0.05 or less counts as 0. A fully occluded object counts too, and scores 1 if any slot
+    is empty.
     """
     best = iou(table, 1e-6).max(axis=-1)
     return np.where(best > 0.05, best, 0).mean(axis=-1)
 
 
 def matched_miou(table: np.ndarray) -> np.ndarray:
-    """With each slot given to one label at most, over the labels that are visible."""
+    """Return the mIoU over the visible labels, after Hungarian matching of slots to labels."""
     from scipy.optimize import linear_sum_assignment
 
     totals = [scores[linear_sum_assignment(scores, maximize=True)].sum() for scores in iou(table)]
@@ -43,34 +51,38 @@ def matched_miou(table: np.ndarray) -> np.ndarray:
 
 
 def ari(table: np.ndarray) -> np.ndarray:
-    """The adjusted Rand index. It is 1 where there is nothing to tell apart and nothing is."""
+    """Return the adjusted Rand index. It is 1 where both partitions are trivial and agree."""
 
     def pairs(counts: np.ndarray) -> np.ndarray:
         return counts * (counts - 1) / 2
 
     true, predicted = (pairs(table.sum(axis=axis)).sum(axis=-1) for axis in (-1, -2))
     chance = true * predicted / np.maximum(pairs(table.sum(axis=(-2, -1))), 1)
-    agreed, most = pairs(table).sum(axis=(-2, -1)) - chance, (true + predicted) / 2 - chance
-    return np.divide(agreed, most, out=np.ones_like(most), where=most != 0)
+    index = pairs(table).sum(axis=(-2, -1)) - chance
+    max_index = (true + predicted) / 2 - chance
+    return np.divide(index, max_index, out=np.ones_like(max_index), where=max_index != 0)
 
 
 def foreground_ari(table: np.ndarray) -> np.ndarray:
-    """Over the pixels whose true label is not 0."""
+    """Return the adjusted Rand index over the pixels whose ground-truth label is not 0."""
     return ari(table[..., 1:, :])
 
 
 def dci(latents: np.ndarray, factors: np.ndarray, regressor: Regressor) -> dict[str, float]:
-    """From (objects, dimensions) and (objects, factors). Nothing, if there are too few of any.
+    """Return the disentanglement, completeness and informativeness (DCI) of the latents.
 
-    Informativeness is an error: 0 is perfect, and 1 is that of guessing the mean.
+    `latents` is (objects, dimensions) and `factors` is (objects, factors). The result is empty if
+    there are too few objects, dimensions or varying factors. Informativeness is an error: 0 is
+    perfect, and 1 is as good as predicting the mean.
     """
-    if len(latents) < _FEWEST_OBJECTS:
+    if len(latents) < _MIN_DCI_OBJECTS:
         return {}
     order = keyed_rng("dci").permutation(len(latents))
     train, _, test = np.split(order, [len(order) * 8 // 10, len(order) * 9 // 10])
-    factors = factors[:, factors[train].std(axis=0) > 1e-6]
+    factors = factors[:, factors[train].std(axis=0) > 1e-6]  # drop constant factors
     if min(latents.shape[1], factors.shape[1]) < 2:
         return {}
+    # Standardise with the statistics of the training split.
     x, y = (
         (a - a[train].mean(axis=0)) / (a[train].std(axis=0) + 1e-12) for a in (latents, factors)
     )
@@ -84,15 +96,17 @@ def dci(latents: np.ndarray, factors: np.ndarray, regressor: Regressor) -> dict[
         model.fit(x[train], factor[train])
         columns.append(np.abs(model.coef_) if regressor == "lasso" else model.feature_importances_)
         errors.append(np.sqrt(np.square(model.predict(x[test]) - factor[test]).mean()))
-    importance = np.stack(columns, axis=1) + 1e-11
+    importance = np.stack(columns, axis=1) + 1e-11  # (dimensions, factors)
     return {
-        "disentanglement": float(_focus(importance) @ importance.sum(axis=1) / importance.sum()),
-        "completeness": float(_focus(importance.T).mean()),
+        "disentanglement": float(
+            _one_minus_entropy(importance) @ importance.sum(axis=1) / importance.sum()
+        ),
+        "completeness": float(_one_minus_entropy(importance.T).mean()),
         "informativeness": float(np.mean(errors)),
     }
 
 
-def _focus(rows: np.ndarray) -> np.ndarray:
-    """1 less each row's entropy, as a share of the most that it could be."""
-    shares = rows / rows.sum(axis=1, keepdims=True)
-    return 1 + (shares * np.log(shares)).sum(axis=1) / np.log(rows.shape[1])
+def _one_minus_entropy(rows: np.ndarray) -> np.ndarray:
+    """Return 1 minus the entropy of each normalised row, as a fraction of the maximum entropy."""
+    probabilities = rows / rows.sum(axis=1, keepdims=True)
+    return 1 + (probabilities * np.log(probabilities)).sum(axis=1) / np.log(rows.shape[1])

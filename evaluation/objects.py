@@ -1,4 +1,7 @@
-"""Scenes as objects: renderings beside the mean image, and segmentations beside four quadrants."""
+"""Evaluation of object-centric models: rendering error, segmentation metrics and DCI.
+
+The baseline for renderings is the mean training image; for segmentations it is four quadrants.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,7 +29,7 @@ from models.objects.iodine import IODINE
 from models.objects.mixture import Slots
 from models.objects.mulmon import MulMON
 
-_RULES = {
+_MASK_METRICS = {
     "fg_ari": foreground_ari,
     "ari": ari,
     "miou": matched_miou,
@@ -34,57 +37,67 @@ _RULES = {
 }
 
 
-class _Seen(NamedTuple):
-    """(scenes, views, ...) slots of the targets, and of the context if there is one."""
+class _Inference(NamedTuple):
+    """The decoded slots, (scenes, views, ...), of the target views and of any context views."""
 
     targets: Slots
     context: Slots | None
     latents: Tensor
-    """(scenes, slots, latent) posterior means; IODINE's are those of the last target."""
+    """Posterior means, (scenes, slots, latent). For IODINE they are those of the last target."""
 
 
 @dataclass
 class ObjectScorer:
-    """MulMON is scored on views that it was not given; IODINE on each view, as it is given it."""
+    """Evaluates MulMON on views that it has not observed, and IODINE on each view it is given."""
 
     model: MulMON | IODINE
     mean_image: Tensor
-    """(channels, height, width), of the training scenes."""
+    """Mean image of the training scenes, (channels, height, width)."""
     regressor: Regressor = "forest"
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """Each scene's figures, as means over its views. NaN for a scene that has no masks."""
-        data, seen = batch.data, self._see(batch)
-        truth, counts = data["targets"].pixels, data["counts"]
-        scores = {
-            "rmse": colour_rmse(seen.targets.image, truth, counts),
+        """Return per-scene means over views. Segmentation metrics are NaN without true masks."""
+        data = batch.data
+        inferred = self._infer(batch)
+        truth = data["targets"].pixels  # (B, targets, C, H, W)
+        counts = data["counts"]  # (B, targets), false for a target that is only padding
+        metrics = {  # each (B,)
+            "rmse": colour_rmse(inferred.targets.image, truth, counts),
             "baseline_rmse": colour_rmse(self.mean_image.to(truth), truth, counts),
         }
-        if seen.context:
-            given = data["context"].pixels
-            everything = counts.new_ones(given.shape[:2])
-            scores["rmse_observed"] = colour_rmse(seen.context.image, given, everything)
-        labels = seen.targets.labels, seen.context.labels if seen.context else None
-        rows = [self._segmentation(batch, row, *labels) for row in range(len(truth))]
-        scores |= {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
+        if inferred.context:
+            observed = data["context"].pixels  # (B, context, C, H, W)
+            all_views = counts.new_ones(observed.shape[:2])
+            metrics["rmse_observed"] = colour_rmse(inferred.context.image, observed, all_views)
+
+        target_labels = inferred.targets.labels  # (B, targets, H, W)
+        context_labels = inferred.context.labels if inferred.context else None
+        rows = [
+            self._segmentation_metrics(batch, row, target_labels, context_labels)
+            for row in range(len(truth))
+        ]
+        metrics |= {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
         if "factors" in data:
-            scores |= {"_latents": self._object_latents(batch, seen), "_factors": data["factors"]}
-        return scores
+            metrics["_latents"] = self._object_latents(batch, inferred)  # (B, objects, latent)
+            metrics["_factors"] = data["factors"]  # (B, objects, factors)
+        return metrics
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """Means over the scenes, and the DCI scores over the objects whose factors are known."""
+        """Average over scenes, and compute DCI over the objects whose factors are known."""
+        # A segmentation metric is NaN where it is undefined. A NaN in an RMSE is a fault: keep it.
         known = {k: x if "rmse" in k else x[~np.isnan(x)] for k, x in table.items() if k[0] != "_"}
-        scores = {metric_key(name): float(x.mean()) for name, x in known.items() if len(x)}
+        metrics = {metric_key(name): float(x.mean()) for name, x in known.items() if len(x)}
         if "_factors" in table:
             latents, factors = table["_latents"], table["_factors"]
             usable = np.isfinite(latents).all(axis=2) & np.isfinite(factors).all(axis=2)
-            found = dci(latents[usable], factors[usable], self.regressor)
-            scores |= {metric_key(name): value for name, value in found.items()}
-        return scores
+            dci_metrics = dci(latents[usable], factors[usable], self.regressor)
+            metrics |= {metric_key(name): value for name, value in dci_metrics.items()}
+        return metrics
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a scene: its query's truth, rendering and segmentation, and each slot."""
-        data, slots = batch.data, Slots(*(x[:, -1] for x in self._see(batch).targets))
+        """Draw one row per scene: the query's ground truth, rendering, segmentation and slots."""
+        data = batch.data
+        slots = Slots(*(x[:, -1] for x in self._infer(batch).targets))
         columns = {"first view": data["context"].pixels[:, 0]} if "context" in data else {}
         columns |= {"truth": data["targets"].pixels[:, -1], "rendering": slots.image}
         if (data["objects"] >= 0).any():
@@ -93,52 +106,61 @@ class ObjectScorer:
         return [panel(columns | slot_columns(slots.colours, slots.masks))]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """There are none."""
+        """Return no plots: this task has none."""
         return {}
 
-    def _see(self, batch: Batch) -> _Seen:
+    def _infer(self, batch: Batch) -> _Inference:
         targets = batch.data["targets"]
         if isinstance(self.model, IODINE):
             views = [self.model.infer(x, noise=batch.noise) for x in targets.pixels.unbind(dim=1)]
         else:
             views = self.model.infer(batch.data["context"], noise=batch.noise)
-        posterior, each = views[-1].posterior, zip(*(view.slots for view in views), strict=True)
-        given = Slots(*(torch.stack(parts, dim=1) for parts in each))
+        posterior = views[-1].posterior
+        fields = zip(*(view.slots for view in views), strict=True)
+        observed = Slots(*(torch.stack(parts, dim=1) for parts in fields))
         if isinstance(self.model, IODINE):
-            return _Seen(given, None, posterior.mean)
-        return _Seen(
-            self.model.query(posterior, targets.cameras, batch.noise), given, posterior.mean
+            return _Inference(observed, None, posterior.mean)
+        return _Inference(
+            self.model.query(posterior, targets.cameras, batch.noise), observed, posterior.mean
         )
 
-    def _segmentation(
+    def _segmentation_metrics(
         self, batch: Batch, row: int, targets: Tensor, context: Tensor | None
     ) -> dict[str, float]:
+        """Return the ARI and mIoU of scene `row`, given the batch's predicted label maps."""
         masks, counts, objects = (batch.data[name][row] for name in ("masks", "counts", "objects"))
-        given, labels, slots = (
-            len(masks) - len(counts),
-            max(int(objects), 0) + 1,
-            self.model.config.slots,
-        )
+        num_context = len(masks) - len(counts)  # the context's masks come before the targets'
+        labels = max(int(objects), 0) + 1  # `objects` is -1 for a scene without masks
+        slots = self.model.config.slots
+        true = masks[num_context:][counts]
+        # The baseline splits every image into four quadrants.
         rows, columns = (torch.arange(n).to(targets) * 2 // n for n in masks.shape[1:])
-        true, quadrants = masks[given:][counts], 2 * rows[:, None] + columns
+        quadrants = 2 * rows[:, None] + columns
 
+        # Each key is a template for the names of that table's metrics.
         tables = {"{}": overlap_table(true, targets[row][counts], labels, slots)}
         tables["baseline_{}"] = overlap_table(true, quadrants.expand_as(true), labels, 4)
-        scores = {}
+        metrics = {}
         if context is not None:
-            tables["{}_observed"] = overlap_table(masks[:given], context[row], labels, slots)
+            tables["{}_observed"] = overlap_table(masks[:num_context], context[row], labels, slots)
+            # Pooling the views tests whether an object keeps its slot from view to view.
             pooled = tables["{}"].sum(axis=0) + tables["{}_observed"].sum(axis=0)
-            scores = {f"{name}_pooled": _mean(name, pooled[None]) for name in ("fg_ari", "ari")}
-        for form, table in tables.items():
-            scores |= {form.format(name): _mean(name, table) for name in _RULES}
-        return scores if objects >= 0 else dict.fromkeys(scores, np.nan)
+            metrics = {
+                f"{name}_pooled": _mean_over_views(name, pooled[None]) for name in ("fg_ari", "ari")
+            }
+        for template, table in tables.items():
+            metrics |= {
+                template.format(name): _mean_over_views(name, table) for name in _MASK_METRICS
+            }
+        return metrics if objects >= 0 else dict.fromkeys(metrics, np.nan)
 
-    def _object_latents(self, batch: Batch, seen: _Seen) -> Tensor:
-        """(scenes, objects, latent): of the slot that fits each best, or NaN if it is hidden."""
+    def _object_latents(self, batch: Batch, inferred: _Inference) -> Tensor:
+        """Return the latent of the slot that best overlaps each object, or NaN if it is hidden."""
         data, model = batch.data, self.model
         if isinstance(model, IODINE):
-            latents, true, labels = seen.latents, data["masks"][:, -1:], seen.targets.labels[:, -1:]
-        else:  # as in the original, once every view has been observed
+            latents, true = inferred.latents, data["masks"][:, -1:]
+            labels = inferred.targets.labels[:, -1:]
+        else:  # as in the original, use the posterior after observing every view
             both = zip(data["context"], data["targets"], strict=True)
             views = Views(*(torch.cat(parts, dim=1) for parts in both))
             posterior = model.infer(views, noise=batch.noise)[-1].posterior
@@ -152,7 +174,8 @@ class ObjectScorer:
         return matched
 
 
-def _mean(rule: str, tables: np.ndarray) -> float:
-    """Over the views. One that shows no object has no foreground ARI."""
-    tables = tables[tables[:, 1:].any(axis=(1, 2))] if rule == "fg_ari" else tables
-    return float(_RULES[rule](tables).mean()) if len(tables) else np.nan
+def _mean_over_views(metric: str, tables: np.ndarray) -> float:
+    """Average a metric over views. Foreground ARI skips views that show no object."""
+    if metric == "fg_ari":
+        tables = tables[tables[:, 1:].any(axis=(1, 2))]
+    return float(_MASK_METRICS[metric](tables).mean()) if len(tables) else np.nan

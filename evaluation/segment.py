@@ -1,4 +1,4 @@
-"""Land cover from imagery: mIoU and accuracy beside those of the commonest class, and pictures."""
+"""Evaluation of land-cover segmentation: mIoU and accuracy, against a majority-class baseline."""
 
 from dataclasses import dataclass
 
@@ -15,28 +15,30 @@ from models.segment.unet import UNet
 
 @dataclass
 class ClassScorer:
-    """Pools all the held-out pixels into one confusion matrix."""
+    """Evaluates a U-Net by pooling all validation pixels into one confusion matrix."""
 
     model: UNet
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """A row a crop."""
-        labels, valid = batch.data["labels"], batch.data["valid"]
-        predicted = self.model(batch.data).logits.argmax(dim=1)
-        counts = confusion_matrix(labels, predicted, valid, len(self.model.config.encoding.classes))
-        pixels, right = counts.sum((1, 2)), counts.diagonal(dim1=1, dim2=2).sum(1)
-        return {"pixels": pixels, "right": right, "_confusion": counts}
+        """Return each crop's numbers of valid and correct pixels, and its confusion matrix."""
+        labels, valid = batch.data["labels"], batch.data["valid"]  # each (B, H, W)
+        predicted = self.model(batch.data).logits.argmax(dim=1)  # (B, H, W)
+        classes = len(self.model.config.encoding.classes)
+        counts = confusion_matrix(labels, predicted, valid, classes)  # (B, classes, classes)
+        pixels = counts.sum((1, 2))  # (B,)
+        correct = counts.diagonal(dim1=1, dim2=2).sum(1)  # (B,)
+        return {"pixels": pixels, "right": correct, "_confusion": counts}
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """The baseline says, everywhere, the class that was the commonest in training."""
+        """Return the pooled metrics. The baseline always predicts training's majority class."""
         classes, matrix = self.model.config.encoding.classes, table["_confusion"].sum(0)
-        commonest = np.argmax([-1 if land.name == UNLABELLED else land.share for land in classes])
-        baseline = class_metrics(np.outer(matrix.sum(1), np.eye(len(classes))[commonest]), classes)
-        scores = {f"val/{name}": value for name, value in class_metrics(matrix, classes).items()}
-        return scores | {f"baseline/{name}": baseline[name] for name in ("miou", "accuracy")}
+        majority = np.argmax([-1 if land.name == UNLABELLED else land.share for land in classes])
+        baseline = class_metrics(np.outer(matrix.sum(1), np.eye(len(classes))[majority]), classes)
+        metrics = {f"val/{name}": value for name, value in class_metrics(matrix, classes).items()}
+        return metrics | {f"baseline/{name}": baseline[name] for name in ("miou", "accuracy")}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a crop."""
+        """Draw one row per crop: the inputs, the predicted labels and the ground truth."""
         config = self.model.config
         columns: dict[str, Tensor] = {
             x: layer_to_rgb(x, batch.data[x], config.encoding) for x in config.inputs
@@ -47,5 +49,5 @@ class ClassScorer:
         return [add_legend(panel(columns), config.encoding.classes)]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """None."""
+        """Return no plots: this task has none."""
         return {}

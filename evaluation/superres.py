@@ -1,4 +1,4 @@
-"""Super-resolution: luma PSNR and SSIM beside bicubic's, how good the flow is, and pictures."""
+"""Evaluation of super-resolution: luma PSNR and SSIM against bicubic, and optical flow errors."""
 
 from dataclasses import dataclass
 
@@ -14,29 +14,31 @@ from models.superres.flow import centre_and_neighbours
 from models.superres.resampling import SCALE, crop_border, downsample, luma, upscale, warp
 from models.superres.vsrnet import VSRNet
 
-_BORDER = 12  # pixels on each side that are not scored
-_FLOW_PATCH = 256  # pixels a side, at the centre, on which the flow is judged
-_KNOWN_SHIFT = (2.0, -1.0)
-_DETAIL = 112  # pixels a side that a panel shows
+_BORDER = 12  # HR pixels on each side that the metrics ignore
+_FLOW_PATCH = 256  # side of the central patch on which the flow is evaluated
+_KNOWN_SHIFT = (2.0, -1.0)  # synthetic motion, in pixels, for the end-point error
+_PANEL_PATCH = 112  # side of the patch that a panel shows
 
 
 @dataclass
 class SuperResScorer:
-    """Scores each window's whole centre frame against the sharp one, in full-range luma."""
+    """Compares each window's whole upscaled centre frame with the HR frame, in full-range luma."""
 
     model: VSRNet
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """A row a window. A batch is a list, as its windows differ in size."""
+        """Return per-window metrics. `batch.data` is a list, as the frame size varies."""
         rows = []
         for window in batch.data:
-            sharp = _trimmed(window.frames)
-            row = self._sharpness(sharp) | (self._motion(sharp) if self.model.flow else {})
+            hr = _mod_crop(window.frames)  # (1, T, C, H, W)
+            row = self._image_metrics(hr)
+            if self.model.flow:
+                row |= self._flow_metrics(hr)
             rows.append(row | {"video": torch.tensor(window.video)})
-        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}  # each (B,)
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """The mean for each video, then over the videos, so that a long one counts no more."""
+        """Average within each video and then over videos, so that all videos weigh the same."""
         videos = [table["video"] == video for video in np.unique(table["video"])]
         return {
             metric_key(name): float(np.mean([column[rows].mean() for rows in videos]))
@@ -45,72 +47,78 @@ class SuperResScorer:
         }
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a window: the part of it that has lost the most in shrinking."""
-        side = min(_DETAIL, *(min(_trimmed(window.frames).shape[-2:]) for window in batch.data))
+        """Draw one row per window, showing the patch where bicubic upscaling is worst."""
+        side = min(
+            _PANEL_PATCH, *(min(_mod_crop(window.frames).shape[-2:]) for window in batch.data)
+        )
         rows = []
         for window in batch.data:
-            sharp = _trimmed(window.frames)
-            small, middle = self._shrunk(sharp), sharp.shape[1] // 2
+            hr = _mod_crop(window.frames)
+            lr, middle = self._downsample(hr), hr.shape[1] // 2
             views = {
-                "input": small[:, middle].repeat_interleave(SCALE, -1).repeat_interleave(SCALE, -2),
-                "bicubic": upscale(small[:, middle], "bicubic"),
-                "ours": self.model.upscale(small),
-                "truth": sharp[:, middle],
+                "input": lr[:, middle].repeat_interleave(SCALE, -1).repeat_interleave(SCALE, -2),
+                "bicubic": upscale(lr[:, middle], "bicubic"),
+                "ours": self.model.upscale(lr),
+                "truth": hr[:, middle],
             }
-            lost = F.avg_pool2d(luma(views["bicubic"] - views["truth"]).abs(), side, stride=16)
-            top, left = (16 * place for place in divmod(int(lost.argmax()), lost.shape[-1]))
+            error = F.avg_pool2d(luma(views["bicubic"] - views["truth"]).abs(), side, stride=16)
+            top, left = (16 * index for index in divmod(int(error.argmax()), error.shape[-1]))
             rows.append(
                 {k: x[0, :, top : top + side, left : left + side] for k, x in views.items()}
             )
         return [panel({title: torch.stack([row[title] for row in rows]) for title in rows[0]})]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """None."""
+        """Return no plots: this task has none."""
         return {}
 
-    def _shrunk(self, sharp: Tensor) -> Tensor:
-        return downsample(sharp, self.model.config.shrink, self.model.config.rounded)
+    def _downsample(self, hr: Tensor) -> Tensor:
+        return downsample(hr, self.model.config.shrink, self.model.config.rounded)
 
-    def _sharpness(self, sharp: Tensor) -> dict[str, Tensor]:
-        small, middle = self._shrunk(sharp), sharp.shape[1] // 2
-        truth = crop_border(luma(sharp[:, middle]), _BORDER)
-        bicubic = upscale(luma(small[:, middle]), "bicubic")
+    def _image_metrics(self, hr: Tensor) -> dict[str, Tensor]:
+        """Return the PSNR and SSIM of the model and of bicubic upscaling, and the model's MSE."""
+        lr = self._downsample(hr)  # (1, T, C, H / 4, W / 4)
+        middle = hr.shape[1] // 2
+        truth = crop_border(luma(hr[:, middle]), _BORDER)
+        bicubic = upscale(luma(lr[:, middle]), "bicubic")  # (1, 1, H, W)
         row = {}
-        for prefix, large in [("", self.model.upscale_luma(small)), ("baseline_", bicubic)]:
-            large = crop_border(large, _BORDER).clamp(0, 1)
-            row[f"{prefix}psnr"] = psnr(large, truth).mean()
-            row[f"{prefix}ssim"] = ssim(large, truth).mean()
+        for prefix, upscaled in [("", self.model.upscale_luma(lr)), ("baseline_", bicubic)]:
+            upscaled = crop_border(upscaled, _BORDER).clamp(0, 1)
+            row[f"{prefix}psnr"] = psnr(upscaled, truth).mean()
+            row[f"{prefix}ssim"] = ssim(upscaled, truth).mean()
             if not prefix:
-                row["loss"] = F.mse_loss(large, truth)
+                row["loss"] = F.mse_loss(upscaled, truth)
         return row
 
-    def _motion(self, sharp: Tensor) -> dict[str, Tensor]:
-        """How far the neighbours are from the centre, in 8-bit levels, with the warp and without.
+    def _flow_metrics(self, hr: Tensor) -> dict[str, Tensor]:
+        """Return the warp error and the end-point error of the flow network.
 
-        Also the flow's end-point error, in pixels, when the centre frame is merely shifted.
+        The warp error is the mean absolute difference between the centre frame and its neighbours,
+        in 8-bit levels; its baseline does not warp them. The end-point error, in pixels, is
+        measured on a copy of the centre frame with a known shift.
         """
         assert self.model.flow is not None
-        top, left = (max(0, side - _FLOW_PATCH) // 2 for side in sharp.shape[-2:])
-        sharp = sharp[..., top : top + _FLOW_PATCH, left : left + _FLOW_PATCH]
+        top, left = (max(0, side - _FLOW_PATCH) // 2 for side in hr.shape[-2:])
+        hr = hr[..., top : top + _FLOW_PATCH, left : left + _FLOW_PATCH]
 
-        def mismatch(frames: Tensor) -> Tensor:
-            return (
-                255 * crop_border(torch.sub(*centre_and_neighbours(frames)), _BORDER).abs().mean()
-            )
+        def warp_error(frames: Tensor) -> Tensor:
+            difference = torch.sub(*centre_and_neighbours(frames))
+            return 255 * crop_border(difference, _BORDER).abs().mean()
 
-        with torch.autocast(sharp.device.type, enabled=False):
-            small, centre = self._shrunk(sharp), sharp[:, sharp.shape[1] // 2]
-            shift = sharp.new_tensor(_KNOWN_SHIFT).view(1, 2, 1, 1).expand(1, 2, *centre.shape[2:])
-            moved = warp(centre, -shift)
-            flow = self.model.flow(upscale(self._shrunk(torch.stack([moved, centre, moved], 1))))
+        with torch.autocast(hr.device.type, enabled=False):
+            lr, centre = self._downsample(hr), hr[:, hr.shape[1] // 2]
+            shift = hr.new_tensor(_KNOWN_SHIFT).view(1, 2, 1, 1).expand(1, 2, *centre.shape[2:])
+            shifted = warp(centre, -shift)
+            window = torch.stack([shifted, centre, shifted], 1)
+            flow = self.model.flow(upscale(self._downsample(window)))
             return {
-                "warp_error": mismatch(self.model.align(small)),
-                "baseline_warp_error": mismatch(upscale(luma(small))),
+                "warp_error": warp_error(self.model.align(lr)),
+                "baseline_warp_error": warp_error(upscale(luma(lr))),
                 "flow_epe": crop_border(flow - shift, _BORDER).norm(dim=2).mean(),
             }
 
 
-def _trimmed(frames: Tensor) -> Tensor:
-    """A batch of one, in 0..1, cut on the right and at the bottom to a multiple of the scale."""
+def _mod_crop(frames: Tensor) -> Tensor:
+    """Crop the right and bottom to a multiple of the scale; return a batch of one in 0..1."""
     height, width = (side - side % SCALE for side in frames.shape[-2:])
     return frames[None, ..., :height, :width] / 255

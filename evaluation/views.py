@@ -1,4 +1,7 @@
-"""Novel views: the bound, and predictions from the prior beside what cannot know the answer."""
+"""Evaluation of novel view synthesis: the ELBO, and the error of samples from the prior.
+
+The baselines are the mean training image, and the model given a wrong camera or a wrong context.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,20 +21,21 @@ _SAMPLES_SHOWN = 3
 
 @dataclass
 class ViewScorer:
-    """Scores each scene's last target, the query; `rmse` covers all of its targets."""
+    """Evaluates each scene's last target view, the query. `rmse` covers all of its targets."""
 
     model: ViewModel
     mean_image: Tensor
-    """(channels, height, width), of the training scenes."""
+    """Mean image of the training scenes, (channels, height, width)."""
     sigma: float = 0.7
-    """The pixel noise of the bound."""
+    """Standard deviation of the Gaussian pixel likelihood in the ELBO."""
     bound_targets: int = 1
-    """How many of the last targets the posterior is given, and the bound covers."""
+    """Number of targets, counted from the last, that the posterior sees and the ELBO covers."""
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """Each scene's figures. Every prediction is one draw, clamped to 0..1."""
+        """Return per-scene metrics. Each prediction is a single sample, clamped to 0..1."""
         context, targets, counts = (batch.data[k] for k in ("context", "targets", "counts"))
-        truth, query = targets.pixels, targets.cameras[:, -1:]
+        truth = targets.pixels  # (B, targets, C, H, W)
+        query = targets.cameras[:, -1:]  # (B, 1, camera entries)
 
         def predict(context: Views, cameras: Tensor) -> Tensor:
             return self.model.sample(context, cameras, noise=batch.noise)
@@ -39,47 +43,50 @@ class ViewScorer:
         def mse(images: Tensor, against: Tensor = truth) -> Tensor:
             return (images[:, -1] - against[:, -1]).square().mean(dim=(1, 2, 3))
 
-        predicted = predict(context, targets.cameras)
+        predicted = predict(context, targets.cameras)  # (B, targets, C, H, W)
         mean = self.mean_image.to(truth).expand_as(truth)
-        scores = {
+        metrics = {  # each (B,)
             "mse": mse(predicted),
             "baseline_mse": mse(mean),
             "mse_wrong_camera": mse(predict(context, batch.data["wrong_camera"][:, None])),
             "mae_255": 255 * (predicted - truth)[:, -1].abs().mean(dim=(1, 2, 3)),
             "rmse": colour_rmse(predicted, truth, counts),
             "baseline_rmse": colour_rmse(mean, truth, counts),
+            # Two independent samples differ by twice the variance, in expectation.
             "sample_variance": mse(predict(context, query), predicted) / 2,
         }
         if "wrong_context" in batch.data:
-            scores["mse_wrong_context"] = mse(predict(batch.data["wrong_context"], query))
+            metrics["mse_wrong_context"] = mse(predict(batch.data["wrong_context"], query))
 
-        shown = targets.take(slice(-self.bound_targets, None))
-        rebuilt, dimensions = self.model(context, shown, batch.noise), shown.images[0].numel()
-        scores["kl"] = rebuilt.kl()
-        nll = gaussian_nll(rebuilt.squared_error(shown), dimensions, self.sigma)
-        return scores | {"nats_per_dim": (scores["kl"] + nll) / dimensions}
+        # The negative ELBO, for which the posterior sees the last targets.
+        elbo_targets = targets.take(slice(-self.bound_targets, None))
+        out = self.model(context, elbo_targets, batch.noise)
+        dimensions = elbo_targets.images[0].numel()
+        metrics["kl"] = out.kl()
+        nll = gaussian_nll(out.squared_error(elbo_targets), dimensions, self.sigma)  # (B,)
+        return metrics | {"nats_per_dim": (metrics["kl"] + nll) / dimensions}
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
-        """Means over the scenes. PSNR and `rmse_255` are those of the mean squared error."""
-        scores = {metric_key(name): float(column.mean()) for name, column in table.items()}
-        for side in ("val", "baseline"):
-            mse = max(scores[f"{side}/mse"], 10 ** (-MAX_PSNR / 10))
-            scores[f"{side}/psnr"] = -10 * math.log10(mse)
-        return scores | {"val/rmse_255": 255 * math.sqrt(scores["val/mse"])}
+        """Average over scenes. PSNR and `rmse_255` are computed from the averaged MSE."""
+        metrics = {metric_key(name): float(column.mean()) for name, column in table.items()}
+        for prefix in ("val", "baseline"):
+            mse = max(metrics[f"{prefix}/mse"], 10 ** (-MAX_PSNR / 10))
+            metrics[f"{prefix}/psnr"] = -10 * math.log10(mse)
+        return metrics | {"val/rmse_255": 255 * math.sqrt(metrics["val/mse"])}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """A row a scene: context, the truth, the training pass, and draws from the prior."""
+        """Draw one row per scene: context, ground truth, reconstruction and prior samples."""
         context, targets = batch.data["context"], batch.data["targets"]
         shown = context.pixels[:, :_CONTEXT_SHOWN].unbind(dim=1)
         columns = {f"context {n + 1}": images for n, images in enumerate(shown)}
         columns["truth"] = targets.pixels[:, -1]
-        rebuilt = self.model(context, targets.take(slice(-self.bound_targets, None)), batch.noise)
-        columns["reconstruction"] = rebuilt.images[:, -1]
+        out = self.model(context, targets.take(slice(-self.bound_targets, None)), batch.noise)
+        columns["reconstruction"] = out.images[:, -1]
         for n in range(_SAMPLES_SHOWN):
-            drawn = self.model.sample(context, targets.cameras[:, -1:], noise=batch.noise)
-            columns[f"sample {n + 1}"] = drawn[:, 0]
+            sample = self.model.sample(context, targets.cameras[:, -1:], noise=batch.noise)
+            columns[f"sample {n + 1}"] = sample[:, 0]
         return [panel(columns)]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """There are none."""
+        """Return no plots: this task has none."""
         return {}
