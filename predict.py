@@ -2,8 +2,9 @@
 
     python predict.py MODEL INPUT... --out PATH
 
-MODEL is a model folder, a run folder (its final/, else its best/), or a name on the Hub. The task
-is read from it, and `python predict.py MODEL --help` lists that task's options.
+MODEL is a model folder, a run folder (its final/ if it has one, otherwise its best/), or the name
+of a model on the Hugging Face Hub. The model determines the task, and
+`python predict.py MODEL --help` lists that task's options.
 """
 
 import sys
@@ -21,7 +22,7 @@ from inference import __name__ as inference
 
 
 def main(argv: Sequence[str]) -> None:
-    """Hand the arguments after MODEL to the module of `inference/` that knows its task."""
+    """Find the model's task, and run its `inference/` module on the remaining arguments."""
     if not argv or argv[0] in ("-h", "--help"):
         print(__doc__.replace("python predict.py", PREDICT))
         return

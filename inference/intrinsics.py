@@ -1,4 +1,4 @@
-"""A user's photograph with its camera: from a flag, COLMAP or EXIF, or else guessed."""
+"""Find an image's camera intrinsics: from a flag, from COLMAP, from EXIF, or by a guess."""
 
 import math
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from data.colmap import find_reconstruction, read_reconstruction, reconstruction
 from data.images import read_image
 from data.pairs.sift import read_photograph
 
-_GUESS = 1.2  # focal lengths to the longer side, as COLMAP assumes
-_FULL_FRAME = math.hypot(36, 24)  # millimetres
-_MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}  # in each of EXIF's units of resolution
-# For each EXIF orientation: swap x and y, then mirror x, mirror y.
-_TURNS = {
+_DEFAULT_FOCAL = 1.2  # focal length as a multiple of the longer side, as COLMAP assumes
+_FULL_FRAME_DIAGONAL = math.hypot(36, 24)  # of 35 mm film, in millimetres
+_MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}  # per EXIF resolution unit
+# For each EXIF orientation: whether to swap x and y, then to mirror x, then to mirror y.
+_ORIENTATIONS = {
     2: (0, 1, 0),
     3: (0, 1, 1),
     4: (0, 0, 1),
@@ -31,7 +31,7 @@ _TURNS = {
 
 
 class CalibratedImage(NamedTuple):
-    """A camera, where it came from, and its picture if there is one."""
+    """A camera, the source of its intrinsics, and its image if there is one."""
 
     camera: Camera
     source: str
@@ -41,21 +41,23 @@ class CalibratedImage(NamedTuple):
 def camera_from_flag(
     numbers: Sequence[float], option: str, pixels: np.ndarray | None
 ) -> CalibratedImage:
-    """`f`, `f cx cy` or `fx fy cx cy`."""
+    """Build a camera from the values of the flag `option`: `f`, `f cx cy` or `fx fy cx cy`."""
     height, width = (0, 0) if pixels is None else pixels.shape[:2]
     if len(numbers) == 1 and pixels is not None:
         numbers = (numbers[0], (width - 1) / 2, (height - 1) / 2)
-    numbers = (numbers[0], *numbers) if len(numbers) == 3 else numbers
+    if len(numbers) == 3:
+        numbers = (numbers[0], *numbers)
     if len(numbers) != 4 or not np.isfinite(numbers).all() or min(numbers[:2]) <= 0:
         raise UserError(
-            f"{option} takes fx fy cx cy, or f cx cy, or with photographs f alone: in pixels, "
-            "with focal lengths above 0."
+            f"{option} takes fx fy cx cy, or f cx cy, or just f if images are given. The values "
+            "are in pixels, and focal lengths must be above 0."
         )
     fx, fy, cx, cy = numbers
     if width and max(abs(cx / width - 0.5), abs(cy / height - 0.5)) > 0.15:
         log.warning(
-            f"{option} puts the centre of a {width}x{height} picture at ({cx:g}, {cy:g}). Are they "
-            "for another size, or is it turned? The second picture can have its own --intrinsics2."
+            f"{option} puts the principal point of a {width}x{height} image at ({cx:g}, {cy:g}). "
+            "Are the intrinsics for another size, or is the image rotated? Use --intrinsics2 if "
+            "the second image has its own."
         )
     return CalibratedImage(Camera(width, height, fx, fy, cx, cy), "flag", pixels)
 
@@ -63,20 +65,22 @@ def camera_from_flag(
 def calibrate_image(
     path: Path, numbers: Sequence[float], option: str, colmap: Path | None
 ) -> CalibratedImage:
-    """By the first source that knows the camera."""
+    """Read an image, with intrinsics from the first of: `numbers`, COLMAP, EXIF, a guess."""
     if numbers:
         return camera_from_flag(numbers, option, read_image(path))
-    if view := _in_reconstruction(path, colmap):
+    view = _find_colmap_view(path, colmap)
+    if view:
         stored, camera = read_photograph(view)
         pixels = read_image(path)
         if not np.array_equal(stored, pixels):
-            with Image.open(path) as image:  # COLMAP calibrates the pixels as they are stored
-                camera = camera.turned(*_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+            with Image.open(path) as image:  # COLMAP ignores the EXIF orientation
+                camera = camera.turned(*_ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]])
         return CalibratedImage(camera, "COLMAP", pixels)
     pixels = read_image(path)
-    if focal := _exif_focal(path):
+    focal = _exif_focal(path)
+    if focal:
         return camera_from_flag([focal], option, pixels)._replace(source="EXIF")
-    focal = _GUESS * max(pixels.shape[:2])
+    focal = _DEFAULT_FOCAL * max(pixels.shape[:2])
     log.warning(
         f"{path} has no focal length in its EXIF: guessing {focal:.0f} pixels, so the pose may be "
         "several degrees off. Give --intrinsics or --colmap if you can."
@@ -84,28 +88,28 @@ def calibrate_image(
     return camera_from_flag([focal], option, pixels)._replace(source="guess")
 
 
-def _in_reconstruction(path: Path, colmap: Path | None) -> View | None:
-    """In the one that is named, or else in one that the photograph lies in."""
+def _find_colmap_view(path: Path, colmap: Path | None) -> View | None:
+    """Look the image up in the reconstruction `colmap`, or else in the one that contains it."""
     folder = find_reconstruction(colmap) if colmap else reconstruction_around(path)
     if folder is None:
         if colmap:
             raise UserError(f"--colmap {colmap} has no cameras.txt or cameras.bin, nor in sparse/.")
         return None
-    views, whole = read_reconstruction(folder), path.absolute().as_posix()
-    named = [view for view in views if whole.endswith(f"/{view.name}")]
-    if not named and colmap:  # a copy, or a further photograph by the one camera
-        alike = [view for view in views if Path(view.name).stem == path.stem] or views
-        if len({view.camera for view in alike}) > 1:
-            raise UserError(f"{folder} has several cameras, and no one image called {path.name}.")
-        named = alike
-    if not named:
+    views, full_path = read_reconstruction(folder), path.absolute().as_posix()
+    matching = [view for view in views if full_path.endswith(f"/{view.name}")]
+    if not matching and colmap:  # it may be a copy, or another image from the same camera
+        candidates = [view for view in views if Path(view.name).stem == path.stem] or views
+        if len({view.camera for view in candidates}) > 1:
+            raise UserError(f"{folder} has several cameras, and no unique image named {path.name}.")
+        matching = candidates
+    if not matching:
         return None
-    view = max(named, key=lambda view: len(view.name))
+    view = max(matching, key=lambda view: len(view.name))
     return View(view.name, path, view.camera, view.rotation, view.translation)
 
 
 def _exif_focal(path: Path) -> float | None:
-    """In pixels of the picture as it is now, which may have been resized but not cropped."""
+    """Return the EXIF focal length in pixels, for an image that may be resized but not cropped."""
     with Image.open(path) as image:
         tags, size = image.getexif().get_ifd(ExifTags.IFD.Exif), image.size
 
@@ -117,9 +121,12 @@ def _exif_focal(path: Path) -> float | None:
         return value if 0 < value < math.inf else 0.0
 
     tag = ExifTags.Base
-    if equivalent := number(tag.FocalLengthIn35mmFilm):
-        return equivalent / _FULL_FRAME * math.hypot(*size)
+    equivalent = number(tag.FocalLengthIn35mmFilm)
+    if equivalent:
+        return equivalent / _FULL_FRAME_DIAGONAL * math.hypot(*size)
+    # Otherwise, convert the focal length from millimetres with the sensor's pixel density.
     unit = _MILLIMETRES.get(int(number(tag.FocalPlaneResolutionUnit)), 25.4)
-    taken = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(size)
-    focal = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit * max(size) / taken
+    original_side = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(size)
+    original_focal = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit
+    focal = original_focal * max(size) / original_side
     return focal or None

@@ -1,4 +1,4 @@
-"""A user's label map and rasters, as a land-cover model wants them."""
+"""Input handling and tiled inference for the two land-cover tasks, `gan` and `segment`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -20,37 +20,78 @@ from data.land.raster import COLOUR, Box, RasterFile, covering_boxes, open_raste
 from data.land.scaling import check_aligned, check_raster, read_scaled
 from inference.outputs import best_device, check_paths
 
-_MARGIN = 192  # pixels, at most, by default
-_NEAR = 24  # levels between a painted colour and a class's
-_STROKE = 30  # pixels of one colour in a tile
-_THIN = 3  # pixels from a known colour, within which another is the blend of a brush's edge
+_MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
+_FADE = 32  # width, in pixels, of the cross-fade between neighbouring tiles
 
-_FADE = 32  # pixels over which a tile gives way to the next
+# Tolerances for hand-painted label maps.
+_COLOUR_TOLERANCE = 24  # largest RGB distance, in 8-bit levels, from a class's colour
+_MIN_STROKE_PIXELS = 30  # pixels of one unknown colour in a tile that make a deliberate stroke
+_EDGE_WIDTH = 3  # an unknown colour this many pixels from a known one is an anti-aliased edge
 
 
 @dataclass(kw_only=True)
 class RasterOptions:
-    """What both land-cover tasks take."""
+    """Options shared by the two land-cover tasks."""
 
     inputs: Positional[tuple[Path, ...]] = ()
-    """The label map, or else the one input that no flag names."""
+    """Main input: the label map for a model that takes one, otherwise the input raster.
+    Give any further rasters with --dem, --image or --sar."""
     out: Path
-    """A GeoTIFF (.tif), or a .png to look at."""
+    """Output file: a GeoTIFF (.tif), or a .png for viewing."""
     dem: Path | None = None
-    """Heights, on the same grid."""
+    """Digital elevation model, on the same pixel grid as the other inputs."""
     image: Path | None = None
-    """An optical image, on the same grid."""
+    """Optical image, on the same pixel grid as the other inputs."""
     sar: Path | None = None
-    """A radar image, on the same grid."""
+    """Radar (SAR) image, on the same pixel grid as the other inputs."""
     tile: PositiveInt = 512
-    """Pixels a side that are made at once. Smaller takes less memory."""
+    """Side, in pixels, of the tiles that are processed one at a time. Smaller uses less memory."""
     margin: NonNegativeInt | None = None
-    """Pixels of context around a tile. By default as far as the network sees, up to 192."""
+    """Pixels of context around each tile.
+    By default, the radius of the network's receptive field, up to 192."""
     overwrite: bool = False
-    """Replace the file at --out."""
+    """Overwrite the output file if it exists."""
+
+
+def apply_in_tiles(
+    run: Callable[[Box], np.ndarray], height: int, width: int, tile: int, margin: int
+) -> Iterator[tuple[Box, np.ndarray]]:
+    """Apply `run` tile by tile, and yield (channels, height, width) windows covering the raster.
+
+    Each tile is run with `margin` pixels of context. If that covers the receptive field, the result
+    equals that of the whole raster at once. Otherwise a cross-fade between tiles hides the seams.
+    """
+    fade = min(_FADE, tile)
+    ramp = ((np.arange(fade) + 0.5) / fade).astype(np.float32)
+    from_left = np.empty(0)  # the overlap that the previous tile in the row adds to this one
+    from_above: dict[int, np.ndarray] = {}  # the overlap from the row above, by column
+
+    def weights(start: int, length: int) -> np.ndarray:
+        rising = ramp if start else np.ones_like(ramp)
+        return np.concatenate([rising, np.ones(tile - fade, np.float32), 1 - ramp])[:length]
+
+    windows = covering_boxes(height, width, tile)
+    for box in progress_bar(windows, "tiles", len(windows)):
+        bottom, right = min(height, box.top + tile + fade), min(width, box.left + tile + fade)
+        top, left = max(0, box.top - margin), max(0, box.left - margin)
+        end_y, end_x = min(height, bottom + margin), min(width, right + margin)
+        result = run(Box(top, left, end_y - top, end_x - left))
+        result = result[:, box.top - top : bottom - top, box.left - left : right - left]
+        result = result * np.outer(
+            weights(box.top, bottom - box.top), weights(box.left, right - box.left)
+        )
+        if box.left:
+            result[:, :, :fade] += from_left
+        if box.top:
+            result[:, :fade, :tile] += from_above[box.left]
+        from_left = result[:, :, tile:]
+        from_above[box.left] = result[:, tile:, :tile].copy()
+        yield box, result[:, :tile, :tile]
 
 
 class _Config(Protocol):
+    """The part of a generator's or U-Net's config that tiled inference needs."""
+
     @property
     def encoding(self) -> LandEncoding: ...
     @property
@@ -62,173 +103,158 @@ class _Config(Protocol):
 
 
 class LandInputs:
-    """The files, opened in `stack` and checked against each other and the model."""
+    """The input files, opened in `stack` and checked against each other and against the model."""
 
     def __init__(self, stack: ExitStack, config: _Config, options: RasterOptions) -> None:
-        self.out, paths = options.out.expanduser().resolve(), _paths(config.inputs, options)
+        self.out = options.out.expanduser().resolve()
+        paths = _paths_by_layer(config.inputs, options)
         if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
             raise UserError(f"--out {self.out} should end in .tif or .png.")
         check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
-        self._config, self._options, self._legend = (
-            config,
-            options,
-            ClassLegend(config.encoding.classes),
-        )
+        self._config = config
+        self._options = options
+        self._legend = ClassLegend(config.encoding.classes)
         self._files = {layer: stack.enter_context(open_raster(p)) for layer, p in paths.items()}
-        self._doubts: dict[str, None] = {}
-        if (zoom := config.encoding.zoom) != 1:
+        self._warnings: dict[str, None] = {}  # an ordered set, logged once after the last tile
+        zoom = config.encoding.zoom
+        if zoom != 1:
             log.warning(
-                f"this model saw its training files resized by {zoom:.3g}: give it that scale"
+                f"this model was trained on files resized by {zoom:.3g}: resize inputs to match"
             )
-        sides = (
-            self.out.with_name(self.out.name + suffix) for suffix in (".ovr", ".msk", ".aux.xml")
-        )
-        for side in filter(Path.exists, sides):
-            log.warning(f"{side} belongs to an earlier file. Delete it, or a GIS will go by it")
+        for suffix in (".ovr", ".msk", ".aux.xml"):
+            sidecar = self.out.with_name(self.out.name + suffix)
+            if sidecar.exists():
+                log.warning(
+                    f"{sidecar} belongs to an earlier file. Delete it, or a GIS will use it"
+                )
         check_aligned([(file.path, file.header) for file in self._files.values()])
         for layer, file in self._files.items():
-            if scaling := config.encoding.by_layer.get(layer):
+            scaling = config.encoding.by_layer.get(layer)
+            if scaling:
                 check_raster(file.path, file.header, scaling)
 
     @property
     def reference(self) -> Any:
-        """The data set whose place the output takes: the first that is on a map."""
+        """The dataset whose georeferencing the output copies: the first input that has any."""
         datasets = [file.dataset for file in self._files.values()]
-        placed = (d for d in datasets if d.crs or d.gcps[0] or not d.transform.is_identity)
-        return next(placed, datasets[0])
+        georeferenced = (d for d in datasets if d.crs or d.gcps[0] or not d.transform.is_identity)
+        return next(georeferenced, datasets[0])
 
     def results(
         self, network: Callable[[dict[str, Tensor], Box], Tensor]
     ) -> Iterator[tuple[Box, np.ndarray, np.ndarray]]:
-        """Windows of the network's output, each with where the inputs have data."""
+        """Run `network` tile by tile, and yield each window, its output and its validity mask."""
         multiple, options, device = self._config.multiple, self._options, best_device()
-        margin = min(_MARGIN, self._config.reach) if options.margin is None else options.margin
+        margin = options.margin
+        if margin is None:
+            margin = min(_MAX_DEFAULT_MARGIN, self._config.reach)
 
         def run(box: Box) -> np.ndarray:
             layers, valid = self._read(box)
-            extra = [(0, max(-side % multiple, 2 * multiple - side)) for side in box[2:]]
+            # Pad each side to a multiple of the network's stride, and to at least two strides.
+            padding = [(0, max(-side % multiple, 2 * multiple - side)) for side in box[2:]]
             padded = {
-                k: np.pad(x, [(0, 0)] * (x.ndim - 2) + extra, "edge") for k, x in layers.items()
+                k: np.pad(x, [(0, 0)] * (x.ndim - 2) + padding, "edge") for k, x in layers.items()
             }
             with torch.no_grad():
                 out = network(
                     {k: torch.from_numpy(x)[None].to(device) for k, x in padded.items()}, box
                 )
+            # The validity mask goes through the blending as one more channel.
             return np.concatenate([out[0, :, : box.height, : box.width].cpu().numpy(), valid[None]])
 
-        # Every tile must begin on the grid of the network's coarsest cells.
+        # Round up, so that every tile is aligned with the network's coarsest feature map.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
         height, width = self.reference.shape
         for box, result in apply_in_tiles(run, height, width, tile, margin):
             yield box, result[:-1], result[-1] > 0.5
-        for doubt in self._doubts:
-            log.warning(doubt)
+        for warning in self._warnings:
+            log.warning(warning)
 
     def _read(self, box: Box) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        read = {
-            layer: self._labels(file, box) if layer == "labels" else self._raster(layer, file, box)
-            for layer, file in self._files.items()
-        }
-        return {k: x for k, (x, _) in read.items()}, np.all([v for _, v in read.values()], axis=0)
+        """Read a window of every layer, and the mask of the pixels that are valid in all."""
+        layers, masks = {}, []
+        for layer, file in self._files.items():
+            if layer == "labels":
+                layers[layer], valid = self._read_labels(file, box)
+            else:
+                layers[layer], valid = self._read_raster(layer, file, box)
+            masks.append(valid)
+        return layers, np.all(masks, axis=0)
 
-    def _raster(self, layer: str, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    def _read_raster(self, layer: str, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         scaling = self._config.encoding.by_layer[layer]
         values, valid = read_scaled(file, box, scaling)
-        clipped = valid & (values % 1 == 0).all(axis=0)
+        clipped = valid & (values % 1 == 0).all(axis=0)  # every channel is exactly 0 or 1
         if layer != "dem" and scaling.dtype != "uint8" and clipped.sum() > 0.9 * valid.sum():
-            doubt = f"{file.path} has whole tiles outside the model's {scaling.span}. Other units?"
-            self._doubts[doubt] = None
+            warning = (
+                f"{file.path} has whole tiles outside the model's range of {scaling.span}. "
+                "Is it in other units?"
+            )
+            self._warnings[warning] = None
         return values, valid
 
-    def _labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    def _read_labels(self, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         legend = self._legend
-        numbers, valid = legend.read(file, box)
-        if not (unknown := valid & (numbers == NO_CLASS)).any():
-            return numbers, valid
+        labels, valid = legend.read(file, box)
+        unknown = valid & (labels == NO_CLASS)
+        if not unknown.any():
+            return labels, valid
         codes = file.read_codes(box, legend.by_colour)[0]
         if legend.is_coloured(file) and (legend.by_colour or codes.max() >= COLOUR):
-            numbers[unknown] = _repainted(codes, numbers, unknown, legend)[unknown]
-            unknown = valid & (numbers == NO_CLASS)
-            self._doubts[
-                f"{file.path}: colours near a class's, or on a soft edge, were taken for it"
-            ] = None
+            labels[unknown] = _snap_to_classes(codes, labels, unknown, legend)[unknown]
+            unknown = valid & (labels == NO_CLASS)
+            warning = (
+                f"{file.path}: colours close to a class's colour, or on a soft edge, were assigned "
+                "to that class"
+            )
+            self._warnings[warning] = None
         if unknown.any():
             found, counts = np.unique(codes[unknown], return_counts=True)
-            raise UserError(
-                unknown_class_message(
-                    file.path, [legend.spelt(int(found[counts.argmax()]))], legend
-                )
-            )
-        return numbers, valid
+            most_frequent = legend.spelt(int(found[counts.argmax()]))
+            raise UserError(unknown_class_message(file.path, [most_frequent], legend))
+        return labels, valid
 
 
-def _repainted(
-    codes: np.ndarray, numbers: np.ndarray, unknown: np.ndarray, legend: ClassLegend
+def _snap_to_classes(
+    codes: np.ndarray, labels: np.ndarray, unknown: np.ndarray, legend: ClassLegend
 ) -> np.ndarray:
-    """A brush blends its edges, and a colour may be picked slightly off.
+    """Assign classes to the pixels of a painted label map whose colours match none exactly.
 
-    A patch stays unknown, and so does a stroke in a colour that is no blend of two classes'.
+    Brushes anti-alias their edges, and a colour may be picked slightly off. A large patch of an
+    unknown colour stays unknown, as does a stroke whose colour is no blend of two class colours.
     """
     from scipy.ndimage import distance_transform_edt
     from scipy.spatial import KDTree
 
-    odd, places, counts = np.unique(codes[unknown], return_inverse=True, return_counts=True)
-    colours = np.where(odd >= COLOUR, odd, odd * 0x010101)[:, None] >> (16, 8, 0) & 255
+    distinct, inverse, counts = np.unique(codes[unknown], return_inverse=True, return_counts=True)
+    # Unpack the codes to RGB. A code below COLOUR is a grey level.
+    packed = np.where(distinct >= COLOUR, distinct, distinct * 0x010101)
+    colours = (packed[:, None] >> (16, 8, 0)) & 255
     palette = np.array([hex_to_rgb(land.colour) for land in legend.classes])
     blends = np.linspace(palette[:, None], palette, 16).reshape(-1, 3)
-    strokes = (KDTree(blends).query(colours)[0] > _NEAR) & (counts >= _STROKE)
+    off_palette = KDTree(blends).query(colours)[0] > _COLOUR_TOLERANCE
+    strokes = off_palette & (counts >= _MIN_STROKE_PIXELS)
     distances, nearest = KDTree(palette).query(colours)
 
-    numbers = numbers.copy()
-    numbers[unknown] = np.where(distances <= _NEAR, nearest, NO_CLASS)[places]
-    distances, sources = distance_transform_edt(numbers == NO_CLASS, return_indices=True)
-    thin = (distances <= _THIN) & ~np.isin(codes, odd[strokes])
-    return np.where(thin, numbers[tuple(sources)], NO_CLASS)
+    # First match by colour, then fill thin edges from the nearest pixel that has a class.
+    labels = labels.copy()
+    labels[unknown] = np.where(distances <= _COLOUR_TOLERANCE, nearest, NO_CLASS)[inverse]
+    distances, sources = distance_transform_edt(labels == NO_CLASS, return_indices=True)
+    on_edge = (distances <= _EDGE_WIDTH) & ~np.isin(codes, distinct[strokes])
+    return np.where(on_edge, labels[tuple(sources)], NO_CLASS)
 
 
-def _paths(wanted: Sequence[str], options: RasterOptions) -> dict[str, Path]:
+def _paths_by_layer(layers: Sequence[str], options: RasterOptions) -> dict[str, Path]:
+    """Match the positional input and the flags to the layers that the model takes."""
     flags = {"dem": options.dem, "image": options.image, "sar": options.sar}
     named = {layer: path for layer, path in flags.items() if path}
-    rest = sorted((layer for layer in wanted if layer not in named), key=lambda x: x != "labels")
-    if len(rest) != len(options.inputs) or len(rest) > 1 or not named.keys() <= set(wanted):
-        first, *others = sorted(wanted, key=lambda layer: layer != "labels")
+    unnamed = sorted((layer for layer in layers if layer not in named), key=lambda x: x != "labels")
+    if len(unnamed) != len(options.inputs) or len(unnamed) > 1 or not named.keys() <= set(layers):
+        first, *others = sorted(layers, key=lambda layer: layer != "labels")
         usage = " ".join([first.upper(), *(f"--{layer} {layer.upper()}" for layer in others)])
         raise UserError(
-            f"this model takes {' and '.join(wanted)}: {PREDICT} MODEL {usage} --out FILE"
+            f"this model takes {' and '.join(layers)}: {PREDICT} MODEL {usage} --out FILE"
         )
-    named |= zip(rest, options.inputs, strict=True)
-    return {layer: named[layer].expanduser() for layer in wanted}
-
-
-def apply_in_tiles(
-    run: Callable[[Box], np.ndarray], height: int, width: int, tile: int, margin: int
-) -> Iterator[tuple[Box, np.ndarray]]:
-    """The (channels, height, width) results of `run`, as windows that cover the raster.
-
-    Each tile is run with `margin` pixels around it. If the network sees no further, the result is
-    that of the whole raster at once. If it does, the tiles still fade into each other.
-    """
-    fade = min(_FADE, tile)
-    ramp = ((np.arange(fade) + 0.5) / fade).astype(np.float32)
-    from_left = np.empty(0)  # what a tile adds to the next one in its row,
-    from_above: dict[int, np.ndarray] = {}  # and, by column, to the one below
-
-    def weights(start: int, length: int) -> np.ndarray:
-        rising = ramp if start else np.ones_like(ramp)
-        return np.concatenate([rising, np.ones(tile - fade, np.float32), 1 - ramp])[:length]
-
-    windows = covering_boxes(height, width, tile)
-    for box in progress_bar(windows, "tiles", len(windows)):
-        bottom, right = min(height, box.top + tile + fade), min(width, box.left + tile + fade)
-        top, left = max(0, box.top - margin), max(0, box.left - margin)
-        seen = Box(top, left, min(height, bottom + margin) - top, min(width, right + margin) - left)
-        result = run(seen)[:, box.top - top : bottom - top, box.left - left : right - left]
-        result = result * np.outer(
-            weights(box.top, bottom - box.top), weights(box.left, right - box.left)
-        )
-        if box.left:
-            result[:, :, :fade] += from_left
-        if box.top:
-            result[:, :fade, :tile] += from_above[box.left]
-        from_left, from_above[box.left] = result[:, :, tile:], result[:, tile:, :tile].copy()
-        yield box, result[:, :tile, :tile]
+    named |= zip(unnamed, options.inputs, strict=True)
+    return {layer: named[layer].expanduser() for layer in layers}

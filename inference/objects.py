@@ -1,4 +1,4 @@
-"""Take a user's scene or photograph apart into objects, with a trained MulMON or IODINE."""
+"""Decompose a scene or an image into objects with a trained MulMON or IODINE."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,106 +31,129 @@ from models.objects.iodine import IODINE
 from models.objects.mixture import Slots
 from models.objects.mulmon import MulMON
 
-_SHIFTS = torch.linspace(-4, 4, 41)
-_LONGEST_SIDE = 2048  # of the masks and cut-outs
+_SHIFTS = torch.linspace(-4, 4, 41)  # offsets added to a latent dimension in a traversal
+_MAX_SIDE = 2048  # longest side, in pixels, of the masks and cut-outs that are written
 
 
 @dataclass
 class Options(SceneChoice):
-    """Write masks, cut-outs, latents, an uncertainty map, a traversal and, for MulMON, an orbit."""
+    """Decompose a scene into objects with MulMON, or a single image with IODINE.
+
+    Writes masks, cut-outs, latents, an uncertainty map and a latent traversal.
+
+    For MulMON it also renders an orbit of novel views.
+    """
 
     input: Positional[Path]
-    """A scene, as a file or folder that training reads; for IODINE, any photograph."""
+    """Input scene, as any file or folder that training can read. IODINE also takes any image."""
     out: Path
-    """A new folder."""
+    """New folder for the output files."""
     slots: PositiveInt | None = None
-    """By default as in training."""
+    """Number of object slots. By default, the number used in training."""
     iterations: PositiveInt | None = None
-    """Decodes of a view. By default as in training."""
+    """Number of iterative inference steps per view, each of which decodes the slots once.
+    At least 2. By default, the number used in training."""
     traverse: NonNegativeInt | None = None
-    """The slot whose latent is moved, from 0. By default the one that stands out most."""
+    """Index, from 0, of the slot to show in the latent traversal.
+    By default, the slot that differs most from the image's median colour."""
     draws: PositiveInt = 20
-    """Of the latents, for the uncertainty map."""
+    """Number of posterior samples from which the uncertainty map is computed (at least 2)."""
 
 
-class _Belief(NamedTuple):
-    """What a model makes of a scene."""
+class _ScenePosterior(NamedTuple):
+    """The posterior over a scene's slots, and a renderer for each observed view."""
 
     posterior: Gaussian
-    """(slots, latent) each."""
+    """The slots' Gaussian posterior, whose parameters are each (slots, latent)."""
     views: list[int]
+    """Indices of the observed views."""
     renderers: list[Callable[[Tensor], Slots]]
-    """For each of those views: from (slots, latent) latents to slots."""
+    """For each observed view, a function that decodes (slots, latent) latents."""
 
 
 @torch.no_grad()
 def predict(folder: Path, options: Options) -> None:
-    """Write what the model in `folder` finds in `options.input`."""
+    """Decompose `options.input` with the model in `folder`, and write the results."""
     out, path = options.out.expanduser().resolve(), options.input.expanduser()
     if out.suffix.lower() in (".png", ".gif", ".jpg", ".npz"):
         raise UserError(f"--out {out} should name a folder: several files are written.")
     require_unused(out, "--out")
     model = load_slot_model(folder).to(best_device())
-    count = options.slots or model.config.slots
-    if count > len(PALETTE) or (options.traverse or 0) >= count:
-        raise UserError(f"--slots is at most {len(PALETTE)}, and --traverse is below it ({count}).")
+    num_slots = options.slots or model.config.slots
+    if num_slots > len(PALETTE) or (options.traverse or 0) >= num_slots:
+        raise UserError(
+            f"--slots must be at most {len(PALETTE)}, and --traverse must be below the number of "
+            f"slots ({num_slots})."
+        )
     if 1 in (options.draws, options.iterations):
-        raise UserError("--draws and --iterations take 2 or more.")
+        raise UserError("--draws and --iterations must be at least 2.")
 
-    given = read_scene(path, options.scene, ViewFormat.of(model.config))
+    scene = read_scene(path, options.scene, ViewFormat.of(model.config))
     noise = Noise([("predict", options.seed)], model.start.device)
-    belief = _infer(model, given, options, noise)
-    mean, render = belief.posterior.mean, belief.renderers[0]
+    inferred = _infer(model, scene, options, noise)
+    mean, render = inferred.posterior.mean, inferred.renderers[0]
     with atomic_write(out) as staged:
         staged.mkdir()
-        found = _write_views(staged, belief, given, model.config.size)
-        latents = {name: x.cpu().numpy() for name, x in belief.posterior._asdict().items()}
+        num_visible = _write_views(staged, inferred, scene, model.config.size)
+        latents = {name: x.cpu().numpy() for name, x in inferred.posterior._asdict().items()}
         np.savez(staged / "latents.npz", **latents)
 
-        draws = belief.posterior.draw(noise((options.draws, *mean.shape)))
-        variance = torch.stack([render(z).image for z in draws]).var(dim=0).sum(dim=0, keepdim=True)
+        # Uncertainty is the per-pixel variance of the rendering over posterior samples.
+        samples = inferred.posterior.draw(noise((options.draws, *mean.shape)))
+        renderings = torch.stack([render(z).image for z in samples])  # (draws, C, H, W)
+        variance = renderings.var(dim=0).sum(dim=0, keepdim=True)  # (1, H, W)
         np.save(staged / "uncertainty.npy", variance[0].cpu().numpy())
-        shown = {
+        columns = {
             "rendering": render(mean).image[None],
             "variance": variance[None] / (variance.max() + 1e-12),
         }
-        panel(shown, f"white: {variance.max():.2g}").save(staged / "uncertainty.png")
+        panel(columns, f"white: {variance.max():.2g}").save(staged / "uncertainty.png")
 
-        slot = _most_striking(render(mean)) if options.traverse is None else options.traverse
+        slot = _most_salient_slot(render(mean)) if options.traverse is None else options.traverse
         write_animation(staged / "traversal.gif", _traversal(render, mean, slot), options.fps)
         if isinstance(model, MulMON):
-            frames = [_shown(model.render(mean, c)) for c in given.path(options).to(mean)]
+            frames = [_panel_columns(model.render(mean, c)) for c in scene.path(options).to(mean)]
             write_animation(staged / "orbit.gif", [*map(panel, frames)], options.fps)
-    log.info(f"wrote {out}: {found} of {counted(count, 'slot')} are visible")
+    log.info(f"wrote {out}: {num_visible} of {counted(num_slots, 'slot')} are visible")
 
 
-def _infer(model: MulMON | IODINE, given: InputScene, options: Options, noise: Noise) -> _Belief:
-    form, device = ViewFormat.of(model.config), model.start.device
-    how: dict[str, Any] = {"noise": noise, "slots": options.slots, "iterations": options.iterations}
+def _infer(
+    model: MulMON | IODINE, scene: InputScene, options: Options, noise: Noise
+) -> _ScenePosterior:
+    view_format, device = ViewFormat.of(model.config), model.start.device
+    kwargs: dict[str, Any] = {
+        "noise": noise,
+        "slots": options.slots,
+        "iterations": options.iterations,
+    }
     if isinstance(model, IODINE) and (len(options.views) > 1 or options.poses):
-        raise UserError("IODINE explains one picture: it takes one of --views, and no --poses.")
-    views = given.choose(options, model.config.context_views if isinstance(model, MulMON) else 1)
-    context = Views(*(x.to(device) for x in given.context(views, form)))
+        raise UserError("IODINE takes a single image: give at most one of --views, and no --poses.")
+    default_views = model.config.context_views if isinstance(model, MulMON) else 1
+    views = scene.choose(options, default_views)
+    context = Views(*(x.to(device) for x in scene.context(views, view_format)))
     renderers: list[Callable[[Tensor], Slots]]
     if isinstance(model, IODINE):
-        posterior, renderers = model.infer(context.pixels[0], **how).posterior, [model.render]
+        posterior, renderers = model.infer(context.pixels[0], **kwargs).posterior, [model.render]
     else:
-        posterior = model.infer(context, **how)[-1].posterior
+        posterior = model.infer(context, **kwargs)[-1].posterior
         renderers = [partial(model.render, cameras=camera) for camera in context.cameras[0]]
-    return _Belief(Gaussian(*(x[0] for x in posterior)), views, renderers)
+    return _ScenePosterior(Gaussian(*(x[0] for x in posterior)), views, renderers)
 
 
-def _write_views(folder: Path, belief: _Belief, given: InputScene, size: tuple[int, int]) -> int:
-    """Each given view and its mask, and each slot cut from the view that shows most of it.
+def _write_views(
+    folder: Path, inferred: _ScenePosterior, source: InputScene, size: tuple[int, int]
+) -> int:
+    """Write each view with its mask, and each slot cut from the view where it is largest.
 
-    They have the picture's own resolution. Returns how many slots are visible.
+    The files keep the input's resolution, up to `_MAX_SIDE`. Returns the number of visible slots.
     """
-    best: dict[int, tuple[float, np.ndarray]] = {}
-    for view, render in zip(belief.views, belief.renderers, strict=True):
-        pixels = centre_crop(given.scene.images[view][..., :3], size)
-        zoom = min(1.0, _LONGEST_SIDE / max(pixels.shape))
+    best: dict[int, tuple[float, np.ndarray]] = {}  # each slot's largest area, and its RGBA cut-out
+    for view, render in zip(inferred.views, inferred.renderers, strict=True):
+        pixels = centre_crop(source.scene.images[view][..., :3], size)
+        zoom = min(1.0, _MAX_SIDE / max(pixels.shape))
         height, width = (round(zoom * side) for side in pixels.shape[:2])
-        pixels, slots = resize(pixels, (height, width), 3), render(belief.posterior.mean)
+        pixels = resize(pixels, (height, width), 3)
+        slots = render(inferred.posterior.mean)
         masks = F.interpolate(slots.masks.cpu(), (height, width), mode="bilinear")[:, 0]
         labels = masks.max(dim=0).indices.byte().numpy()
 
@@ -138,34 +161,37 @@ def _write_views(folder: Path, belief: _Belief, given: InputScene, size: tuple[i
         indexed.putpalette(to_pixels(PALETTE.T[..., None]).tobytes())
         indexed.save(folder / f"view-{view}-mask.png")
         to_image(pixels).save(folder / f"view-{view}.png")
-        panel(_shown(slots)).save(folder / f"view-{view}-slots.png")
+        panel(_panel_columns(slots)).save(folder / f"view-{view}-slots.png")
         for slot in np.unique(labels).tolist():
-            if (share := (labels == slot).mean()) > best.get(slot, (0,))[0]:
-                best[slot] = share, np.dstack([pixels, np.uint8(255) * (labels == slot)])
+            mask = labels == slot
+            area = mask.mean()
+            if slot not in best or area > best[slot][0]:
+                best[slot] = area, np.dstack([pixels, np.uint8(255) * mask])
     for slot, (_, cut_out) in best.items():
         Image.fromarray(cut_out).save(folder / f"slot-{slot}.png")
     return len(best)
 
 
-def _shown(slots: Slots) -> dict[str, Tensor]:
+def _panel_columns(slots: Slots) -> dict[str, Tensor]:
     columns = {"rendering": slots.image[None], "segmentation": colour_labels(slots.labels)[None]}
     return columns | slot_columns(slots.colours[None], slots.masks[None])
 
 
-def _most_striking(slots: Slots) -> int:
-    """The slot whose pixels differ most from the picture's usual colour."""
-    usual = slots.image.flatten(1).median(dim=1).values[:, None, None]
-    return int((slots.masks * (slots.colours - usual).abs()).sum(dim=(1, 2, 3)).argmax())
+def _most_salient_slot(slots: Slots) -> int:
+    """Return the slot whose pixels differ most from the image's median colour."""
+    median_colour = slots.image.flatten(1).median(dim=1).values[:, None, None]
+    return int((slots.masks * (slots.colours - median_colour).abs()).sum(dim=(1, 2, 3)).argmax())
 
 
 def _traversal(render: Callable[[Tensor], Slots], mean: Tensor, slot: int) -> ImageFrames:
-    """A tile for each dimension of a slot's latent, as it is shifted."""
+    """Animate a latent traversal of one slot, with one tile per latent dimension."""
     dimensions, frames = mean.shape[1], []
     for shift in _SHIFTS.tolist():
         latents = mean.repeat(dimensions, 1, 1)
         latents[:, slot] += shift * torch.eye(dimensions).to(mean)
+        # Pad with white tiles to fill rows of eight.
         tiles = F.pad(render(latents).image, (0, 0) * 3 + (0, -dimensions % 8), value=1.0)
-        rows = "" if dimensions <= 8 else ", +8"
-        columns = {f"z{n}{rows}": tiles[n::8] for n in range(min(8, dimensions))}
+        title_suffix = "" if dimensions <= 8 else ", +8"
+        columns = {f"z{n}{title_suffix}": tiles[n::8] for n in range(min(8, dimensions))}
         frames.append(panel(columns, f"slot {slot}, shifted by {shift:+.1f}"))
     return frames

@@ -1,4 +1,4 @@
-"""What every task's prediction settles first: its paths and its device."""
+"""Helpers that every task's prediction shares: device choice, path checks and animations."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -15,14 +15,18 @@ ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 
 
 def best_device() -> torch.device:
-    """The machine's accelerator, or the CPU."""
+    """Return the machine's accelerator if it has one, and otherwise the CPU."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def check_paths(
     inputs: Sequence[Path], out: Path, suffixes: Collection[str], overwrite: bool
 ) -> None:
-    """Refuse a missing input, and an `out` that is taken or is neither a folder nor `suffixes`."""
+    """Raise a `UserError` if an input is missing or `out` cannot be used.
+
+    `out` must end in one of `suffixes`, or have no suffix to name a folder. An existing file is
+    accepted only with `overwrite`, and never if it is also an input.
+    """
     if not inputs:
         raise UserError(f"name an input after the model: {PREDICT} MODEL INPUT --out PATH")
     for path in inputs:
@@ -41,7 +45,7 @@ def check_paths(
 
 
 def write_animation(path: Path, picture: ImageFrames, fps: int) -> None:
-    """In the format that the suffix names, which is one of `ANIMATIONS`."""
+    """Write frames in the format given by the suffix of `path`, one of `ANIMATIONS`."""
     if path.suffix.lower() != ".gif":
         from data.video.codec import write_video
 

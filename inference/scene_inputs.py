@@ -1,4 +1,4 @@
-"""The scene that a prediction starts from, and the cameras at which it is drawn."""
+"""The input scene of the `views` and `objects` tasks, and the cameras to render it from."""
 
 import re
 from dataclasses import dataclass
@@ -17,115 +17,127 @@ from data.scenes.discover import find_scenes
 from data.scenes.photos import PhotographedScenes, read_frames, stack_poses, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
 
-_ONE_SIDE = np.radians(120)
+_ONE_SIDED_SPAN = np.radians(120)  # cameras whose yaws span less see only one side of a scene
 
 
 @dataclass(kw_only=True)
 class SceneChoice:
-    """The options that the two scene tasks share."""
+    """Options shared by the two scene tasks."""
 
     scene: NonNegativeInt = 0
-    """Which scene, from 0, if the input holds several. A held-out split is counted first."""
+    """Index, from 0, of the scene to use if the input holds several.
+    Scenes of a validation split are counted first."""
     views: tuple[NonNegativeInt, ...] = ()
-    """The views that the model is given, from 0. By default a few, evenly spaced."""
+    """Indices, from 0, of the context views that the model observes.
+    By default, a few evenly spaced views."""
     poses: Path | None = None
-    """Cameras to draw, in place of an orbit: a transforms.json, or rows of x y z yaw pitch."""
+    """File of camera poses to render instead of an orbit.
+    It is a transforms.json, or text with rows of x y z yaw pitch."""
     frames: PositiveInt = 36
-    """Of the orbit."""
+    """Number of frames to render along the orbit."""
     arc: NonNegativeFloat | None = None
-    """Degrees that the orbit covers: 360, or the cameras' own span if they keep to one side."""
+    """Angle that the orbit covers, in degrees.
+    By default 360, or the span of the scene's cameras if they are all on one side."""
     seed: NonNegativeInt = 0
-    """Decides the latent noise."""
+    """Random seed for sampling the latents."""
     fps: PositiveInt = 10
-    """Frames a second in a GIF or a video."""
+    """Frame rate of the output GIF or video."""
 
 
 @dataclass
 class InputScene:
-    """A user's scene."""
+    """A scene read from the user's input, with a name for messages."""
 
     name: str
     scene: PosedScene
     photographs: Path | None = None
-    """Its folder or JSON file, if its poses are matrices."""
+    """The scene's folder or JSON file, if its poses are stored as matrices."""
 
     def choose(self, choice: SceneChoice, usual: int) -> list[int]:
-        """`--views`, or `usual` evenly spaced ones that are not the scene's own test views."""
+        """Return the indices in `--views`, or else `usual` evenly spaced non-test views."""
         count, kept = len(self.scene.cameras), self.scene.kept
         usual = min(usual, len(kept))
         views = [*choice.views] or [kept[i * len(kept) // usual] for i in range(usual)]
         if max(views) >= count:
             raise UserError(f"--views {max(views)}: {self.name} has views 0 to {count - 1}.")
         if count > 1:
-            log.info(f"given {counted(len(views), 'view')} of {self.name}: {views}")
+            log.info(f"observing {counted(len(views), 'view')} of {self.name}: {views}")
         return views
 
     def context(self, views: list[int], form: ViewFormat) -> Views:
-        """Those views, as a batch of one."""
+        """Return the given views as the model's context, in a batch of one."""
         form.check_cameras(self.scene, self.name)
         context: Views = collate([{"": form.views(self.scene, views, context=True)}])[""]
         return context
 
     def path(self, choice: SceneChoice) -> torch.Tensor:
-        """(frames, entries) cameras: `--poses`, or an orbit; for a clip, time from start to end."""
+        """Return the (frames, entries) cameras to render: `--poses`, or else an orbit.
+
+        For a video clip the camera is the time, which runs from start to end.
+        """
         cameras = self.scene.cameras
         if choice.poses:
-            path = self._given_poses(choice.poses.expanduser())
+            path = self._read_poses(choice.poses.expanduser())
         elif cameras.shape[1] == 1:
             path = np.linspace(0, 1, choice.frames)[:, None]
         elif cameras.shape[1] < POSE_ENTRIES:
-            log.info("these cameras are not poses, so the scene's own take the place of an orbit")
+            log.info("these cameras are not poses, so the scene's cameras are used, not an orbit")
             path = cameras
         else:
             start = cameras[choice.views[0] if choice.views else 0]
-            path = orbit_cameras(cameras, start, _turns(cameras[:, 3] - start[3], choice))
+            path = orbit_cameras(cameras, start, _orbit_angles(cameras[:, 3] - start[3], choice))
         return torch.tensor(path, dtype=torch.float32)
 
-    def _given_poses(self, file: Path) -> np.ndarray:
-        own = self.scene.cameras
+    def _read_poses(self, file: Path) -> np.ndarray:
+        cameras = self.scene.cameras
         if file.suffix.lower() != ".json":
-            poses = _read_rows(file, {min(POSE_ENTRIES, own.shape[1]), own.shape[1]})
-        elif own.shape[1] < POSE_ENTRIES:
+            poses = _read_rows(file, {min(POSE_ENTRIES, cameras.shape[1]), cameras.shape[1]})
+        elif cameras.shape[1] < POSE_ENTRIES:
             raise UserError(f"--poses {file} has poses, but the model's cameras are not poses.")
-        else:  # in the scene's own coordinates, so they are turned and scaled as its cameras were
+        else:  # the poses are in the scene's coordinates: rotate and scale them like its cameras
             world = world_frame_at(self.photographs) if self.photographs else WorldFrame()
             poses = world.cameras(stack_poses(read_frames(file, need_pictures=False)))
-        return np.c_[poses, np.tile(own[0, poses.shape[1] :], (len(poses), 1))]
+        # Entries after the pose are copied from the scene's first camera.
+        return np.c_[poses, np.tile(cameras[0, poses.shape[1] :], (len(poses), 1))]
 
 
 def read_scene(path: Path, number: int, form: ViewFormat) -> InputScene:
-    """A scene of any file or folder that training reads."""
-    reading = ReadConfig(
+    """Read scene `number` from any file or folder that training can read."""
+    read_config = ReadConfig(
         form.size, form.channels, form.context_channels, (), form.camera_entries > 0
     )
-    found = find_scenes(str(path), reading)
-    before = 0
-    for part in filter(None, (found.val, found.train)):
-        scenes = part()
-        if (index := number - before) < len(scenes):
+    splits = find_scenes(str(path), read_config)
+    skipped = 0
+    for open_split in filter(None, (splits.val, splits.train)):
+        scenes = open_split()
+        index = number - skipped
+        if index < len(scenes):
             name = scenes.name(index)
             photographs = Path(name) if isinstance(scenes, PhotographedScenes) else None
             return InputScene(name, scenes.scene(index), photographs)
-        before += len(scenes)
-    raise UserError(f"--scene {number}: {path} holds {counted(before, 'scene')}, counted from 0.")
+        skipped += len(scenes)
+    raise UserError(f"--scene {number}: {path} holds {counted(skipped, 'scene')}, counted from 0.")
 
 
-def _turns(yaws: np.ndarray, choice: SceneChoice) -> np.ndarray:
-    """A whole circle from 0, or an arc about the middle of the cameras' `yaws`."""
-    mean = np.angle(np.exp(1j * yaws).sum())
-    apart = np.angle(np.exp(1j * (yaws - mean)))
-    one_sided = len(yaws) > 5 and 0.01 < np.ptp(apart) < _ONE_SIDE
-    own = np.ptp(apart) if one_sided else 2 * np.pi
-    arc = own if choice.arc is None else np.radians(choice.arc)
+def _orbit_angles(yaws: np.ndarray, choice: SceneChoice) -> np.ndarray:
+    """Return the orbit's angles: a full circle from 0, or an arc centred on the cameras' `yaws`."""
+    mean = np.angle(np.exp(1j * yaws).sum())  # the circular mean
+    offsets = np.angle(np.exp(1j * (yaws - mean)))  # wrapped to -π..π
+    one_sided = len(yaws) > 5 and 0.01 < np.ptp(offsets) < _ONE_SIDED_SPAN
+    default_arc = np.ptp(offsets) if one_sided else 2 * np.pi
+    arc = default_arc if choice.arc is None else np.radians(choice.arc)
     if arc >= 2 * np.pi:
         return np.linspace(0, arc, choice.frames, endpoint=False)
-    return mean + (apart.min() + apart.max()) / 2 + np.linspace(-arc / 2, arc / 2, choice.frames)
+    middle = mean + (offsets.min() + offsets.max()) / 2
+    return middle + np.linspace(-arc / 2, arc / 2, choice.frames)
 
 
 def _read_rows(file: Path, widths: set[int]) -> np.ndarray:
+    """Read one camera per line. All lines must have the same length, one of `widths`."""
     rows: list[list[float]] = []
     for number, line in text_lines(file):
-        if words := re.findall(r'[^\s,;"]+', line):
+        words = re.findall(r'[^\s,;"]+', line)
+        if words:
             try:
                 rows.append([*map(float, words)])
                 if len(words) not in widths or len(words) != len(rows[0]):
@@ -134,7 +146,7 @@ def _read_rows(file: Path, widths: set[int]) -> np.ndarray:
                     raise ValueError("a number is not finite")
             except ValueError as error:
                 raise UserError(
-                    f"{file}, line {number}: {reason(error)}. A line is a camera of "
+                    f"{file}, line {number}: {reason(error)}. Each line should be a camera of "
                     f"{counted(max(widths), 'number')}."
                 ) from error
     if not rows:

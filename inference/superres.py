@@ -1,4 +1,4 @@
-"""Enlarge a user's videos, frame folders and pictures with a trained VSRNet."""
+"""Upscale videos, folders of frames and images with a trained VSRNet."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,37 +24,38 @@ from inference.outputs import best_device, check_paths
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
-_PICTURE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
+_IMAGE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 
 Filter = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 
 
 @dataclass
 class Options:
-    """Enlarge 4 times with a VSRNet."""
+    """Upscale videos or images by a factor of 4 with VSRNet."""
 
     inputs: Positional[tuple[Path, ...]]
-    """Videos, folders of numbered frames, or single pictures."""
+    """Low-resolution inputs: videos, folders of numbered frames, or single images."""
     out: Path
-    """A video (.mp4, .mov, .mkv, .webm), a picture, or a new folder: for the frames as PNGs, or
-    for the results of several inputs."""
+    """Output video (.mp4, .mov, .mkv, .webm), image, or new folder.
+    A folder receives the frames as PNGs, or one result per input if there are several."""
     tile: PositiveInt = 256
-    """Input pixels a side that are enlarged at once. Smaller takes less memory."""
+    """Side, in input pixels, of the tiles upscaled one at a time. Smaller uses less memory."""
     crf: NonNegativeInt = 16
-    """Quality of a video: lower is better and larger."""
+    """Constant rate factor of an output video, 0 to 51. Lower is higher quality and larger."""
     fps: PositiveInt = 25
-    """Frames a second, for a video that is made from pictures."""
+    """Frame rate of an output video made from images. A video input keeps its own timing."""
     overwrite: bool = False
-    """Replace the file at --out. A folder is never replaced."""
+    """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
 def predict(folder: Path, options: Options) -> None:
-    """Write `options.inputs`, enlarged by the model in `folder`."""
-    out, inputs = options.out.expanduser().resolve(), [path.expanduser() for path in options.inputs]
-    check_paths(inputs, out, _VIDEO_OUTPUTS + _PICTURE_OUTPUTS, options.overwrite)
+    """Upscale `options.inputs` with the model in `folder`, and write the results."""
+    out = options.out.expanduser().resolve()
+    inputs = [path.expanduser() for path in options.inputs]
+    check_paths(inputs, out, _VIDEO_OUTPUTS + _IMAGE_OUTPUTS, options.overwrite)
     if options.crf > 51:
         raise UserError(f"--crf is {options.crf}, but goes up to 51.")
-    names = [_result_name(path) for path in inputs]
+    names = [_output_name(path) for path in inputs]
     if len(inputs) > 1 and (out.suffix or len(set(names)) < len(names)):
         raise UserError("several inputs need different names, and a folder as --out.")
     model = VSRNet.from_pretrained(folder).to(best_device())
@@ -63,33 +64,36 @@ def predict(folder: Path, options: Options) -> None:
         for path, name in zip(inputs, names, strict=True):
             target = staged if len(inputs) == 1 else staged / name
             target.parent.mkdir(exist_ok=True)
-            _convert(path, target, partial(_enlarged, model, options.tile, path), options)
+            _upscale_file(path, target, partial(_enlarged, model, options.tile, path), options)
     log.info(f"wrote {out}")
 
 
-def _result_name(path: Path) -> str:
+def _output_name(path: Path) -> str:
+    """Return the name of an input's result inside the output folder."""
     if path.is_dir():
         return path.resolve().name.replace(".", "-")
     return path.stem + (".png" if path.suffix.lower() in IMAGE_SUFFIXES else ".mp4")
 
 
-def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
+def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> None:
+    """Upscale one input into a video, an image or a folder, according to the suffix of `out`."""
     to_video = out.suffix.lower() in _VIDEO_OUTPUTS
     frames: Frames
     if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         frames = iter([read_image(path)])
     elif out.suffix and not to_video:
-        raise UserError(f"{path} is not a single picture: --out should be a video or a folder.")
+        raise UserError(f"{path} is not a single image: --out should be a video or a folder.")
     else:
         source = single_source(path)
         if to_video and isinstance(source.content(), Path):
+            # Video to video: keep the timestamps and the audio.
             from data.video.transcode import rewrite_video
 
-            rewrite_video(path, out, enlarge, options.crf)
+            rewrite_video(path, out, upscale, options.crf)
             return
         frames = source.frames()
 
-    numbers: deque[int] = deque()  # in the input, where an unreadable frame leaves a gap
+    numbers: deque[int] = deque()  # input frame indices; an unreadable frame leaves a gap
 
     def numbered() -> Frames:
         for number, frame in enumerate(frames):
@@ -97,46 +101,45 @@ def _convert(path: Path, out: Path, enlarge: Filter, options: Options) -> None:
                 numbers.append(number)
             yield frame
 
-    large = enlarge(skip_damaged(numbered()))
+    hr_frames = upscale(skip_damaged(numbered()))
     if to_video:
         from data.video.codec import write_video
 
-        write_video(out, large, options.fps, options.crf, iter(numbers.popleft, None))
+        write_video(out, hr_frames, options.fps, options.crf, iter(numbers.popleft, None))
     elif out.suffix:
-        to_image(next(large)).save(out, quality=95)
+        to_image(next(hr_frames)).save(out, quality=95)
     else:
         out.mkdir()
-        for pixels in large:
+        for pixels in hr_frames:
             to_image(pixels).save(out / f"{numbers.popleft():06d}.png")
 
 
 def _enlarged(
     model: VSRNet, tile: int, path: Path, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """A frame out for each frame in. At the ends of the clip, the outer frame is repeated."""
+    """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""
     length, device = model.config.frames, next(model.parameters()).device
     window: deque[np.ndarray] = deque(maxlen=length)
 
     def padded() -> Iterator[np.ndarray]:
         first = last = next(frames)
         yield from [first] * (length // 2)
-        for number, last in enumerate(
-            progress_bar(chain([first], frames), "enlarging", _guess(path))
-        ):
+        progress = progress_bar(chain([first], frames), "upscaling", _estimate_frame_count(path))
+        for number, last in enumerate(progress):
             if last.shape[:2] != first.shape[:2]:
                 raise UserError(f"{path} changes its size at frame {number}. Cut it there.")
             yield last
         yield from [last] * (length // 2)
 
     for frame in padded():
-        window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))
+        window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))  # grey to RGB
         if len(window) == length:
-            small = torch.from_numpy(np.stack(window)).to(device).permute(0, 3, 1, 2) / 255
-            yield to_pixels(model.upscale(small[None], tile)[0])
+            lr = torch.from_numpy(np.stack(window)).to(device).permute(0, 3, 1, 2) / 255
+            yield to_pixels(model.upscale(lr[None], tile)[0])
 
 
-def _guess(path: Path) -> int | None:
-    """About how many frames there are, for the progress bar alone."""
+def _estimate_frame_count(path: Path) -> int | None:
+    """Estimate the number of frames, for the progress bar only."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return 1
     content = single_source(path).content()

@@ -1,4 +1,4 @@
-"""Continue a user's clips with a trained VRNN."""
+"""Predict the future frames of video clips with a trained VRNN."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -24,49 +24,52 @@ from models.vae.vrnn import VRNN, VRNNConfig
 
 @dataclass
 class Options:
-    """Continue clips with a VRNN."""
+    """Predict the future frames of video clips with a VRNN."""
 
     inputs: Positional[tuple[Path, ...]]
-    """Videos, folders of numbered frames, or arrays that hold one clip."""
+    """Input clips: videos, folders of numbered frames, or array files that each hold one clip."""
     out: Path
-    """A .gif, .mp4, .mov or .mkv with a row a clip; or, with no suffix, a new folder of PNGs."""
+    """Output .gif, .mp4, .mov or .mkv file, with one row per clip.
+    A path without a suffix creates a new folder of PNGs."""
     horizon: PositiveInt = 10
-    """Frames to predict."""
+    """Number of future frames to predict."""
     samples: PositiveInt = 3
-    """Futures a clip."""
+    """Number of futures to sample for each clip."""
     start: NonNegativeInt | None = None
-    """The first context frame, from 0; the true future is then shown too.
-    By default the clip is continued from its end."""
+    """Index, from 0, of the first context frame. The ground-truth future is then shown too.
+    By default, the context is the end of the clip."""
     frame_stride: PositiveInt | None = None
-    """Take every n-th frame. By default as in training."""
+    """Use every n-th frame of the input. By default, the stride used in training."""
     temperature: NonNegativeFloat = 1.0
-    """Scales the prior's standard deviation; 0 follows its mean."""
+    """Sampling temperature, which scales the prior's standard deviation.
+    0 uses the prior's mean."""
     seed: NonNegativeInt = 0
-    """Decides the futures."""
+    """Random seed for sampling the futures."""
     fps: PositiveInt = 4
-    """Frames a second in a GIF or a video."""
+    """Frame rate of the output GIF or video."""
     overwrite: bool = False
-    """Replace the file at --out. A folder is never replaced."""
+    """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
 def predict(folder: Path, options: Options) -> None:
-    """Write futures of `options.inputs` by the model in `folder`."""
-    out, inputs = options.out.expanduser().resolve(), [path.expanduser() for path in options.inputs]
+    """Sample futures of `options.inputs` with the model in `folder`, and write them."""
+    out = options.out.expanduser().resolve()
+    inputs = [path.expanduser() for path in options.inputs]
     check_paths(inputs, out, ANIMATIONS, options.overwrite)
     device = best_device()
     model = VRNN.from_pretrained(folder).to(device)
 
     clips = [_read_clip(path, model.config, options) for path in inputs]
-    given, known = model.config.context, min(map(len, clips))
-    frames = torch.stack([clip[:known] for clip in clips])
-    context, truth = frames[:, :given], frames[:, given:]
+    num_context, length = model.config.context, min(map(len, clips))
+    frames = torch.stack([clip[:length] for clip in clips])  # (clips, length, C, H, W)
+    context, truth = frames[:, :num_context], frames[:, num_context:]
     futures = model.sample(
         context.to(device),
         options.horizon,
         samples=options.samples,
         temperature=options.temperature,
         noise=Noise([("predict", options.seed, row) for row in range(len(clips))], device),
-    ).cpu()
+    ).cpu()  # (clips, samples, horizon, C, H, W)
 
     with atomic_write(out) as staged:
         if out.suffix:
@@ -79,7 +82,7 @@ def predict(folder: Path, options: Options) -> None:
 
 
 def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
-    """The context frames and, after a `start`, as much of the true future as there is."""
+    """Read the context frames and, with `--start`, as much of the true future as the clip has."""
     stride = options.frame_stride or config.frame_stride
     span = (config.context - 1) * stride + 1
     stream = single_source(path).frames()
@@ -88,23 +91,23 @@ def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
 
     # Only the last frames are kept, so that memory does not grow with the video's length.
     kept: deque[np.ndarray] = deque(maxlen=span if options.start is None else None)
-    problem = None
+    error = None
     for frame in stream:
         if isinstance(frame, UserError):
-            problem = frame
+            error = frame
             if len(kept) >= span:
-                log.warning(problem)
+                log.warning(error)
             if options.start is not None:
                 break
         else:
-            if problem:  # the context must not span a missing frame
+            if error:  # the context must not span a missing frame
                 kept.clear()
-                problem = None
+                error = None
             kept.append(frame)
     if len(kept) < span:
         where = "" if options.start is None else f" from --start {options.start} on"
-        raise problem or UserError(
-            f"{path} has {counted(len(kept), 'frame')}{where}, and the context takes {span}."
+        raise error or UserError(
+            f"{path} has {counted(len(kept), 'frame')}{where}, but the context needs {span}."
         )
     pixels = np.stack(
         [crop_and_resize(frame, config.size, config.channels) for frame in list(kept)[::stride]]

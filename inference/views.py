@@ -1,4 +1,4 @@
-"""Draw a user's scene from new cameras, with a trained GQN or JUMP."""
+"""Render novel views of a scene with a trained GQN or JUMP."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -28,40 +28,44 @@ from models.views.base import ViewModel
 from models.views.convert import load_view_model
 from models.views.jump import JUMP
 
-_AT_ONCE = 12  # cameras
+_CAMERAS_PER_BATCH = 12
 _CONTEXT_SHOWN = 5
 
 
 @dataclass
 class Options(SceneChoice):
-    """Draw an orbit of a scene, or given poses, from a few of its views."""
+    """Render a scene along an orbit or at given poses, from a few context views."""
 
     input: Positional[Path]
-    """A scene, as a file or folder that training reads; for a model of video, a clip."""
+    """Input scene, as any file or folder that training can read.
+    A model trained on video takes a video clip."""
     out: Path
-    """A .gif, .mp4, .mov or .mkv; or, with no suffix, a new folder of PNGs."""
+    """Output .gif, .mp4, .mov or .mkv file.
+    A path without a suffix creates a new folder of PNGs."""
     samples: PositiveInt = 1
-    """Draws of the latent, side by side. With JUMP, each is one draw for the whole orbit."""
+    """Number of latent samples to render side by side.
+    JUMP uses one sample for the whole orbit; GQN samples anew for each view."""
     temperature: NonNegativeFloat = 1.0
-    """Scales the prior's standard deviation; 0 follows its mean."""
+    """Sampling temperature, which scales the prior's standard deviation.
+    0 uses the prior's mean."""
     overwrite: bool = False
-    """Replace the file at --out. A folder is never replaced."""
+    """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
 def predict(folder: Path, options: Options) -> None:
-    """Write views of `options.input` by the model in `folder`."""
+    """Render novel views of `options.input` with the model in `folder`, and write them."""
     out, path = options.out.expanduser().resolve(), options.input.expanduser()
     check_paths([path], out, ANIMATIONS, options.overwrite)
     model = load_view_model(folder).to(best_device())
-    config, form = model.config, ViewFormat.of(model.config)
+    config, view_format = model.config, ViewFormat.of(model.config)
     if config.clip and (path.is_dir() or path.suffix.lower() in {*VIDEO_SUFFIXES, ".npy"}):
-        given = _read_clip(path, *config.clip)
+        scene = _read_clip(path, *config.clip)
     else:
-        given = read_scene(path, options.scene, form)
-    context = given.context(given.choose(options, config.context_views), form)
-    cameras = given.path(options)
-    drawn = {
-        f"sample {n + 1}": _draw(model, context, cameras, n, options)
+        scene = read_scene(path, options.scene, view_format)
+    context = scene.context(scene.choose(options, config.context_views), view_format)
+    cameras = scene.path(options)
+    renderings = {
+        f"sample {n + 1}": _render(model, context, cameras, n, options)
         for n in range(options.samples)
     }
 
@@ -69,32 +73,36 @@ def predict(folder: Path, options: Options) -> None:
         if out.suffix:
             shown = context.pixels[0, :_CONTEXT_SHOWN, None]
             still = {f"context {n + 1}": image for n, image in enumerate(shown)}
-            moments = ({k: x[t, None] for k, x in drawn.items()} for t in range(len(cameras)))
-            write_animation(staged, [panel(still | moment) for moment in moments], options.fps)
+            frames = ({k: x[t, None] for k, x in renderings.items()} for t in range(len(cameras)))
+            write_animation(staged, [panel(still | frame) for frame in frames], options.fps)
         else:
-            for name, images in {"context": context.pixels[0], **drawn}.items():
+            for name, images in {"context": context.pixels[0], **renderings}.items():
                 write_frames(staged / name.replace(" ", "-"), images)
             np.savetxt(staged / "cameras.txt", cameras.numpy(), "%.6f")
     log.info(f"wrote {out}: {counted(len(cameras), 'view')}")
 
 
-def _draw(
+def _render(
     model: ViewModel, context: Views, cameras: Tensor, sample: int, options: Options
 ) -> Tensor:
+    """Render one sample at every camera, as (cameras, channels, height, width)."""
     device = next(model.parameters()).device
-    context, pictures = Views(*(x.to(device) for x in context)), []
-    for number, part in enumerate(cameras.to(device).split(_AT_ONCE)):
-        # The same noise gives JUMP the same scene again. GQN draws for each query.
+    context = Views(*(x.to(device) for x in context))
+    images = []
+    for number, queries in enumerate(cameras.to(device).split(_CAMERAS_PER_BATCH)):
+        # JUMP reuses its noise, so that every batch shows the same scene. GQN samples per query.
         key = ("predict", options.seed, sample, 0 if isinstance(model, JUMP) else number)
         noise = Noise([key], device)
-        pictures.append(
-            model.sample(context, part[None], noise=noise, temperature=options.temperature)[0].cpu()
+        images.append(
+            model.sample(context, queries[None], noise=noise, temperature=options.temperature)[
+                0
+            ].cpu()
         )
-    return torch.cat(pictures)
+    return torch.cat(images)
 
 
 def _read_clip(path: Path, frames: int, stride: int) -> InputScene:
-    """The start of a video, as far as the model's time runs."""
+    """Read the start of a video as a scene, up to the clip length that the model was trained on."""
     kept = []
     for frame in islice(single_source(path).frames(), 0, (frames - 1) * stride + 1, stride):
         if isinstance(frame, UserError):

@@ -1,4 +1,4 @@
-"""`predict.py` with a generator and with a U-Net."""
+"""Tests of `predict.py` with a SPADE generator and with a U-Net."""
 
 import numpy as np
 import pytest
@@ -21,11 +21,12 @@ RELIEF = Scaling("dem", (0,), (5,), "float32", "relief", 17)
 MAP = classes(height=101, width=150)
 
 
-def generator(folder, legend=BY_NUMBER, output=RGB, inputs=("labels",), **settings):
+def save_generator(folder, legend=BY_NUMBER, output=RGB, inputs=("labels",), **settings):
+    """Save a tiny untrained generator in `folder`, and return its model folder."""
     torch.manual_seed(0)
     encoding = LandEncoding(legend, (output, RELIEF))
     model = SPADE(SPADEConfig(encoding, inputs, output.layer, False, 4, 2, 4, 1, **settings))
-    for _ in range(20):  # so that the norms' estimates are sound
+    for _ in range(20):  # warm up the running statistics of the norm layers
         model({"labels": torch.from_numpy(MAP[None, :32, :32]), "dem": torch.randn(1, 1, 32, 32)})
     model.save_pretrained(folder / "model")
     return folder / "model"
@@ -33,36 +34,37 @@ def generator(folder, legend=BY_NUMBER, output=RGB, inputs=("labels",), **settin
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
+    """Return a function that runs `predict.py` and reads the raster that it writes."""
     monkeypatch.setattr(predict, "print_messages", lambda: None)
 
-    def run(*words, out="out.tif"):
-        predict.main([*map(str, [*words, "--out", tmp_path / out, "--overwrite"])])
+    def run(*args, out="out.tif"):
+        predict.main([*map(str, [*args, "--out", tmp_path / out, "--overwrite"])])
         return read(tmp_path / out)
 
     return run
 
 
-def test_an_image_keeps_the_place_and_the_gaps_of_its_inputs_and_has_no_seams(run, tmp_path):
+def test_an_image_keeps_the_georeferencing_and_nodata_of_its_inputs_and_has_no_seams(run, tmp_path):
     labels, heights = MAP * 4, np.random.default_rng(0).normal(700, 3, MAP.shape).astype("float32")
     labels[:20, :30], heights[90:] = 99, np.nan
-    words = [
+    args = [
         write(tmp_path / "l.tif", labels, nodata=99, **PLACE),
         "--dem",
         write(tmp_path / "d.tif", heights),
     ]
-    model = generator(
+    model = save_generator(
         tmp_path,
         output=Scaling("image", (100,) * 4, (9000,) * 4, "uint16"),
         inputs=("dem", "labels"),
         noise=2,
     )
-    whole, mask, profile = run(model, *words)
+    whole, mask, profile = run(model, *args)
     assert (whole.shape, whole.dtype) == ((4, 101, 150), "uint16")
     assert (profile["crs"], tuple(profile["transform"])[:6]) == tuple(PLACE.values())
     assert mask.tolist() == ((labels != 99) & np.isfinite(heights)).tolist()
     assert whole[:, mask].min() >= 100 and whole[:, mask].std() > 100
-    assert np.abs(run(model, *words, "--tile", 30)[0].astype(int) - whole).max() <= 1
-    assert not np.array_equal(run(model, *words, "--seed", 1)[0], whole)
+    assert np.abs(run(model, *args, "--tile", 30)[0].astype(int) - whole).max() <= 1
+    assert not np.array_equal(run(model, *args, "--seed", 1)[0], whole)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "d.tif",
         "l.tif",
@@ -80,27 +82,27 @@ def test_tiles_cover_any_size_once_and_fade_into_each_other(height, width):
         return canvas
 
     assert stitched(lambda box: np.ones((1, *box[2:]))) == pytest.approx(1)
-    levels = iter(np.random.default_rng(0).random(99))  # tiles that disagree altogether
+    levels = iter(np.random.default_rng(0).random(99))  # each tile has a different constant value
     canvas = stitched(lambda box: np.full((1, *box[2:]), next(levels)))
     assert max(np.abs(np.diff(canvas, axis=axis)).max() for axis in (0, 1)) <= 1 / 32
 
 
 @pytest.mark.parametrize("legend", [BY_NUMBER, BY_COLOUR], ids=["numbers", "colours"])
 def test_a_painted_map_is_read_by_its_colours_even_with_soft_edges(run, tmp_path, legend, caplog):
-    model = generator(tmp_path, legend)
+    model = save_generator(tmp_path, legend)
     expected = run(model, write(tmp_path / "a.png", COLOURS.T[:, MAP]))[0]
     assert np.array_equal(
         run(model, write_palette(tmp_path / "b.png", MAP, (2, 0, 1)))[0], expected
     )
     table = {4 * i: tuple(colour) for i, colour in enumerate(COLOURS.tolist())}
     assert np.array_equal(run(model, write(tmp_path / "c.tif", MAP * 4, table))[0], expected)
-    assert "taken for it" not in caplog.text
+    assert "assigned to that class" not in caplog.text
 
     painted = COLOURS[MAP] + np.uint8(3)
     painted[4] = COLOURS[0] // 2 + COLOURS[1] // 2
     Image.fromarray(painted).convert("RGBA").save(tmp_path / "d.png")
     assert np.array_equal(run(model, tmp_path / "d.png", out="out.png")[0], expected)
-    assert "taken for it" in caplog.text
+    assert "assigned to that class" in caplog.text
     painted[40:42] = (10, 200, 10)
     Image.fromarray(painted).save(tmp_path / "d.png")
     with pytest.raises(UserError, match=r"d\.png has the value #0AC80A"):
@@ -108,14 +110,14 @@ def test_a_painted_map_is_read_by_its_colours_even_with_soft_edges(run, tmp_path
 
 
 def test_an_imported_models_negative_values_are_clipped_to_black(run, tmp_path):
-    model = SPADE.from_pretrained(generator(tmp_path, original_range=True))
+    model = SPADE.from_pretrained(save_generator(tmp_path, original_range=True))
     model.to_image.bias.data.fill_(-20)
     model.save_pretrained(tmp_path / "model")
     assert not run(tmp_path / "model", write(tmp_path / "l.tif", MAP * 4))[0].any()
 
 
 def test_radar_is_written_in_decibels_with_nan_for_gaps_and_can_be_viewed(run, tmp_path):
-    model = generator(tmp_path, output=DFC2020.by_layer["sar"])
+    model = save_generator(tmp_path, output=DFC2020.by_layer["sar"])
     labels = write(tmp_path / "l.tif", MAP * 4, nodata=0)
     values, mask, _ = run(model, labels)
     assert mask.tolist() == (MAP > 0).tolist() and np.isnan(values[:, ~mask]).all()
@@ -132,33 +134,35 @@ def test_a_unet_writes_a_label_map_that_a_generator_reads(run, tmp_path, legend,
     for _ in range(40):
         model({"image": torch.from_numpy(image[None, :, 32:64, :32]) / 255})
     model.save_pretrained(tmp_path / "unet")
-    words = (tmp_path / "unet", write(tmp_path / "i.tif", image, nodata=0, **PLACE))
-    labels, mask, profile = run(*words, out="labels.tif")
+    args = (tmp_path / "unet", write(tmp_path / "i.tif", image, nodata=0, **PLACE))
+    labels, mask, profile = run(*args, out="labels.tif")
     assert np.unique(labels[0, mask]).tolist() == values and profile["crs"] == PLACE["crs"]
     assert mask.all(axis=1).tolist() == [False] * 7 + [True] * 94
-    assert (run(*words, "--tile", 32)[0] == labels).mean() > 0.999
+    assert (run(*args, "--tile", 32)[0] == labels).mean() > 0.999
     with gdal_env() as rasterio, rasterio.open(tmp_path / "labels.tif") as file:
         assert [list(file.colormap(1)[value][:3]) for value in values] == COLOURS.tolist()
-    run(*words, out="labels.png")
-    images = [run(generator(tmp_path, legend), tmp_path / f"labels.{x}") for x in ("tif", "png")]
+    run(*args, out="labels.png")
+    images = [
+        run(save_generator(tmp_path, legend), tmp_path / f"labels.{x}") for x in ("tif", "png")
+    ]
     assert np.array_equal(images[0][0], images[1][0]) and images[1][1].tolist() == mask.tolist()
 
 
-def test_other_units_another_scale_and_stale_overviews_are_warned_of(run, tmp_path, caplog):
+def test_other_units_another_scale_and_stale_overviews_give_warnings(run, tmp_path, caplog):
     encoding = LandEncoding(BY_NUMBER, (Scaling("image", (0,), (1,), "float32"),), zoom=0.5)
     UNet(UNetConfig(encoding, width=2, levels=1)).save_pretrained(tmp_path / "unet")
     (tmp_path / "out.tif.ovr").touch()
     run(tmp_path / "unet", write(tmp_path / "i.tif", MAP + np.uint16(900)))
-    told = ["Other units?", "resized by 0.5", "out.tif.ovr belongs to an earlier file"]
-    assert [words for words in told if words not in caplog.text] == []
+    expected = ["in other units?", "resized by 0.5", "out.tif.ovr belongs to an earlier file"]
+    assert [text for text in expected if text not in caplog.text] == []
 
 
 def test_bad_input_is_named_and_leaves_nothing(run, tmp_path):
-    model, labels = generator(tmp_path, inputs=("dem", "labels")), MAP * 4
+    model, labels = save_generator(tmp_path, inputs=("dem", "labels")), MAP * 4
     good, heights = write(tmp_path / "l.tif", labels), write(tmp_path / "d.tif", labels * 1.0)
     labels[-1, -1] = 7
     (tmp_path / "text.tif").write_text("no raster")
-    for words, message in [
+    for args, message in [
         ([good], "predict.py MODEL LABELS --dem DEM"),
         (
             [write(tmp_path / "new.tif", labels), "--dem", heights, "--tile", 32],
@@ -169,7 +173,7 @@ def test_bad_input_is_named_and_leaves_nothing(run, tmp_path):
         ([good, "--dem", tmp_path / "text.tif"], "cannot read"),
     ]:
         with pytest.raises(UserError, match=message):
-            run(model, *words)
+            run(model, *args)
     assert not list(tmp_path.glob("*out*"))
     with pytest.raises(UserError, match="also an input"):
         run(model, good, "--dem", heights, out="d.tif")

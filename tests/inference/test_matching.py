@@ -1,3 +1,5 @@
+"""Tests of `predict.py` with SGA-Net: intrinsics, match files and degenerate motion."""
+
 import json
 import shutil
 
@@ -20,11 +22,11 @@ from tests.support.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, rende
 ROTATION = pose(2)[0] @ pose(0)[0].T
 TRUTH = Pose(ROTATION, pose(2)[1] - ROTATION @ pose(0)[1])
 PAIR = SyntheticPairs("test", 1, 400).pair(0)
-RIGHT = PAIR.matches[PAIR.distances < 1e-5].double().numpy()
+INLIERS = PAIR.matches[PAIR.distances < 1e-5].double().numpy()
 
 
-def trusting(folder, keep_share=1, **settings):
-    """A model that passes on every match, so that the result shows what lies around it."""
+def save_accepting_model(folder, keep_share=1, **settings):
+    """Save a model that accepts every match, so that tests exercise only the code around it."""
     torch.manual_seed(0)
     model = SGANet(SGANetConfig(8, 1, 4, keep_share=keep_share, **settings))
     model.head.weight.data.zero_()
@@ -35,11 +37,12 @@ def trusting(folder, keep_share=1, **settings):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
+    """Return a function that runs `predict.py` and reads the JSON that it writes."""
     monkeypatch.setattr(predict, "print_messages", lambda: None)
 
-    def run(*words, **settings):
-        model, out = trusting(tmp_path / "model", **settings), tmp_path / "pose.json"
-        predict.main([*map(str, [model, *words, "--out", out, "--overwrite"])])
+    def run(*args, **settings):
+        model, out = save_accepting_model(tmp_path / "model", **settings), tmp_path / "pose.json"
+        predict.main([*map(str, [model, *args, "--out", out, "--overwrite"])])
         return json.loads(out.read_text())
 
     return run
@@ -52,20 +55,21 @@ def photographs(tmp_path):
     return tmp_path / "0.png", tmp_path / "2.png"
 
 
-def error(result, truth=TRUTH):
+def pose_error(result, truth=TRUTH):
+    """Return the larger of the rotation and translation errors, in degrees."""
     assert np.dot(result["t"], truth.translation) > 0
     return max(pose_errors(Pose(np.array(result["R"]), np.array(result["t"])), truth))
 
 
-def test_two_photographs_give_their_pose_inliers_and_a_picture(run, photographs, tmp_path):
+def test_two_photographs_give_their_pose_inliers_and_a_plot(run, photographs, tmp_path):
     result = run(*photographs, "--intrinsics", FOCAL)
-    assert error(result) < 2 and result["warnings"] == []
+    assert pose_error(result) < 2 and result["warnings"] == []
     assert np.array(result["E"]) == pytest.approx(np.cross(result["t"], result["R"], axis=0))
     points = np.array(result["inlier_points"])
     assert len(points) == len(result["inliers"]) > 200
     lines = np.column_stack([points[:, :2], np.ones(len(points))]) @ np.array(result["F"]).T
-    misses = (lines[:, :2] * points[:, 2:]).sum(1) + lines[:, 2]
-    assert np.abs(misses / np.hypot(*lines[:, :2].T)).max() < 3
+    residuals = (lines[:, :2] * points[:, 2:]).sum(1) + lines[:, 2]
+    assert np.abs(residuals / np.hypot(*lines[:, :2].T)).max() < 3
     assert Image.open(tmp_path / "pose.png").width > 2 * WIDTH
 
 
@@ -73,13 +77,13 @@ def test_cameras_come_from_a_reconstruction_around_the_photographs_or_a_named_on
     scene = colmap_scene(tmp_path / "scene", k1=-0.25, binary=True)
     inside = [scene / "images" / name for name in ("0.png", "2.png")]
     result = run(*inside)
-    assert error(result) < 2 and result["cameras"][0]["source"] == "COLMAP"
+    assert pose_error(result) < 2 and result["cameras"][0]["source"] == "COLMAP"
     copies = [shutil.copy(path, tmp_path) for path in inside]
     assert run(*copies, "--colmap", scene) == result
 
 
 @pytest.mark.parametrize("plane", [False, True])
-def test_exif_gives_the_focal_length_and_turns_the_picture(run, photographs, plane):
+def test_exif_gives_the_focal_length_and_rotates_the_image(run, photographs, plane):
     tag, exif = ExifTags.Base, Image.Exif()
     exif[tag.Orientation] = 6
     exif[ExifTags.IFD.Exif] = (
@@ -94,11 +98,11 @@ def test_exif_gives_the_focal_length_and_turns_the_picture(run, photographs, pla
     camera = result["cameras"][0]
     assert (camera["source"], camera["width"], camera["height"]) == ("EXIF", WIDTH, HEIGHT)
     assert camera["fx"] == pytest.approx(FOCAL, rel=0.02)
-    assert error(result) < 3
+    assert pose_error(result) < 3
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_camera_of_colmaps_is_turned_with_its_picture(tmp_path, orientation):
+def test_a_colmap_camera_is_rotated_with_its_image(tmp_path, orientation):
     write_model(
         tmp_path / "sparse", ["a.png"], ("OPENCV", [300, 280, 150, 130, -0.1, 0.02, 0.01, -0.02])
     )
@@ -114,30 +118,30 @@ def test_a_camera_of_colmaps_is_turned_with_its_picture(tmp_path, orientation):
 
 def test_a_few_clean_matches_are_not_pruned_away_and_very_many_are_sampled(run, tmp_path, caplog):
     truth = Pose(PAIR.rotation.double().numpy(), PAIR.translation.double().numpy())
-    np.save(tmp_path / "a.npy", RIGHT[:50])
+    np.save(tmp_path / "a.npy", INLIERS[:50])
     result = run(tmp_path / "a.npy", "--normalised", "--max-matches", 32, keep_share=0.5)
-    assert error(result, truth) < 3 and len(result["inliers"]) > 45
+    assert pose_error(result, truth) < 3 and len(result["inliers"]) > 45
     assert "sees 32 of the 50" in caplog.text and "chance" not in caplog.text
 
 
-def test_matches_and_intrinsics_that_do_not_fit_the_pictures_are_noticed(
+def test_matches_and_intrinsics_that_do_not_fit_the_images_are_noticed(
     run, photographs, tmp_path, caplog
 ):
     for scale in (1, 2000):
-        np.save(tmp_path / "a.npy", (RIGHT + 0.5) * scale)
-        with pytest.raises(UserError, match="does not fit pictures of 320x240"):
+        np.save(tmp_path / "a.npy", (INLIERS + 0.5) * scale)
+        with pytest.raises(UserError, match="does not fit images of 320x240"):
             run(*photographs, tmp_path / "a.npy")
     run(*photographs, "--intrinsics", 600, 320, 240)
-    assert "Are they for another size" in caplog.text
+    assert "Are the intrinsics for another size" in caplog.text
 
 
-def test_a_guessed_focal_length_is_owned_up_to(run, photographs, caplog):
+def test_a_guessed_focal_length_gives_a_warning(run, photographs, caplog):
     assert run(*photographs)["cameras"][1]["source"] == "guess"
     assert "guessing 384 pixels" in caplog.text
 
 
 @pytest.mark.parametrize("degrees", [0, 8])
-def test_views_from_one_spot_get_a_rotation_and_no_translation(run, photographs, degrees):
+def test_views_without_a_baseline_give_a_rotation_and_no_translation(run, photographs, degrees):
     turn = Rotation.from_euler("y", degrees, degrees=True).as_matrix()
     render(*(turn @ part for part in pose(0))).save(photographs[1])
     result = run(*photographs, "--intrinsics", FOCAL)
@@ -146,7 +150,7 @@ def test_views_from_one_spot_get_a_rotation_and_no_translation(run, photographs,
     assert ("a rotation alone" if degrees else "the same view") in result["warnings"][0]
 
 
-def test_unrelated_and_blank_pictures_are_told_apart_from_a_result(run, photographs):
+def test_unrelated_images_give_a_warning_and_blank_ones_an_error(run, photographs):
     render(*pose(2), seed=5).save(photographs[1])
     assert "may be chance" in run(*photographs, "--keypoints", 300)["warnings"][0]
     Image.new("RGB", (50, 40)).save(photographs[1])
@@ -156,12 +160,12 @@ def test_unrelated_and_blank_pictures_are_told_apart_from_a_result(run, photogra
 
 def test_matches_from_another_matcher_work_in_pixels_or_normalised(run, tmp_path):
     truth = Pose(PAIR.rotation.double().numpy(), PAIR.translation.double().numpy())
-    np.save(tmp_path / "a.npy", np.vstack([np.full(4, np.nan), RIGHT]))
-    np.savetxt(tmp_path / "b.csv", RIGHT * (500, 500, 700, 700) + 300, delimiter=",")
+    np.save(tmp_path / "a.npy", np.vstack([np.full(4, np.nan), INLIERS]))
+    np.savetxt(tmp_path / "b.csv", INLIERS * (500, 500, 700, 700) + 300, delimiter=",")
     first = run(tmp_path / "a.npy", "--normalised", "--no-robust")
     cameras = ("--intrinsics", 500, 300, 300, "--intrinsics2", 700, 700, 300, 300)
     second = run(tmp_path / "b.csv", *cameras, fundamental=True)
-    assert error(first, truth) < 3 and error(second, truth) < 3
+    assert pose_error(first, truth) < 3 and pose_error(second, truth) < 3
     assert first["inliers"][0] == 1
     for flags, message in [((), "need their cameras"), (["--normalised"], "focal lengths from")]:
         with pytest.raises(UserError, match=message):
@@ -170,8 +174,8 @@ def test_matches_from_another_matcher_work_in_pixels_or_normalised(run, tmp_path
         run(tmp_path / "a.npy", "--normalised", ratio="input")
 
 
-def test_the_usual_files_of_matches_read_alike(tmp_path):
-    table, back = RIGHT[:5].round(3), np.arange(5)[::-1]
+def test_all_formats_of_match_files_give_the_same_matches(tmp_path):
+    table, back = INLIERS[:5].round(3), np.arange(5)[::-1]
     first, second = np.vstack([table[:, :2], [[9, 9]]]), table[back, 2:]
     np.savez(tmp_path / "a.npz", keypoints0=first, keypoints1=second, matches=[*back, -1])
     np.savez(tmp_path / "b.npz", keypoints0=first, keypoints1=second, matches=np.c_[:5, back])
@@ -214,10 +218,12 @@ def test_a_bad_file_of_matches_is_named_and_leaves_nothing(run, tmp_path, name, 
     assert not list(tmp_path.glob("*pose*"))
 
 
-def test_the_picture_replaces_no_file_unasked_and_never_an_input(photographs, tmp_path):
-    words = [*map(str, [trusting(tmp_path / "model"), *photographs, "--out"])]
+def test_the_plot_needs_overwrite_to_replace_a_file_and_never_replaces_an_input(
+    photographs, tmp_path
+):
+    args = [*map(str, [save_accepting_model(tmp_path / "model"), *photographs, "--out"])]
     with pytest.raises(UserError, match="would replace"):
-        predict.main([*words, str(tmp_path / "0.json"), "--overwrite"])
+        predict.main([*args, str(tmp_path / "0.json"), "--overwrite"])
     (tmp_path / "mine.png").write_text("mine")
     with pytest.raises(UserError, match="already exists"):
-        predict.main([*words, str(tmp_path / "mine.json")])
+        predict.main([*args, str(tmp_path / "mine.json")])

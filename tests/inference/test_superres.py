@@ -1,3 +1,5 @@
+"""Tests of `predict.py` with VSRNet: video timing, colour, audio and bad input."""
+
 from itertools import accumulate
 
 import av
@@ -19,21 +21,21 @@ FRAMES = tinted(12)
 
 @pytest.fixture
 def run(tmp_path):
-    """Untrained, the model is bicubic."""
+    """Return a run folder with an untrained model, which does bicubic upscaling."""
     VSRNet(VSRNetConfig(widths=(2, 2))).save_pretrained(tmp_path / "run" / "final")
     return tmp_path / "run"
 
 
-def main(*words):
-    predict.main([str(word) for word in words])
+def main(*args):
+    predict.main([str(arg) for arg in args])
 
 
 def error(path, expected=FRAMES):
-    """Between the block means of an enlarged video and what it was made from."""
-    large = np.stack(list(read_video(path)))
+    """Return the mean absolute error between an upscaled video's 4x4 block means and its input."""
+    hr = np.stack(list(read_video(path)))
     count, height, width, _ = expected.shape
-    assert large.shape == (count, 4 * height, 4 * width, 3)
-    return np.abs(large.reshape(count, height, 4, width, 4, 3).mean(axis=(2, 4)) - expected).mean()
+    assert hr.shape == (count, 4 * height, 4 * width, 3)
+    return np.abs(hr.reshape(count, height, 4, width, 4, 3).mean(axis=(2, 4)) - expected).mean()
 
 
 def decoded(path, **stream):
@@ -47,10 +49,10 @@ def decoded(path, **stream):
     [("late.ts", range(250, 262)), ("uneven.mp4", list(accumulate([1, 1, 3, 1, 5, 2] * 2)))],
 )
 def test_every_frame_keeps_its_time(name, times, suffix, run, tmp_path):
-    small, large = save_video(tmp_path / name, FRAMES, times=times), tmp_path / f"large{suffix}"
-    main(run, small, "--out", large, "--tile", 20)
-    assert error(large) < 4
-    before, after = ([frame.time for frame in decoded(path, video=0)] for path in (small, large))
+    lr, hr = save_video(tmp_path / name, FRAMES, times=times), tmp_path / f"large{suffix}"
+    main(run, lr, "--out", hr, "--tile", 20)
+    assert error(hr) < 4
+    before, after = ([frame.time for frame in decoded(path, video=0)] for path in (lr, hr))
     assert after == pytest.approx(before, abs=1e-3)
 
 
@@ -84,10 +86,10 @@ def test_the_colours_are_tagged_as_they_were_encoded(full_709, matrix, run, tmp_
         ("a.mov", "pcm_s16le", "b.mp4"),
     ],
 )
-def test_the_sound_is_kept(name, codec, out, run, tmp_path):
-    small = save_video(tmp_path / name, FRAMES, sound=codec)
-    main(run, small, "--out", tmp_path / out)
-    before, after = (decoded(path, audio=0) for path in (small, tmp_path / out))
+def test_the_audio_is_kept(name, codec, out, run, tmp_path):
+    lr = save_video(tmp_path / name, FRAMES, sound=codec)
+    main(run, lr, "--out", tmp_path / out)
+    before, after = (decoded(path, audio=0) for path in (lr, tmp_path / out))
     assert after[0].time == pytest.approx(before[0].time, abs=0.05)
     assert sum(f.samples for f in after) == pytest.approx(sum(f.samples for f in before), abs=2500)
     assert np.abs(after[len(after) // 2].to_ndarray()).max() > 0.3
@@ -105,7 +107,7 @@ def test_b_frames_in_avi_come_out_evenly_timed(run, tmp_path):
     assert np.diff(times) == pytest.approx([0.04] * 11)
 
 
-def test_joined_recordings_keep_all_their_frames_and_sound(run, tmp_path):
+def test_joined_recordings_keep_all_their_frames_and_audio(run, tmp_path):
     part = save_video(tmp_path / "part.ts", FRAMES, sound="aac")
     (tmp_path / "a.ts").write_bytes(2 * part.read_bytes())
     main(run, tmp_path / "a.ts", "--out", tmp_path / "b.mp4")
@@ -113,7 +115,7 @@ def test_joined_recordings_keep_all_their_frames_and_sound(run, tmp_path):
     assert len(decoded(tmp_path / "b.mp4", audio=0)) >= 2 * len(decoded(part, audio=0)) - 2
 
 
-def test_an_unreadable_picture_leaves_a_gap_in_the_numbers(run, tmp_path):
+def test_an_unreadable_frame_leaves_a_gap_in_the_numbers(run, tmp_path):
     (save_frames(tmp_path / "frames", FRAMES[:4]) / "2.png").write_bytes(b"")
     main(run, tmp_path / "frames", "--out", tmp_path / "large")
     assert sorted(int(path.stem) for path in (tmp_path / "large").iterdir()) == [0, 1, 3]
@@ -121,12 +123,12 @@ def test_an_unreadable_picture_leaves_a_gap_in_the_numbers(run, tmp_path):
 
 def test_the_brightness_is_kept(run, tmp_path):
     main(run, save_video(tmp_path / "a.mp4", FRAMES), "--out", tmp_path / "b.mp4")
-    small, large = (decoded(tmp_path / name, video=0)[0] for name in ("a.mp4", "b.mp4"))
-    means = [frame.to_ndarray()[: frame.height].mean() for frame in (small, large)]
+    lr, hr = (decoded(tmp_path / name, video=0)[0] for name in ("a.mp4", "b.mp4"))
+    means = [frame.to_ndarray()[: frame.height].mean() for frame in (lr, hr)]
     assert means[1] == pytest.approx(means[0], abs=0.3)
 
 
-def test_frame_folders_and_single_pictures(run, tmp_path):
+def test_frame_folders_and_single_images(run, tmp_path):
     folder = save_frames(tmp_path / "frames", FRAMES)
     main(run, folder, "--out", tmp_path / "large")
     main(run, folder, "--out", tmp_path / "large.mp4")
@@ -143,7 +145,7 @@ def test_frame_folders_and_single_pictures(run, tmp_path):
 @pytest.mark.parametrize("count", [1, 2, 9])
 def test_windows_repeat_the_ends_and_read_only_a_little_ahead(count, tmp_path):
     model, windows, read = VSRNet(VSRNetConfig(frames=5, widths=(1, 1))), [], []
-    model.upscale = lambda small, tile: windows.append(small[0, :, 0, 0, 0] * 255) or small[:, 2]
+    model.upscale = lambda lr, tile: windows.append(lr[0, :, 0, 0, 0] * 255) or lr[:, 2]
     frames = (read.append(1) or frame for frame in ramp(count, step=1))
     for number, _ in enumerate(_enlarged(model, 64, tmp_path / "a.png", frames)):
         assert len(read) <= number + 3
@@ -151,31 +153,31 @@ def test_windows_repeat_the_ends_and_read_only_a_little_ahead(count, tmp_path):
     torch.testing.assert_close(torch.stack(windows), expected.float())
 
 
-def test_a_cut_video_gives_what_decodes_with_a_warning(run, tmp_path, capsys):
-    small = save_video(tmp_path / "a.mp4", tinted(60), movflags="faststart")
-    small.write_bytes(small.read_bytes()[:-500])
-    main(run, small, "--out", tmp_path / "b.mp4")
+def test_a_truncated_video_gives_what_decodes_with_a_warning(run, tmp_path, capsys):
+    lr = save_video(tmp_path / "a.mp4", tinted(60), movflags="faststart")
+    lr.write_bytes(lr.read_bytes()[:-500])
+    main(run, lr, "--out", tmp_path / "b.mp4")
     count = len(decoded(tmp_path / "b.mp4", video=0))
-    assert f"warning: {small} breaks off after {count} frames" in capsys.readouterr().err
+    assert f"warning: {lr} breaks off after {count} frames" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("args", "message"),
     [
         ("mixed --out a.mp4", "changes its size at frame 8"),
         ("mixed --out large", "changes its size at frame 8"),
         ("mixed/0.png broken.mp4 --out large", "is an HTML page"),
-        ("mixed --out a.png", "not a single picture"),
+        ("mixed --out a.png", "not a single image"),
         ("mixed mixed/0.png --out a.mp4", "a folder as --out"),
         ("mixed --out a.webm --crf 70", "goes up to 51"),
         ("mixed --out a.avi", "should end in .mp4"),
     ],
 )
-def test_a_failure_leaves_no_output(words, message, run, tmp_path, monkeypatch):
+def test_a_failure_leaves_no_output(args, message, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_frames(tmp_path / "mixed", [*FRAMES[:8], FRAMES[8, :16]])
     (tmp_path / "broken.mp4").write_text("<html>")
     before = snapshot(tmp_path)
     with pytest.raises(UserError, match=message):
-        main(run, *words.split())
+        main(run, *args.split())
     assert snapshot(tmp_path) == before

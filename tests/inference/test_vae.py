@@ -1,3 +1,5 @@
+"""Tests of `predict.py` with a VRNN."""
+
 import subprocess
 import sys
 
@@ -16,7 +18,7 @@ from tests.support.running import ROOT, snapshot
 
 @pytest.fixture
 def run(tmp_path):
-    """A run that has no final model yet. Untrained, its model copies the last frame."""
+    """Return a run folder with only a best/ model. It is untrained, so it copies the last frame."""
     config = VRNNConfig(size=(16, 32), width=4, predict_change=True, frame_stride=2)
     VRNN(config).save_pretrained(tmp_path / "run" / "best")
     return tmp_path / "run"
@@ -27,11 +29,12 @@ def clip(tmp_path):
     return save_frames(tmp_path / "clip", ramp(12, (40, 50)))
 
 
-def main(*words):
-    predict.main([str(word) for word in words])
+def main(*args):
+    predict.main([str(arg) for arg in args])
 
 
-def values(folder):
+def first_pixels(folder):
+    """Return the first pixel value of each frame in `folder`, which identifies a ramp's frame."""
     return [np.asarray(Image.open(path))[0, 0, 0] for path in sorted(folder.iterdir())]
 
 
@@ -48,14 +51,14 @@ def test_a_video_becomes_a_gif_with_its_context_marked(run, tmp_path):
 
 def test_a_clip_is_continued_from_its_end_at_the_trained_stride(run, clip, tmp_path):
     main(run, clip, "--out", tmp_path / "out", "--horizon", 2, "--samples", 1)
-    found = {folder.name: values(folder) for folder in (tmp_path / "out").iterdir()}
+    found = {folder.name: first_pixels(folder) for folder in (tmp_path / "out").iterdir()}
     assert found == {"context": [36, 44], "future-1": [44, 44]}
 
 
-def test_a_start_brings_as_much_truth_as_there_is(run, clip, tmp_path):
+def test_start_also_writes_the_available_ground_truth(run, clip, tmp_path):
     main(run, clip, "--out", tmp_path / "out", "--start", 5, "--horizon", 4)
-    assert values(tmp_path / "out" / "context") == [20, 28]
-    assert values(tmp_path / "out" / "truth") == [36, 44]
+    assert first_pixels(tmp_path / "out" / "context") == [20, 28]
+    assert first_pixels(tmp_path / "out" / "truth") == [36, 44]
 
 
 def test_several_clips_become_one_video(run, clip, tmp_path):
@@ -85,7 +88,7 @@ def test_a_file_is_replaced_only_when_asked(run, clip, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("args", "message"),
     [
         ("nowhere clip --out a.gif", "nowhere does not exist"),
         ("clip clip --out a.gif", "holds no trained model"),
@@ -99,9 +102,9 @@ def test_a_file_is_replaced_only_when_asked(run, clip, tmp_path):
         ("run clip --out a.gif --horizon 0", "--horizon is 0"),
     ],
 )
-def test_bad_input_is_named_and_writes_nothing(words, message, run, clip, tmp_path, monkeypatch):
+def test_bad_input_is_named_and_writes_nothing(args, message, run, clip, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = snapshot(tmp_path)
     with pytest.raises(UserError, match=message):
-        main(*words.split())
+        main(*args.split())
     assert snapshot(tmp_path) == before
