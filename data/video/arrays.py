@@ -1,5 +1,6 @@
 """Clips stored as arrays in `.npy`, `.npz` and HDF5 files."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,19 +19,19 @@ from data.video.sources import FrameReader, VideoSource
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
-_READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # HDF5's
+_READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # what h5py raises for a bad file
 
-Array = Any  # a NumPy array or an HDF5 data set: both read only what is sliced
+Array = Any  # a NumPy array or an HDF5 dataset; both load only the slice that is indexed
 
 
 def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, VideoSource]]:
-    """Each clip in the file, with the key of the array that holds it."""
+    """List the clips in an array file, each with the key of the array that holds it."""
     try:
         clips = [
             (key, source)
-            for key, array in _arrays(path)
+            for key, array in _stored_arrays(path)
             if _holds_frames(array)
-            for source in _sources(path, key, array, time_axis)
+            for source in _clip_sources(path, key, array, time_axis)
         ]
     except _READ_ERRORS as error:
         raise read_error(path, error, "an array file") from error
@@ -42,7 +43,8 @@ def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, V
     return clips
 
 
-def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
+def _stored_arrays(path: Path) -> Iterator[tuple[str, Array]]:
+    """Yield each array of a file with its key, which is empty for a `.npy` file."""
     if path.suffix.lower() in (".h5", ".hdf5"):
         import h5py
 
@@ -56,60 +58,74 @@ def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
                 yield key, item
         return
     stored = read_arrays(path, mapped=True)
-    yield from [("", stored)] if isinstance(stored, np.ndarray) else stored.items()
+    if isinstance(stored, np.ndarray):
+        yield "", stored
+    else:
+        yield from stored.items()
 
 
 def _holds_frames(array: Array) -> bool:
-    """Tells pictures from the actions, labels and states that are often stored with them."""
+    """Whether an array holds images, and not the actions, labels or states stored beside them."""
     if array.dtype.kind not in "buif" or not 3 <= array.ndim <= 5 or not array.size:
         return False
     channels_last = array.ndim > 3 and array.shape[-1] in _CHANNELS
     return bool(min(array.shape[-3:-1] if channels_last else array.shape[-2:]) >= 16)
 
 
-def _sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[VideoSource]:
+def _clip_sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[VideoSource]:
+    """Make a source for each clip of one array."""
     name = f"{path}:{key}" if key else str(path)
-    axes = _axes(name, array, time_axis)
+    axes = _infer_axes(name, array, time_axis)
     FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
-    scale = _scale(name, array)
+    scale = _infer_scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
     stamp = f"{file_stamp(path)} {key} {axes}"
-    read = partial(_readers, name, array, axes, scale)
+    read = partial(_frame_readers, name, array, axes, scale)
     if "n" not in axes:
         return [VideoSource(name, stamp, partial(read, 0), grey)]
     count = array.shape[axes.index("n")]
     return [VideoSource(f"{name}[{n}]", stamp, partial(read, n), grey) for n in range(count)]
 
 
-def _axes(name: str, array: Array, time_axis: int | None) -> str:
-    """A letter an axis: n for clips, t for time, and c, h and w."""
+def _infer_axes(name: str, array: Array, time_axis: int | None) -> str:
+    """Infer an array's layout as one letter per axis: n for clips, t for time, and c, h and w."""
     shape = array.shape
     if array.ndim == 3:
         return "thw"
-    frame = "hwc" if shape[-1] in _CHANNELS else "chw" if shape[-3] in _CHANNELS else "hw"
-    if array.ndim == 4 and frame == "chw" and (time_axis is not None or shape[1] == 4):
-        frame = "hw"  # short grey clips
-    if array.ndim == len(frame) + 1:
-        if frame == "chw" and shape[1] == 3:
-            log.info(f"{name}: reading {shape} as one RGB video; --time-axis 1 says grey clips")
-        return "t" + frame
-    if array.ndim == len(frame) + 2:
+    # First find the axes of one frame. Those before them are time and, perhaps, clips.
+    if shape[-1] in _CHANNELS:
+        frame_axes = "hwc"
+    elif shape[-3] in _CHANNELS:
+        frame_axes = "chw"
+    else:
+        frame_axes = "hw"
+    if array.ndim == 4 and frame_axes == "chw" and (time_axis is not None or shape[1] == 4):
+        frame_axes = "hw"  # greyscale clips so short that time looks like a channel axis
+    if array.ndim == len(frame_axes) + 1:
+        if frame_axes == "chw" and shape[1] == 3:
+            log.info(f"{name}: reading {shape} as one RGB video; --time-axis 1 reads grey clips")
+        return "t" + frame_axes
+    if array.ndim == len(frame_axes) + 2:
         if time_axis is None and _time_comes_first(array):
-            log.info(f"{name}: reading {shape} as time first; --time-axis 1 says otherwise")
+            log.info(f"{name}: reading {shape} as time first; --time-axis 1 reads clips first")
             time_axis = 0
-        if shape[0] == 3 and frame == "hw" and time_axis is None:
+        if shape[0] == 3 and frame_axes == "hw" and time_axis is None:
             log.warning(
                 f"{name}: reading {shape} as 3 grey clips. If it is one RGB video with the "
                 "channels before time, store it with a clip axis in front"
             )
-        return ("tn" if time_axis == 0 else "nt") + frame
+        return ("tn" if time_axis == 0 else "nt") + frame_axes
     if shape[1] in _CHANNELS:
         return "ncthw"
     raise UserError(f"{name} has shape {shape}, with no axis of 1, 3 or 4 channels.")
 
 
 def _time_comes_first(array: Array) -> bool:
-    """Neighbours in time are more alike than neighbouring clips; failing that, clips are many."""
+    """Guess whether the first two axes are (time, clips) and not (clips, time).
+
+    Consecutive frames are more alike than consecutive clips. If that does not settle it, assume
+    that clips are short and that there are many of them.
+    """
     first, second = array.shape[:2]
     if min(first, second) == 1:
         return bool(second == 1)
@@ -120,11 +136,12 @@ def _time_comes_first(array: Array) -> bool:
     return bool(first <= 30 < second)
 
 
-def _scale(name: str, array: Array) -> float:
-    """What brings the values to 0..255, judged from a few evenly spaced slices."""
+def _infer_scale(name: str, array: Array) -> float:
+    """Infer the factor that scales an array to 0..255, from a few evenly spaced slices."""
     if array.dtype == np.uint8:
         return 1.0
-    slices = (array[i] for i in range(0, len(array), -(-len(array) // 8)))
+    step = math.ceil(len(array) / 8)
+    slices = (array[i] for i in range(0, len(array), step))
     bounds = np.array([(part.min(), part.max()) for part in slices], np.float64)
     try:
         return to_bytes_factor(array.dtype, bounds.min(), bounds.max())
@@ -132,21 +149,27 @@ def _scale(name: str, array: Array) -> float:
         raise UserError(f"{name} holds {error}.") from error
 
 
-def _readers(name: str, array: Array, axes: str, scale: float, clip: int) -> list[FrameReader]:
+def _frame_readers(
+    name: str, array: Array, axes: str, scale: float, clip: int
+) -> list[FrameReader]:
     times = range(array.shape[axes.index("t")])
-    return [partial(_frame, name, array, axes, scale, clip, time) for time in times]
+    return [partial(_read_frame, name, array, axes, scale, clip, time) for time in times]
 
 
-def _frame(name: str, array: Array, axes: str, scale: float, clip: int, time: int) -> np.ndarray:
-    at, where = {"n": clip, "t": time}, f"{name}: frame {time} of clip {clip}"
+def _read_frame(
+    name: str, array: Array, axes: str, scale: float, clip: int, time: int
+) -> np.ndarray:
+    """Read one frame as uint8 (height, width, channels), without any alpha channel."""
+    position = {"n": clip, "t": time}
+    where = f"{name}: frame {time} of clip {clip}"
     try:
-        frame = np.asarray(array[tuple(at.get(axis, slice(None)) for axis in axes)])
+        frame = np.asarray(array[tuple(position.get(axis, slice(None)) for axis in axes)])
     except _READ_ERRORS as error:
         raise UserError(f"{where} cannot be read: {reason(error)}.") from error
     frame = np.moveaxis(frame, 0, -1) if "c" in axes[:-1] else np.atleast_3d(frame)
     if frame.dtype == np.uint8:
         return frame[..., :3]
-    levels = frame[..., :3].astype(np.float32) * scale
-    if not (levels.min() > -32 and levels.max() < 384):  # true for NaN too
+    scaled = frame[..., :3].astype(np.float32) * scale
+    if not (scaled.min() > -32 and scaled.max() < 384):  # negated so that NaN is refused too
         raise UserError(f"{where} is not within 0..{255 / scale:g}.")
-    return levels.round().clip(0, 255).astype(np.uint8)
+    return scaled.round().clip(0, 255).astype(np.uint8)

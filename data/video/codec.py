@@ -14,34 +14,56 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, check_file_type
 
-_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_BOUND = {"max_pixels": str(FRAME_LIMIT.most)}
+_EXACT_CONVERSION = (
+    Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+)
+_SIZE_LIMIT = {"max_pixels": str(FRAME_LIMIT.most)}
 
 KeyFrame = Sequence[int]
 """A key frame's number and its timestamp."""
 
 NumberedFrame = tuple[int, av.VideoFrame | UserError]
+"""A frame's number, and the frame or the error that takes its place."""
 
 _X264, _VP9 = ("libx264", {"preset": "fast"}), ("libvpx-vp9", {"b": "0", "cpu-used": "4"})
 ENCODERS = {".mp4": _X264, ".mov": _X264, ".mkv": _X264, ".webm": _VP9}
 
-# From a stream's tag (ITU-T H.273) to the matrix that converts it.
+# The YUV conversion matrix for each value of a stream's colour tag (ITU-T H.273).
 _MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
-UNTAGGED = 2
+UNTAGGED = 2  # the tag's value for an unspecified matrix
+
+
+def ffmpeg_address(file: Path | BinaryIO) -> str | BinaryIO:
+    """Make a path absolute, since FFmpeg takes the `12:` of `12:30.mp4` for a protocol."""
+    return str(file.absolute()) if isinstance(file, Path) else file
+
+
+def quarter_turns(frame: av.VideoFrame) -> int:
+    """Number of counter-clockwise quarter turns (as in `np.rot90`) that set a frame upright."""
+    return round(frame.rotation / 90)
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """Whether the display matrix flips the frame vertically before rotating it."""
+    tag = frame.side_data.get("DISPLAYMATRIX")
+    if tag is None:
+        return False
+    matrix = np.frombuffer(bytes(tag), np.int32).reshape(3, 3)
+    return bool(np.linalg.det(matrix[:2, :2]) < 0)
 
 
 class VideoFile:
-    """An open video. Frames are numbered by decoding, never by the header or the frame rate."""
+    """An open video file. Frames are counted by decoding, never from the header or frame rate."""
 
     def __init__(self, file: Path | BinaryIO, name: str | None = None) -> None:
         self.name = name or str(file)
-        self._converter = VideoReformatter()  # a new one for each frame would take 6 times as long
+        self._converter = VideoReformatter()  # reused, as a new one per frame is 6 times slower
         if isinstance(file, Path):
-            check_file_type(file)  # FFmpeg might find a stream in an archive
+            check_file_type(file)  # otherwise FFmpeg might find a stream inside an archive
         try:
-            # The option keeps FFmpeg from decoding a huge frame to learn about the stream.
+            # The size limit keeps FFmpeg from decoding a huge frame while it probes the stream.
             self.container = av.open(
-                ffmpeg_address(file), "r", options=_BOUND, metadata_errors="ignore"
+                ffmpeg_address(file), "r", options=_SIZE_LIMIT, metadata_errors="ignore"
             )
         except (av.FFmpegError, OSError) as error:
             raise UserError(f"{self.name} cannot be read as a video: {reason(error)}.") from error
@@ -49,13 +71,14 @@ class VideoFile:
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self.container.close()
             raise UserError(f"{self.name} has no video stream that can be decoded.")
-        if (pixels := stream.codec_context.width * stream.codec_context.height) > FRAME_LIMIT.most:
+        pixels = stream.codec_context.width * stream.codec_context.height
+        if pixels > FRAME_LIMIT.most:
             self.container.close()
             FRAME_LIMIT.check(pixels, self.name)
-        stream.codec_context.options = dict(_BOUND)
+        stream.codec_context.options = dict(_SIZE_LIMIT)
         self.stream = stream
         self._mirrored: bool | None = None
-        # Threads would make the frame at which a damaged file breaks off a matter of chance.
+        # With several threads, the frame at which a damaged file fails would not be deterministic.
         stream.codec_context.thread_count = 1
 
     def close(self) -> None:
@@ -63,9 +86,10 @@ class VideoFile:
         self.container.close()
 
     def frames(self) -> Iterator[av.VideoFrame | UserError]:
-        """Every frame in the order shown, with one error in place of each damaged stretch.
+        """Yield the frames in display order, with one error in place of each damaged stretch.
 
-        Such a stretch lasts until the next key frame: the frames up to it build on the damage.
+        A damaged stretch lasts until the next key frame, since the frames before that are predicted
+        from the damaged one.
         """
         count, damaged = 0, False
         try:
@@ -78,23 +102,24 @@ class VideoFile:
                 except av.FFmpegError as error:
                     damaged, decoded = True, []
                     self.stream.codec_context.flush_buffers()
-                    yield self._trouble(count, error)
+                    yield self._damage_error(count, error)
                 yield from decoded
                 count += len(decoded)
         except (av.FFmpegError, OSError) as error:
-            yield self._trouble(count, error)
+            yield self._damage_error(count, error)
         else:
             if not (count or damaged):
                 yield UserError(f"{self.name} has no frames that decode.")
 
     def frames_from(self, keys: Sequence[KeyFrame]) -> Iterator[NumberedFrame]:
-        """What `frames` gives from the last of `keys` on, or from an earlier one; or nothing.
+        """Seek to the last of `keys`, or to an earlier one, and yield numbered frames from there.
 
-        Seeks often land late, and frames that lead a key frame may be wrong after one. So
-        counting starts only at a key frame that is known by its timestamp.
+        Seeks often land late, and the frames that precede a key frame may be wrong after a seek. So
+        counting starts only at a key frame whose timestamp is in `keys`. If no seek finds one,
+        nothing is yielded.
         """
         number_at = {timestamp: number for number, timestamp in keys}
-        for _, timestamp in keys[:-4:-1]:
+        for _, timestamp in reversed(keys[-3:]):
             try:
                 self.container.seek(timestamp, stream=self.stream)
             except av.FFmpegError:
@@ -108,46 +133,32 @@ class VideoFile:
                 return
 
     def pixels(self, frame: av.VideoFrame, exact: bool = False) -> np.ndarray:
-        """Upright 8-bit RGB, (height, width, 3), converted as the frame's colour tags say.
+        """Convert a frame to upright uint8 RGB, (height, width, 3), following its colour tags.
 
-        FFmpeg's usual, quick conversion is about one level too dark. `exact` is for frames that
-        are to be encoded again.
+        FFmpeg's default fast conversion is about one level too dark. Use `exact` for frames that
+        will be re-encoded.
         """
-        how = _EXACT if exact else None
-        rgb = self._converter.reformat(frame, format="rgb24", interpolation=how, threads=1)
-        if self._mirrored is None:  # it holds for the whole stream, and is slow to look up
+        interpolation = _EXACT_CONVERSION if exact else None
+        rgb = self._converter.reformat(
+            frame, format="rgb24", interpolation=interpolation, threads=1
+        )
+        if self._mirrored is None:  # slow to look up, and the same for the whole stream
             self._mirrored = _is_mirrored(frame)
-        return np.rot90(rgb.to_ndarray()[:: -1 if self._mirrored else 1], quarter_turns(frame))
+        pixels = rgb.to_ndarray()
+        if self._mirrored:
+            pixels = pixels[::-1]
+        return np.rot90(pixels, quarter_turns(frame))
 
-    def _trouble(self, count: int, error: Exception) -> UserError:
+    def _damage_error(self, count: int, error: Exception) -> UserError:
         what = f"breaks off after {count} frames" if count else "is damaged at its start"
         return UserError(f"{self.name} {what}: {reason(error)}.")
 
 
-def quarter_turns(frame: av.VideoFrame) -> int:
-    """Counter-clockwise, as `np.rot90` counts them, that set a frame upright."""
-    return round(frame.rotation / 90)
-
-
 def read_video(file: Path | BinaryIO, name: str | None = None) -> Iterator[np.ndarray | UserError]:
-    """The pixels of what `VideoFile.frames` gives."""
+    """Yield a video's frames as upright uint8 RGB, with an error for each damaged stretch."""
     with closing(VideoFile(file, name)) as video:
         for frame in video.frames():
             yield frame if isinstance(frame, UserError) else video.pixels(frame)
-
-
-def ffmpeg_address(file: Path | BinaryIO) -> str | BinaryIO:
-    """What to hand to FFmpeg, which takes the start of a name like `12:30.mp4` for a protocol."""
-    return str(file.absolute()) if isinstance(file, Path) else file
-
-
-def _is_mirrored(frame: av.VideoFrame) -> bool:
-    """Whether the display matrix flips the picture, top to bottom, before it turns it."""
-    tag = frame.side_data.get("DISPLAYMATRIX")
-    if tag is None:
-        return False
-    matrix = np.frombuffer(bytes(tag), np.int32).reshape(3, 3)
-    return bool(np.linalg.det(matrix[:2, :2]) < 0)
 
 
 class ColourTags(NamedTuple):
@@ -159,7 +170,7 @@ class ColourTags(NamedTuple):
 
 
 class VideoWriter:
-    """Takes RGB frames of one size, and writes 8-bit 4:2:0 video that common players open."""
+    """Encodes RGB frames of one size as 8-bit 4:2:0 video, which common players can open."""
 
     def __init__(
         self,
@@ -175,7 +186,7 @@ class VideoWriter:
         stream = self.container.add_stream(encoder, rate, options=options | {"crf": str(crf)})
         assert isinstance(stream, av.VideoStream)
         self.stream, codec = stream, stream.codec_context
-        stream.height, stream.width = (side + side % 2 for side in size)
+        stream.height, stream.width = (side + side % 2 for side in size)  # 4:2:0 needs even sides
         stream.pix_fmt = "yuv420p"
         stream.time_base = codec.time_base = self._time_base = time_base
         codec.colorspace, codec.color_primaries, codec.color_trc = colours
@@ -185,8 +196,9 @@ class VideoWriter:
         self._durations: dict[int | None, int] = {}
 
     def write(self, pixels: np.ndarray, timestamp: int, duration: int = 1) -> None:
-        """Add a frame, with times in the time base. An odd side has its last pixels repeated."""
-        if any(odd := [side % 2 for side in pixels.shape[:2]]):
+        """Encode a frame, with times in units of the time base. Odd sides are edge-padded."""
+        odd = [side % 2 for side in pixels.shape[:2]]
+        if any(odd):
             pixels = np.pad(pixels, [(0, odd[0]), (0, odd[1]), (0, 0)], mode="edge")
         frame = self._converter.reformat(
             av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"),
@@ -199,16 +211,17 @@ class VideoWriter:
         self._mux(self.stream.encode(frame))
 
     def finish(self) -> None:
-        """Write the frames that the encoder still holds."""
+        """Flush the frames that the encoder still holds."""
         self._mux(self.stream.encode())
 
     def close(self) -> None:
-        """Close the file, which is whole only after `finish`."""
+        """Close the file. It is complete only if `finish` was called first."""
         self.container.close()
 
     def _mux(self, packets: list[av.Packet]) -> None:
         for packet in packets:
-            packet.duration = self._durations.pop(packet.pts, 0)  # or the last frame has no length
+            # Without explicit durations, the last frame would have zero length.
+            packet.duration = self._durations.pop(packet.pts, 0)
             self.container.mux(packet)
 
 
@@ -219,7 +232,7 @@ def write_video(
     crf: int = 14,
     numbers: Iterable[int] | None = None,
 ) -> None:
-    """Stream frames into a video of constant rate. `numbers` places them, if there are gaps."""
+    """Write frames at a constant frame rate. `numbers` gives their positions if there are gaps."""
     frames, rate = iter(frames), Fraction(fps)
     first = next(frames)
     size = (first.shape[0], first.shape[1])

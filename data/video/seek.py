@@ -1,7 +1,7 @@
-"""Each video's usable frames and key frames, found once and kept in the cache.
+"""Random access to the frames of compressed videos, through a cached index of their key frames.
 
-Finding them decodes the video, which costs less than an epoch. Counting packets would be quicker,
-but is wrong for damaged files and for frames that an edit list hides.
+Building the index decodes the whole video once, which costs less than an epoch. Counting packets
+would be quicker, but is wrong for damaged files and for frames that an edit list hides.
 """
 
 import json
@@ -23,47 +23,22 @@ from common.sampling import keyed_seed
 from data.cache import cache_root, load_or_build
 from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSource
 
-_INDEX_VERSION = 1  # part of the key: raise it when the same file would give another index
-
 if TYPE_CHECKING:
     from data.video.codec import NumberedFrame, VideoFile
+
+_INDEX_VERSION = 1  # part of the cache key: increase it when a file would give a different index
 
 
 @dataclass
 class KeyFrameIndex(VideoScan):
-    """A survey, with the places that decoding can start from."""
+    """A video's scan, together with the key frames from which decoding can start."""
 
     keys: list[list[int]] = field(default_factory=list)
-    """[number, timestamp] of each key frame that its timestamp identifies."""
+    """[frame number, timestamp] of each key frame that can be identified by its timestamp."""
 
 
-def scan_videos(footage: VideoCollection) -> list[VideoScan]:
-    """The sources' surveys. Their key frames stay on the disk, so that memory does not grow."""
-
-    def survey(source: VideoSource) -> VideoScan:
-        index = key_frame_index(source)
-        return VideoScan(index.pieces, index.problems)
-
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    try:
-        return list(
-            progress_bar(pool.map(survey, footage.sources), "indexing", len(footage.sources))
-        )
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def key_frame_index(source: VideoSource) -> KeyFrameIndex:
-    """From the cache, where one process puts it."""
-    key = keyed_seed(_INDEX_VERSION, source.name, source.stamp)
-    return load_or_build(
-        cache_root() / "indexes" / f"{key:016x}.json",
-        lambda entry: KeyFrameIndex(**read_json(entry)),
-        lambda staged: staged.write_text(json.dumps(asdict(_scan(source)))),
-    )
-
-
-def _scan(source: VideoSource) -> KeyFrameIndex:
+def _build_index(source: VideoSource) -> KeyFrameIndex:
+    """Decode a source to its end, and record its readable frames and key frames."""
     index = KeyFrameIndex()
     try:
         content = source.content()
@@ -86,35 +61,71 @@ def _scan(source: VideoSource) -> KeyFrameIndex:
     except UserError as error:
         index.problems.append(str(error))
     if len({timestamp for _, timestamp in index.keys}) < len(index.keys):
-        index.keys = []  # time starts again, as in joined recordings: no seek can be trusted
+        index.keys = []  # timestamps repeat, as in concatenated recordings, so seeking is unsafe
     return index
 
 
-class VideoCursor:
-    """A place in one source. It keeps the frames of its last window, and nothing more.
+def key_frame_index(source: VideoSource) -> KeyFrameIndex:
+    """Load a source's index from the cache. If it is not there, one process builds it first."""
+    key = keyed_seed(_INDEX_VERSION, source.name, source.stamp)
+    return load_or_build(
+        cache_root() / "indexes" / f"{key:016x}.json",
+        lambda entry: KeyFrameIndex(**read_json(entry)),
+        lambda staged: staged.write_text(json.dumps(asdict(_build_index(source)))),
+    )
 
-    `prepare` is applied to each frame once, however many windows share it.
+
+def scan_videos(footage: VideoCollection) -> list[VideoScan]:
+    """Index the sources in parallel and return their scans.
+
+    The key frames stay on disk, so that memory use does not grow with them.
+    """
+
+    def scan(source: VideoSource) -> VideoScan:
+        index = key_frame_index(source)
+        return VideoScan(index.pieces, index.problems)
+
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    try:
+        return list(progress_bar(pool.map(scan, footage.sources), "indexing", len(footage.sources)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class VideoCursor:
+    """A read position in one source, which keeps only the frames that its last window spans.
+
+    `prepare` is applied to each frame once, however many overlapping windows use it.
     """
 
     def __init__(self, source: VideoSource, prepare: Callable[[np.ndarray], np.ndarray]) -> None:
         self.source, self._prepare = source, prepare
         content = source.content()
-        self._pictures: list[FrameReader] | None = content if isinstance(content, list) else None
-        self._keys = [] if self._pictures else key_frame_index(source).keys
+        self._frame_readers: list[FrameReader] | None = (
+            content if isinstance(content, list) else None
+        )
+        self._keys = [] if self._frame_readers else key_frame_index(source).keys
         self._video: VideoFile | None = None
         self._decoded: Iterator[NumberedFrame] = iter(())
-        self._next = 0
+        self._next = 0  # number of the frame that the decoder will yield next
         self._kept: dict[int, np.ndarray] = {}
         self.first = 0
-        """Of the last window."""
+        """Number of the first frame of the most recent window."""
 
     def window(self, numbers: Sequence[int], step: int = 1) -> list[np.ndarray]:
-        """These frames, in rising order. The next window is expected `step` frames on."""
+        """Read the frames `numbers`, in ascending order.
+
+        The next window is expected to start `step` frames later.
+        """
         self.first, last = numbers[0], numbers[-1]
         self._kept = {n: frame for n, frame in self._kept.items() if self.first <= n <= last}
-        # A decoder cannot go back, so the frames that a stride passes over are kept for later.
-        ahead = range(self.first, last, step) if self._pictures is None else ()
-        for number in sorted({*numbers, *(n + k for n in ahead for k in _offsets(numbers))}):
+        needed = set(numbers)
+        if self._frame_readers is None:
+            # A decoder cannot go back, so also keep the skipped frames that later windows need.
+            offsets = [number - self.first for number in numbers]
+            for start in range(self.first, last, step):
+                needed.update(start + offset for offset in offsets)
+        for number in sorted(needed):
             if number <= last and number not in self._kept:
                 self._kept[number] = self._prepare(self._read(number))
         return [self._kept[number] for number in numbers]
@@ -125,25 +136,27 @@ class VideoCursor:
             self._video.close()
 
     def _read(self, wanted: int) -> np.ndarray:
-        if self._pictures is not None:
-            return self._pictures[wanted]()
+        if self._frame_readers is not None:
+            return self._frame_readers[wanted]()
+        # Seek if the frame is behind the decoder, or if a key frame on the way is a shortcut.
         count = bisect_right(self._keys, wanted, key=lambda key: key[0])
         key_ahead = count and self._keys[count - 1][0] > self._next
         if self._video is None or wanted < self._next or key_ahead:
-            self._restart(self._keys[:count])
+            self._seek(self._keys[:count])
         assert self._video is not None
         for number, frame in self._decoded:
             if number == wanted and not isinstance(frame, UserError):
                 self._next = number + 1
                 return self._video.pixels(frame)
-        raise UserError(f"{self.source.name} has no frame {wanted} any more: it has changed.")
+        raise UserError(f"{self.source.name} has changed: it no longer has frame {wanted}.")
 
-    def _restart(self, keys: list[list[int]]) -> None:
-        """Go to the last of `keys` or to an earlier one; at worst, to the start of the file."""
+    def _seek(self, keys: list[list[int]]) -> None:
+        """Seek to the last of `keys` or an earlier one. Failing that, reopen the file."""
         if keys and keys[-1][0] > 0:
             self._video = self._video or self._open()
             decoded = self._video.frames_from(keys)
-            if (first := next(decoded, None)) is not None:
+            first = next(decoded, None)
+            if first is not None:
                 self._decoded = chain([first], decoded)
                 return
         self.close()
@@ -156,7 +169,3 @@ class VideoCursor:
         content = self.source.content()
         assert not isinstance(content, list)
         return VideoFile(content, self.source.name)
-
-
-def _offsets(numbers: Sequence[int]) -> list[int]:
-    return [number - numbers[0] for number in numbers]

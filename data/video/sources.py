@@ -1,4 +1,8 @@
-"""Videos before they are decoded, and which of their frames can be used."""
+"""The types and steps that the video datasets share.
+
+A `VideoSource` is a video that has not been decoded yet. Scanning it gives a `VideoScan`, and from
+that a `UsableVideo`: the segments of readable frames from which windows can be sampled.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,36 +27,73 @@ VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg"),
     *(".wmv", ".flv", ".ogv", ".3gp", ".mxf", ".y4m", ".gif", ".vob", ".h264", ".h265", ".hevc"),
 }
-_READ_AHEAD = 8  # pictures that are decoded at once
+_READ_AHEAD = 8  # images that are decoded in parallel
+_MIN_VAL_FRAMES = 30  # when the validation split is cut from a single video
+_SHORT_VIDEO_FRAMES = 12  # a video with fewer frames than this counts as very short
+_MAX_NAMES = 10  # skipped videos that a warning lists by name
 
 T = TypeVar("T")
 
 FrameReader = Callable[[], np.ndarray]
-"""Gives one uint8 frame, (height, width, channels), or raises a `UserError`."""
+"""A function that returns one uint8 frame, (height, width, channels), or raises a `UserError`."""
 
 VideoContent = Path | BinaryIO | list[FrameReader]
-"""A compressed video, or frames that can each be read on their own."""
+"""A compressed video, or a list with a reader for each frame."""
 
 Frames = Iterator[np.ndarray | UserError]
-"""Frames in order, with an error in place of a part that is unreadable."""
+"""A video's frames in order, with an error in place of each unreadable part."""
 
-_LEAST_HELD_OUT = 30  # frames, of a single video
-_STRAY = 12  # frames
-_NAMED = 10  # of the videos that are left out
+
+def _read_ahead(readers: list[FrameReader]) -> Frames:
+    """Yield the frames in order, while a thread pool decodes the next few."""
+
+    def try_read(read: FrameReader) -> np.ndarray | UserError:
+        try:
+            return read()
+        except UserError as error:
+            return error
+
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        pending: deque[Future[np.ndarray | UserError]] = deque()
+        for read in readers:
+            pending.append(pool.submit(try_read, read))
+            if len(pending) > _READ_AHEAD:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def skip_damaged(frames: Iterable[T | UserError]) -> Iterator[T]:
+    """Yield the readable frames and warn of each unreadable part. Raise if no frame is readable."""
+    problems, any_frame = [], False
+    for frame in frames:
+        if isinstance(frame, UserError):
+            problems.append(frame)
+            continue
+        any_frame = True
+        # Warnings wait for a readable frame, so that an unreadable video gives just one error.
+        while problems:
+            log.warning(problems.pop(0))
+        yield frame
+    if problems and not any_frame:
+        raise problems[0]
+    for problem in problems:
+        log.warning(problem)
 
 
 @dataclass(frozen=True)
 class VideoSource:
-    """One video: a file, a folder of frames, a row of an array or of a data set."""
+    """One undecoded video: a file, a folder of frames, or a row of an array or a dataset."""
 
     name: str
     stamp: str
-    """Changes whenever the frames do."""
+    """A string for cache keys that changes whenever the frames do."""
     content: Callable[[], VideoContent]
+    """A function that returns the compressed video or the frame readers."""
     grey: bool = False
+    """Whether the frames are known to be greyscale without decoding them."""
 
     def frames(self) -> Frames:
-        """Every frame, as far as they decode."""
+        """Decode the frames in order. An unreadable part is yielded as an error, not raised."""
         try:
             content = self.content()
             if isinstance(content, list):
@@ -70,77 +111,48 @@ class VideoCollection:
     """The videos of one split."""
 
     origin: str
+    """Where the videos come from, as shown in messages and stored with the run."""
     sources: list[VideoSource]
     antialias: bool = True
-    """Off for the benchmarks whose published preparation resizes without it."""
+    """Antialias when resizing. Off for benchmarks whose published preprocessing does not."""
     epoch: int | None = None
-    """Training samples an epoch, where a benchmark fixes that."""
+    """Number of training samples in an epoch, for benchmarks that fix it."""
 
 
 def video_source(path: Path) -> VideoSource:
-    """A video file."""
+    """Make the source for a video file."""
     return VideoSource(str(path), file_stamp(path), partial(Path, path))
 
 
-def frames_source(name: str, files: Sequence[Path]) -> VideoSource:
-    """A video that is stored as a picture a frame."""
-    return VideoSource(name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_readers, files))
-
-
-def _readers(files: Sequence[Path]) -> list[FrameReader]:
+def _image_readers(files: Sequence[Path]) -> list[FrameReader]:
     return [partial(read_image, file) for file in files]
 
 
-def _read_ahead(readers: list[FrameReader]) -> Frames:
-    def attempt(read: FrameReader) -> np.ndarray | UserError:
-        try:
-            return read()
-        except UserError as error:
-            return error
-
-    with ThreadPoolExecutor(_READ_AHEAD) as pool:
-        waiting: deque[Future[np.ndarray | UserError]] = deque()
-        for read in readers:
-            waiting.append(pool.submit(attempt, read))
-            if len(waiting) > _READ_AHEAD:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
-
-
-def skip_damaged(frames: Iterable[T | UserError]) -> Iterator[T]:
-    """The readable frames, with a warning for each unreadable part; an error if there are none."""
-    problems, any_frame = [], False
-    for frame in frames:
-        if isinstance(frame, UserError):
-            problems.append(frame)
-            continue
-        any_frame = True
-        while problems:
-            log.warning(problems.pop(0))
-        yield frame
-    if problems and not any_frame:
-        raise problems[0]
-    for problem in problems:
-        log.warning(problem)
+def frames_source(name: str, files: Sequence[Path]) -> VideoSource:
+    """Make the source for a video that is stored as one image file per frame."""
+    return VideoSource(
+        name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_image_readers, files)
+    )
 
 
 @dataclass
 class VideoScan:
-    """What reading a source to its end showed."""
+    """The result of reading a source to its end: its readable frames and its errors."""
 
     pieces: list[list[int]] = field(default_factory=list)
-    """[start, stop, height, width] of each run of readable frames of one size."""
+    """[start, stop, height, width] of each segment of consecutive readable frames of one size."""
     problems: list[str] = field(default_factory=list)
+    """The error message for each unreadable part."""
 
     def note(self, number: int, size: Sequence[int]) -> None:
-        """Take note of a readable frame."""
+        """Record that frame `number` is readable and has `size`, as (height, width)."""
         if self.pieces and self.pieces[-1][1:] == [number, *size]:
             self.pieces[-1][1] += 1
         else:
             self.pieces.append([number, number + 1, *size])
 
     def watch(self, frames: Frames) -> Iterable[np.ndarray]:
-        """Pass on the readable frames, and take note of all."""
+        """Yield the readable frames, while recording them and any errors in this scan."""
         for number, frame in enumerate(frames):
             if isinstance(frame, UserError):
                 self.problems.append(str(frame))
@@ -150,92 +162,103 @@ class VideoScan:
 
 
 class Segment(NamedTuple):
-    """Frames that a window may span."""
+    """Consecutive readable frames of one (height, width). A window lies within one segment."""
 
     frames: range
     size: tuple[int, int]
 
 
 class UsableVideo(NamedTuple):
-    """The usable frames of a source."""
+    """The segments of a source from which samples can be taken."""
 
     name: str
     source: int
-    """Its place in the footage."""
+    """Index of the source in `VideoCollection.sources`."""
     pieces: list[Segment]
 
     @property
     def length(self) -> int:
-        """Usable frames."""
+        """Total number of frames in the segments."""
         return sum(len(piece.frames) for piece in self.pieces)
 
 
 def readable_videos(footage: VideoCollection, surveys: Sequence[VideoScan]) -> list[UsableVideo]:
-    """The sources that have frames. What is wrong with any is named and counted."""
-    videos = [
-        UsableVideo(
-            source.name, number, [Segment(range(a, b), (h, w)) for a, b, h, w in survey.pieces]
-        )
-        for number, (source, survey) in enumerate(zip(footage.sources, surveys, strict=True))
-        if survey.pieces
-    ]
-    problems = [problem for survey in surveys for problem in survey.problems]
-    damaged = sum(bool(survey.pieces and survey.problems) for survey in surveys)
+    """Return the videos whose scans found readable frames, and report any damage."""
+    videos = []
+    for number, (source, scan) in enumerate(zip(footage.sources, surveys, strict=True)):
+        segments = [Segment(range(start, stop), (h, w)) for start, stop, h, w in scan.pieces]
+        if segments:
+            videos.append(UsableVideo(source.name, number, segments))
+
+    problems = [problem for scan in surveys for problem in scan.problems]
+    damaged = sum(bool(scan.pieces and scan.problems) for scan in surveys)
     what = f"{len(surveys) - len(videos)} of {counted(len(surveys), 'video')} of {footage.origin}"
-    what += " as unreadable" + (f", and kept what decodes of {damaged} more" if damaged else "")
+    what += " as unreadable"
+    if damaged:
+        what += f", and kept the readable frames of {damaged} more"
     failure = "" if problems else f"{footage.origin} has no frames."
     report_skipped(problems, what, remaining=len(videos), failure=failure)
     return videos
 
 
 def split_videos(videos: list[UsableVideo]) -> tuple[list[UsableVideo], list[UsableVideo]]:
-    """Every ninth video; of a single one, the last ninth, but at least 30 frames and at most half.
+    """Split videos into training and validation, holding out every ninth one.
 
-    The cut ignores the window's length, so that no later evaluation can reach training frames.
+    A single video is split in time: validation gets the last ninth, but at least 30 frames and at
+    most half. The boundary does not depend on the window length, so that a later evaluation with
+    other settings cannot reach training frames.
     """
-    # A stray of a few frames takes no turn, or it might be all that is held out.
-    least = min(_STRAY, max(video.length for video in videos) // 2 + 1)
-    strays = [video for video in videos if video.length < least]
-    videos = [video for video in videos if video.length >= least]
+    # Very short videos always go to training, or one might be the whole validation split.
+    min_length = min(_SHORT_VIDEO_FRAMES, max(video.length for video in videos) // 2 + 1)
+    short = [video for video in videos if video.length < min_length]
+    videos = [video for video in videos if video.length >= min_length]
     if len(videos) > 1:
-        kept, held_out = every_ninth(len(videos))
-        return [videos[i] for i in kept] + strays, [videos[i] for i in held_out]
+        train, val = every_ninth(len(videos))
+        return [videos[i] for i in train] + short, [videos[i] for i in val]
+
     (video,) = videos
     count = video.pieces[-1].frames.stop
-    cut = count - max(count // 9, min(_LEAST_HELD_OUT, count // 2))
+    boundary = count - max(count // 9, min(_MIN_VAL_FRAMES, count // 2))
 
-    def between(start: int, stop: int) -> list[UsableVideo]:
-        parts = [(range(max(f.start, start), min(f.stop, stop)), size) for f, size in video.pieces]
-        return [video._replace(pieces=[Segment(*part) for part in parts if part[0]])]
+    def trimmed(start: int, stop: int) -> UsableVideo:
+        segments = [
+            Segment(range(max(frames.start, start), min(frames.stop, stop)), size)
+            for frames, size in video.pieces
+        ]
+        return video._replace(pieces=[segment for segment in segments if segment.frames])
 
-    return between(0, cut) + strays, between(cut, count)
+    return [trimmed(0, boundary), *short], [trimmed(boundary, count)]
+
+
+def drop_empty_videos(videos: list[UsableVideo], why: str) -> list[UsableVideo]:
+    """Drop the videos that have no segments left, with a warning that names them and says `why`."""
+    names = [video.name for video in videos if not video.pieces]
+    if names:
+        listed = ", ".join(names[:_MAX_NAMES]) + (", and more" if len(names) > _MAX_NAMES else "")
+        log.warning(f"skipped {counted(len(names), 'video')} {why}: {listed}")
+    return [video for video in videos if video.pieces]
 
 
 def drop_short_segments(
     videos: list[UsableVideo], span: int, what: str, advice: str
 ) -> list[UsableVideo]:
-    """Only the pieces of `span` frames or more. `what` and `advice` go into the error."""
+    """Keep only the segments of at least `span` frames.
+
+    If there are none, the error calls the videos `what` and suggests `advice`.
+    """
     lengths = ((len(piece.frames), video.name) for video in videos for piece in video.pieces)
     longest, name = max(lengths, default=(0, videos[0].name))
     if longest < span:
         raise UserError(
             f"the {what} are too short: the longest has {counted(longest, 'frame')} ({name}), and "
-            f"a sample spans {span}. {advice}, or bring longer clips."
+            f"a sample spans {span}. {advice}, or use longer clips."
         )
     kept = [v._replace(pieces=[p for p in v.pieces if len(p.frames) >= span]) for v in videos]
     return drop_empty_videos(kept, f"of under {span} frames")
 
 
-def drop_empty_videos(videos: list[UsableVideo], why: str) -> list[UsableVideo]:
-    """The videos that have pieces left. The others are named, as videos `why`."""
-    if names := [video.name for video in videos if not video.pieces]:
-        listed = ", ".join(names[:_NAMED]) + (", and more" if len(names) > _NAMED else "")
-        log.warning(f"skipped {counted(len(names), 'video')} {why}: {listed}")
-    return [video for video in videos if video.pieces]
-
-
 def describe_videos(samples: int, noun: str, videos: list[UsableVideo], origin: str) -> str:
-    """What was found, for a run's first lines."""
+    """Summarise a video dataset in one line, for the start of a run's log."""
     frames = sum(video.length for video in videos)
     return (
         f"{counted(samples, noun)} from {counted(len(videos), 'video')} "
@@ -245,33 +268,37 @@ def describe_videos(samples: int, noun: str, videos: list[UsableVideo], origin: 
 
 @dataclass(frozen=True)
 class WindowSpec:
-    """How windows are cut from videos. A window's crop and flips hold for all of its frames."""
+    """How windows are sampled from videos. All frames of a window share its crop and flips."""
 
     frames: int
+    """Number of frames in a window."""
     stride: int = 1
-    """From one frame of a window to the next."""
+    """Distance in frames between consecutive frames of a window."""
     step: int = 1
-    """From one window's start to the next."""
+    """Distance in frames between the starts of consecutive windows."""
     resize: tuple[int, ...] = ()
-    """Before the crop: to this height, or to this height and width."""
+    """Resize before cropping, to (height,) with the aspect ratio kept, or to (height, width)."""
     crop: tuple[int, int] | None = None
+    """The crop's (height, width), or None for full frames."""
     crop_at: Literal["random", "centre"] = "random"
     flip: bool = False
-    """Mirror half of the windows."""
+    """Flip a window horizontally with probability 0.5."""
     reverse: bool = False
-    """Play half of the windows backwards."""
+    """Reverse a window in time with probability 0.5."""
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
-        """What frames of `size` become."""
+        """The (height, width) that frames of `size` have after resizing."""
         if len(self.resize) == 1:
             return self.resize[0], round(size[1] * self.resize[0] / size[0])
         return (self.resize[0], self.resize[1]) if self.resize else size
 
 
 class Window(NamedTuple):
-    """A sample: uint8 RGB of shape (time, 3, height, width), and where it is from."""
+    """One sample: a few frames of a video, and where they come from."""
 
     frames: Tensor
+    """RGB frames as uint8, of shape (time, 3, height, width)."""
     video: int
-    """Its place in the data set's `videos`."""
+    """Index of the video in the dataset's `videos`."""
     first: int
+    """Number of the window's first frame in that video."""

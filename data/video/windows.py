@@ -1,4 +1,8 @@
-"""Full-resolution windows, read straight from compressed videos or from frame folders."""
+"""Datasets of full-resolution windows for super-resolution.
+
+A window is a few nearby frames of one video. Windows are read directly from compressed videos or
+frame folders, with no cache of decoded frames.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,17 +31,16 @@ from data.video.sources import (
 )
 from data.video.synthetic import DigitPool, MovingTextures
 
-_SMALLEST = (36, 36)  # frames that leave an SSIM window once a border of 12 is dropped
-
-_BUILT_IN_FRAME = (128, 128)
+_MIN_FRAME_SIZE = (36, 36)  # the smallest frame that fits an SSIM window inside a 12-pixel border
+_BUILT_IN_SIZE = (128, 128)
 _Source = VideoCollection | DigitPool | None  # None stands for the built-in textures
 
 
 class Windows:
-    """Every window of some videos. However long they are, memory holds `cursors` windows.
+    """A dataset of every window of some videos. At most `cursors` windows are held in memory.
 
-    Any index gives the same sample at any time. Indices that come in runs, as `runs` asks of the
-    training order, cost one decoded frame each.
+    A sample does not depend on the order of access. Consecutive indices, which `runs` asks the
+    training order to keep together, cost only one decoded frame each.
     """
 
     def __init__(
@@ -48,113 +51,136 @@ class Windows:
         runs: BlockShuffle,
         cursors: int = 1,
     ) -> None:
-        self._footage, self._cut = footage, cut
+        self._collection, self._spec = footage, cut
         self.runs = runs
         self._span = (cut.frames - 1) * cut.stride + 1
         what, advice = f"clips of {footage.origin}", "Lower --frames or --frame-stride"
-        self.videos = self._large_enough(drop_short_segments(videos, self._span, what, advice))
+        self.videos = self._drop_small_segments(
+            drop_short_segments(videos, self._span, what, advice)
+        )
 
-        self._pieces = [
+        # For each segment: the index of its video, and the start frames of its windows.
+        self._segments = [
             (number, frames[: len(frames) - self._span + 1 : cut.step])
             for number, video in enumerate(self.videos)
             for frames, _ in video.pieces
         ]
-        self._index = ConcatIndex(len(starts) for _, starts in self._pieces)
+        self._index = ConcatIndex(len(starts) for _, starts in self._segments)
         self._cursors = OpenFiles(cursors, VideoCursor.close)
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __str__(self) -> str:
-        return describe_videos(len(self), "window", self.videos, self._footage.origin)
+        return describe_videos(len(self), "window", self.videos, self._collection.origin)
 
     def sizes(self) -> set[tuple[int, int]]:
-        """Those that the samples come in."""
-        pieces = (piece for video in self.videos for piece in video.pieces)
-        return {self._cut.crop or self._cut.resized(piece.size) for piece in pieces}
+        """The set of (height, width) sizes that the samples have."""
+        segments = (segment for video in self.videos for segment in video.pieces)
+        return {self._spec.crop or self._spec.resized(segment.size) for segment in segments}
 
     def name(self, index: int) -> str:
-        """A window's video and first frame."""
+        """Name a window by its video and first frame."""
         video, first = self._locate(index)
         return f"{self.videos[video].name} at frame {first}"
 
     def sample(self, index: int, rng: np.random.Generator) -> Window:
-        """The window, cropped and flipped as `rng` decides."""
-        cut, (video, first) = self._cut, self._locate(index)
-        numbers = range(first, first + self._span, cut.stride)
-        frames = self._cursor(video, first).window(numbers, cut.step)
-        if cut.crop:
-            room = np.subtract(frames[0].shape[:2], cut.crop)
-            top, left = rng.integers(room + 1) if cut.crop_at == "random" else room // 2
-            frames = [f[top : top + cut.crop[0], left : left + cut.crop[1]] for f in frames]
-        flip, reverse = (rng.random(2) < 0.5) & [cut.flip, cut.reverse]
-        window = np.stack(
-            [frame[:, ::-1] if flip else frame for frame in frames[:: -1 if reverse else 1]]
-        )
+        """Read a window, with its random crop and flips sampled from `rng`."""
+        spec = self._spec
+        video, first = self._locate(index)
+        numbers = range(first, first + self._span, spec.stride)
+        frames = self._cursor(video, first).window(numbers, spec.step)
+        if spec.crop:
+            margin = np.subtract(frames[0].shape[:2], spec.crop)
+            top, left = rng.integers(margin + 1) if spec.crop_at == "random" else margin // 2
+            frames = [f[top : top + spec.crop[0], left : left + spec.crop[1]] for f in frames]
+        flip, reverse = (rng.random(2) < 0.5) & [spec.flip, spec.reverse]
+        if flip:
+            frames = [frame[:, ::-1] for frame in frames]
+        if reverse:
+            frames = frames[::-1]
+        window = np.stack(frames)
         return Window(torch.from_numpy(window).permute(0, 3, 1, 2), video, first)
 
     def _locate(self, index: int) -> tuple[int, int]:
-        piece, offset = self._index.locate(index)
-        video, starts = self._pieces[piece]
+        """Map a sample index to the index of its video and the number of its first frame."""
+        segment, offset = self._index.locate(index)
+        video, starts = self._segments[segment]
         return video, starts[offset]
 
     def _cursor(self, video: int, first: int) -> VideoCursor:
-        """The cursor whose run this window continues, else the one that has rested longest."""
-        source, cursors = self._footage.sources[self.videos[video].source], list(self._cursors)
-        usable = [
-            c for c in cursors if c.source is source and 0 <= first - c.first <= self._cut.step
+        """Return a cursor that this window continues, or else replace the least recently used."""
+        source = self._collection.sources[self.videos[video].source]
+        cursors = list(self._cursors)  # the least recently used comes first
+        reusable = [
+            c for c in cursors if c.source is source and 0 <= first - c.first <= self._spec.step
         ]
         if len(cursors) == self._cursors.limit and cursors[0].source is source:
-            usable.append(cursors[0])  # it would be evicted, and has the right file open
-        cursor = usable[0] if usable else VideoCursor(source, self._prepare)
+            reusable.append(cursors[0])  # it is next to be evicted, and has the right file open
+        cursor = reusable[0] if reusable else VideoCursor(source, self._prepare)
         return self._cursors.get(cursor, lambda: cursor)
 
     def _prepare(self, frame: np.ndarray) -> np.ndarray:
-        return resize(frame, self._cut.resized((frame.shape[0], frame.shape[1])), 3)
+        return resize(frame, self._spec.resized((frame.shape[0], frame.shape[1])), 3)
 
-    def _large_enough(self, videos: list[UsableVideo]) -> list[UsableVideo]:
-        height, width = least = self._cut.crop or _SMALLEST
+    def _drop_small_segments(self, videos: list[UsableVideo]) -> list[UsableVideo]:
+        """Keep only the segments whose resized frames are large enough for a sample."""
+        min_size = self._spec.crop or _MIN_FRAME_SIZE
+        height, width = min_size
 
         def fits(size: tuple[int, int]) -> bool:
-            return bool(np.greater_equal(self._cut.resized(size), least).all())
+            return bool(np.greater_equal(self._spec.resized(size), min_size).all())
 
         kept = [v._replace(pieces=[p for p in v.pieces if fits(p.size)]) for v in videos]
         if not any(video.pieces for video in kept):
-            rows, columns = self._cut.resized(videos[0].pieces[0].size)
+            rows, columns = self._spec.resized(videos[0].pieces[0].size)
             raise UserError(
-                f"the frames of {self._footage.origin} are too small: {videos[0].name} has "
+                f"the frames of {self._collection.origin} are too small: {videos[0].name} has "
                 f"{columns}x{rows}, and a sample needs {width}x{height}. "
-                f"{'Lower --crop, or bring' if self._cut.crop else 'Bring'} the sharp originals: "
-                "training shrinks them itself."
+                f"{'Lower --crop, or use' if self._spec.crop else 'Use'} the high-resolution "
+                "originals: training downsamples them itself."
             )
         return drop_empty_videos(kept, f"smaller than {width}x{height}")
 
 
 class FullFrameWindows(Windows):
-    """Windows that differ in size, so that a batch of them is a list."""
+    """Uncropped windows for validation. They may differ in size, so a batch is a list."""
 
     def collate(self, samples: list[Window]) -> list[Window]:
-        """Leave them as they are."""
+        """Return the samples as a list, without stacking them."""
         return samples
 
 
 class FullFrameTextures(MovingTextures):
-    """The built-in windows, batched as `FullFrameWindows` are."""
+    """The built-in validation windows, batched as a list like `FullFrameWindows`."""
 
     collate = FullFrameWindows.collate
 
 
+def _scan_collection(
+    found: VideoCollection | DigitPool,
+) -> tuple[VideoCollection, list[UsableVideo]]:
+    """Scan a collection, and return it with its readable videos."""
+    if isinstance(found, DigitPool):
+        raise UserError(f"{found.origin} holds digits. Super-resolution needs videos or frames.")
+    return found, readable_videos(found, scan_videos(found))
+
+
 @dataclass
 class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
-    """Opens `train` and `val` on first use. Held-out windows are never cropped or flipped."""
+    """Training and validation windows for super-resolution. `train` and `val` open on first use.
+
+    Validation windows are never cropped, flipped or reversed.
+    """
 
     data: str | None
-    """A file, a folder or `hf:NAME`; without one, the built-in textures."""
+    """A file, a folder or `hf:NAME`. None selects the built-in moving textures."""
     val_data: str | None
     cut: WindowSpec
     runs: BlockShuffle
+    """The training order, which keeps runs of consecutive windows together."""
     cursors: int
-    """Runs that one loader process reads side by side."""
+    """Number of runs of windows that one loader process reads side by side."""
     columns: Sequence[str] = ()
 
     def _find_data(self) -> Splits[_Source]:
@@ -168,39 +194,34 @@ class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
 
     def _open(self, source: _Source, training: bool) -> Windows | MovingTextures:
         if source is not None:
-            return (self._training_windows if training else self._val_windows)(*_surveyed(source))
+            make_windows = self._training_windows if training else self._val_windows
+            return make_windows(*_scan_collection(source))
         if training:
-            return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_FRAME)
-        return FullFrameTextures("val", 240, self._full_frames, _BUILT_IN_FRAME)
+            return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_SIZE)
+        return FullFrameTextures("val", 240, self._val_spec, _BUILT_IN_SIZE)
 
     def _divide(self, source: _Source) -> Divided[Windows | MovingTextures]:
         assert source is not None  # the built-in textures have both splits
-        footage, videos = _surveyed(source)
-        kept, held_out = split_videos(videos)
+        collection, videos = _scan_collection(source)
+        train_videos, val_videos = split_videos(videos)
         return (
-            partial(self._training_windows, footage, kept),
-            partial(self._val_windows, footage, held_out),
+            partial(self._training_windows, collection, train_videos),
+            partial(self._val_windows, collection, val_videos),
         )
 
-    def _training_windows(self, footage: VideoCollection, videos: list[UsableVideo]) -> Windows:
-        windows = Windows(footage, videos, self.cut, self.runs, self.cursors)
+    def _training_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> Windows:
+        windows = Windows(collection, videos, self.cut, self.runs, self.cursors)
         sizes = sorted(windows.sizes())
         if len(sizes) > 1:
             listed = ", ".join(f"{width}x{height}" for height, width in sizes[:5])
             raise UserError(
-                f"{footage.origin} has frames of {listed}. Give a --crop or a --resize."
+                f"{collection.origin} has frames of {listed}. Give a --crop or a --resize."
             )
         return windows
 
-    def _val_windows(self, footage: VideoCollection, videos: list[UsableVideo]) -> Windows:
-        return FullFrameWindows(footage, videos, self._full_frames, BlockShuffle())
+    def _val_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> Windows:
+        return FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
 
     @property
-    def _full_frames(self) -> WindowSpec:
+    def _val_spec(self) -> WindowSpec:
         return replace(self.cut, crop=None, flip=False, reverse=False)
-
-
-def _surveyed(found: VideoCollection | DigitPool) -> tuple[VideoCollection, list[UsableVideo]]:
-    if isinstance(found, DigitPool):
-        raise UserError(f"{found.origin} holds digits. Super-resolution needs videos or frames.")
-    return found, readable_videos(found, scan_videos(found))

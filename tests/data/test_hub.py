@@ -69,7 +69,7 @@ def test_lists_of_frames_saved_to_disk_are_read(tmp_path):
     ("column", "feature", "message"),
     [
         (["a"], datasets.Value("string"), "no video or frames or image column"),
-        ([Image.new("RGB", (99, 80))], datasets.Image(), "still pictures of 99x80"),
+        ([Image.new("RGB", (99, 80))], datasets.Image(), "still images of 99x80"),
     ],
 )
 def test_a_data_set_without_clips_is_refused(column, feature, message, tmp_path):

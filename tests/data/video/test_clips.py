@@ -21,7 +21,7 @@ def open_clips(path, val=None, **settings):
 
 
 def values(clips, index=0, key=0):
-    """The value of each frame of a sample of `ramp` frames."""
+    """The pixel value of each frame in a sample, for data made by `ramp`."""
     return clips.sample(index, keyed_rng(key))[:, 0, 16, 16].tolist()
 
 
@@ -50,7 +50,7 @@ def test_idx_files_give_training_and_test_digits(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 @pytest.mark.parametrize("length", [0, 10, 40])
-def test_a_cut_idx_file_is_named(suffix, length, tmp_path):
+def test_a_truncated_idx_file_is_named(suffix, length, tmp_path):
     path = save_idx(tmp_path / f"a-idx3-ubyte{suffix}", drifting(9)[..., 0])
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(UserError, match=path.name):
@@ -138,7 +138,7 @@ def test_moving_mnist_is_time_first_and_grey_unless_told_otherwise(tmp_path):
     assert len(open_clips(tmp_path, time_axis=1).train) == 6
 
 
-def test_archives_of_arrays_bring_their_own_split(tmp_path):
+def test_archives_of_arrays_declare_their_own_split(tmp_path):
     np.savez_compressed(
         tmp_path / "a.npz", x_train=CLIPS[:6], x_test=CLIPS[6:], y_train=np.zeros((6, 7, 4))
     )
@@ -274,19 +274,19 @@ def test_the_real_awkward_videos_are_read(real_data, tmp_path, caplog):
     assert "no-index.mp4 cannot be read" in caplog.text
 
 
-def test_a_stray_short_clip_is_never_all_that_is_held_out(tmp_path):
+def test_a_very_short_clip_is_never_the_whole_validation_split(tmp_path):
     for name, frames in [("a", 8), ("b", 8), ("z", 3)]:
         save_frames(tmp_path / name, ramp(frames))
     assert open_clips(tmp_path).val.name(0) == f"{tmp_path / 'b'} at frame 0"
 
 
-def test_a_train_among_other_vehicles_is_no_split_and_runs_are_no_data(tmp_path, caplog):
+def test_a_train_folder_without_val_is_not_a_split_and_run_folders_are_ignored(tmp_path, caplog):
     for name in ("boat", "car", "train", "runs/a/samples"):
         save_frames(tmp_path / name, ramp(4))
     for name in ("runs/a/config.yaml", "runs/a/train.log", "film.xyz"):
         (tmp_path / name).touch()
     assert len(open_clips(tmp_path).train) == 2
-    assert "passed over 1 file of other kinds, such as" in caplog.text
+    assert "ignored 1 file of other kinds, such as" in caplog.text
 
 
 @pytest.mark.parametrize(("frames", "time_axis"), [(4, None), (3, 1)])

@@ -44,7 +44,7 @@ def test_a_mirrored_video_is_shown_as_its_tag_says(turns, tmp_path):
     assert error(read_video(path), FRAMES) < 3
 
 
-def test_a_cut_video_gives_what_decodes_and_then_says_so(tmp_path):
+def test_a_truncated_video_gives_its_readable_frames_and_then_an_error(tmp_path):
     path = save_video(tmp_path / "a.mp4", drifting(60, (64, 64)), movflags="faststart")
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     *frames, problem = read_video(path)
@@ -52,7 +52,7 @@ def test_a_cut_video_gives_what_decodes_and_then_says_so(tmp_path):
     assert f"breaks off after {len(frames)} frames" in str(problem)
 
 
-def test_reading_goes_on_at_the_key_frame_after_a_bad_packet(tmp_path):
+def test_reading_resumes_at_the_key_frame_after_a_bad_packet(tmp_path):
     path = spoil_packet(
         save_video(tmp_path / "a.mp4", FRAMES, codec_options={"g": "8", "bf": "0"}), 11
     )
@@ -74,7 +74,7 @@ def test_the_real_awkward_videos_show_the_same_frames(real_data):
         assert error((f[:179, :317] for f in read_video(folder / name)), reference) < 5, name
 
 
-def test_pictures_come_upright_and_in_8_bits(tmp_path):
+def test_images_come_upright_and_in_8_bits(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # shown after a quarter turn clockwise
     Image.fromarray(np.rot90(FRAMES[0])).save(tmp_path / "a.png", exif=exif)
@@ -83,7 +83,7 @@ def test_pictures_come_upright_and_in_8_bits(tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "b.png"), FRAMES[0, ..., :1])
 
 
-def test_fitting_crops_the_centre_and_can_leave_out_antialiasing():
+def test_crop_and_resize_takes_the_centre_and_can_skip_antialiasing():
     stripes = np.zeros((64, 128, 1), np.uint8)
     stripes[:, :32] = stripes[:, 96:] = stripes[::4] = 200
     assert np.unique(crop_and_resize(stripes, (16, 16), 3)[1:-1]).tolist() == [50]

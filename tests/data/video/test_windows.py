@@ -38,7 +38,7 @@ AWKWARD = {
 
 
 def windows_of(path, cut=None, runs=BlockShuffle(), cursors=1):
-    """All the windows at `path`, as for training."""
+    """A training dataset of all the windows at `path`."""
     return WindowData(str(path), str(path), cut or WindowSpec(1), runs, cursors).train
 
 
@@ -51,7 +51,7 @@ def values(windows, index, key=0):
 
 
 def check_random_access(path):
-    """Returns the frames in order, having found the same ones backwards and at random."""
+    """Check that backward and random access match sequential decoding, and return the frames."""
     in_order = [f for f in data.video.codec.read_video(path) if not isinstance(f, UserError)]
     windows = windows_of(path)
     assert len(windows) == len(in_order)
@@ -74,7 +74,7 @@ def test_rotated_and_odd_sized_videos_are_upright_and_whole(tmp_path):
     assert check_random_access(odd).shape == (30, 39, 53, 3)
 
 
-def test_joined_recordings_whose_time_starts_again_are_read_rightly(tmp_path):
+def test_concatenated_recordings_whose_timestamps_restart_are_read_correctly(tmp_path):
     parts = [
         save_video(tmp_path / "part.ts", f, codec_options=GROUPS).read_bytes()
         for f in (FRAMES, FRAMES[::-1])
@@ -85,14 +85,15 @@ def test_joined_recordings_whose_time_starts_again_are_read_rightly(tmp_path):
 
 def test_damaged_videos_give_what_decodes_and_unreadable_ones_are_skipped(tmp_path, caplog):
     options = {"codec_options": {"g": "8", "bf": "0"}}
-    spoilt = spoil_packet(save_video(tmp_path / "spoilt.mp4", FRAMES, **options), 11)
+    corrupt = spoil_packet(save_video(tmp_path / "spoilt.mp4", FRAMES, **options), 11)
     cut = save_video(tmp_path / "cut.mp4", FRAMES, movflags="faststart", **options)
     cut.write_bytes(cut.read_bytes()[:-600])
     no_index = save_video(tmp_path / "no-index.mp4", FRAMES)
     no_index.write_bytes(no_index.read_bytes()[:1000])
 
-    assert len(check_random_access(spoilt)) == 25
-    assert 8 <= (kept := len(check_random_access(cut))) < 30
+    assert len(check_random_access(corrupt)) == 25
+    kept = len(check_random_access(cut))
+    assert 8 <= kept < 30
     assert len(windows_of(tmp_path, WindowSpec(3))) == (11 - 2) + (14 - 2) + (kept - 2)
     for words in ["cut.mp4 breaks off", "no-index.mp4 cannot be read", "skipped 1 of 3"]:
         assert words in caplog.text
@@ -106,7 +107,7 @@ def test_the_real_awkward_videos_give_the_same_frames_by_random_access(real_data
             assert len(check_random_access(path)) == counts.get(path.name, 48)
 
 
-def test_each_scene_gives_every_window_with_its_place(tmp_path):
+def test_each_scene_gives_every_window_with_its_video_and_first_frame(tmp_path):
     for scene in range(3):
         save_frames(
             tmp_path / f"scene{scene}", ramp(20, (40, 40), 20 * scene, step=1), "{:05d}.png", 1
@@ -195,7 +196,7 @@ def test_open_files_and_kept_frames_do_not_grow_with_the_data(tmp_path, monkeypa
     assert len(windows_of(tmp_path / "videos", WindowSpec(3))) == len(windows)
 
 
-def test_held_out_windows_are_whole_and_apart_from_the_training_ones(tmp_path):
+def test_validation_windows_are_uncropped_and_disjoint_from_training(tmp_path):
     np.save(tmp_path / "a.npy", ramp(100, (40, 48), step=1))
     split = WindowData(
         str(tmp_path), None, WindowSpec(3, crop=(16, 16), reverse=True), BlockShuffle(), 1
@@ -205,7 +206,7 @@ def test_held_out_windows_are_whole_and_apart_from_the_training_ones(tmp_path):
     assert pixels(split.val, 0).shape == (3, 40, 48, 3)
 
 
-def test_a_hub_data_set_of_videos_gives_windows(tmp_path):
+def test_a_hub_dataset_of_videos_gives_windows(tmp_path):
     for split in ("train", "test"):
         save_video(tmp_path / split / "a.mp4", FRAMES, codec_options=GROUPS)
     windows = WindowData(f"hf:{tmp_path}", None, WindowSpec(3), BlockShuffle(), 1).val
@@ -221,7 +222,7 @@ def test_built_in_windows_move_and_depend_on_their_key():
     assert (first == again).all() and (first != other).any() and (first[0] != first[1]).any()
 
 
-def test_the_loader_benchmark_reports_both_forms(tmp_path, capsys):
+def test_the_loader_benchmark_reports_videos_and_png_frames(tmp_path, capsys):
     path = save_video(tmp_path / "a.mp4", FRAMES)
     benchmark_loader.main(benchmark_loader.Options(tmp_path, windows=10, crop=16))
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
