@@ -1,4 +1,4 @@
-"""A pair of views as matches with their true pose, and data sets of those."""
+"""An image pair as putative matches with the ground-truth pose, and datasets of such pairs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,44 +17,53 @@ from common.sampling import keyed_seed
 from data.cameras import View
 from data.splits import ConcatIndex
 
-_BY_MATCH = ("matches", "distances", "ratios", "mutuals")
+_PER_MATCH_FIELDS = ("matches", "distances", "ratios", "mutuals")
 
+# OANet's field names: xs are the matches, ys their epipolar distances, and Rs and ts the pose.
 REQUIRED_FIELDS = ("xs", "Rs", "ts")
 _INTRINSICS = ("f1s", "cx1s", "cy1s", "f2s", "cx2s", "cy2s")
 OANET_FIELDS = (*REQUIRED_FIELDS, "ys", "ratios", "mutuals", *_INTRINSICS)
-_FOR_NO_NUMBER = {"ys": 1, "ratios": 1, "mutuals": 0}  # 0 over 0 says nothing for a match
+# Values that replace non-finite ones, such as a ratio of 0/0. Each marks the match as unreliable.
+_NON_FINITE_FILL = {"ys": 1, "ratios": 1, "mutuals": 0}
 
 
 class Pair(NamedTuple):
-    """In float32. `stack_pairs` gives the same with a batch axis in front."""
+    """The putative matches between two images, and their ground truth, in float32.
+
+    `stack_pairs` returns a `Pair` whose fields all have a leading batch axis.
+    """
 
     matches: Tensor
-    """(n, 4), in normalised camera coordinates."""
+    """Matches as x1, y1, x2, y2 in normalised camera coordinates, of shape (n, 4)."""
     distances: Tensor
-    """(n,): the squared symmetric epipolar distance under the true pose."""
+    """Squared symmetric epipolar distance of each match under the ground-truth pose, (n,)."""
     rotation: Tensor
+    """Rotation from the first camera's coordinates to the second's, (3, 3)."""
     translation: Tensor
+    """Translation from the first camera's coordinates to the second's, (3,)."""
     ratios: Tensor | None = None
+    """Lowe's ratio of each match, (n,)."""
     mutuals: Tensor | None = None
+    """Whether each match is a mutual nearest neighbour, as 1 or 0, (n,)."""
     intrinsics: Tensor | None = None
-    """(2, 4): fx, fy, cx and cy of each camera."""
+    """The fx, fy, cx and cy of each camera, (2, 4)."""
 
     @property
     def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """What a model may see: the matches, their ratios and mutual flags, and focal lengths."""
+        """The model's inputs: the matches, their ratios and mutual flags, and the focal lengths."""
         focals = None if self.intrinsics is None else self.intrinsics[..., :2]
         return self.matches, self.ratios, self.mutuals, focals
 
     def select(self, rows: Tensor) -> "Pair":
-        """Some of the matches, by indices or by a mask."""
-        columns = {name: getattr(self, name) for name in _BY_MATCH}
+        """Return the pair with only the matches that `rows` selects, by index or boolean mask."""
+        columns = {name: getattr(self, name) for name in _PER_MATCH_FIELDS}
         return self._replace(**{name: x[rows] for name, x in columns.items() if x is not None})
 
 
 def label_pair(
     matches: Tensor, rotation: Tensor, translation: Tensor, **rest: Tensor | None
 ) -> Pair:
-    """A pair whose distances are worked out from its pose. Matches that are not finite go."""
+    """Make a pair, computing its epipolar distances from the pose. Drop non-finite matches."""
     matches, rotation, translation = matches.double(), rotation.double(), translation.double()
     translation = translation / translation.norm()
     distances = epipolar_distance(matches, essential_from_pose(rotation, translation))
@@ -63,90 +72,28 @@ def label_pair(
 
 
 def stack_pairs(pairs: Sequence[Pair], size: int, rng: Callable[[], np.random.Generator]) -> Pair:
-    """A batch. A longer pair is cut to a random `size` of its matches, by a new `rng()`."""
+    """Stack pairs into a batch with `size` matches each.
 
-    def cut(pair: Pair) -> Pair:
+    A pair with more matches is randomly subsampled, with a generator from a new call to `rng()`.
+    """
+
+    def subsample(pair: Pair) -> Pair:
         if len(pair.matches) == size:
             return pair
         return pair.select(torch.from_numpy(rng().permutation(len(pair.matches))[:size]))
 
-    columns = zip(*map(cut, pairs), strict=True)
+    columns = zip(*map(subsample, pairs), strict=True)
     return Pair._make(None if any(x is None for x in xs) else torch.stack(xs) for xs in columns)
 
 
-class PairSource(Protocol):
-    """Pairs as they are stored."""
-
-    def __len__(self) -> int: ...
-
-    def pair(self, index: int) -> Pair:
-        """Read one."""
-
-    def name(self, index: int) -> str:
-        """What to call it."""
-
-    def views(self, index: int) -> tuple[View, View] | None:
-        """Its photographs, if they are known."""
-
-
-class PairSubset(NamedTuple):
-    """Some of a source's pairs."""
-
-    label: str
-    source: PairSource
-    rows: Sequence[int]
-
-
-@dataclass
-class PairDataset:
-    """The pairs of several parts, one after another and as they are stored."""
-
-    parts: list[PairSubset]
-
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def __str__(self) -> str:
-        labels = [part.label for part in self.parts]
-        more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
-        return f"{counted(len(self), 'pair')} of {', '.join(labels[:5])}{more}"
-
-    @property
-    def fingerprint(self) -> str:
-        """Tells apart two choices of scenes that have as many pairs."""
-        return f"{keyed_seed(*(f'{part.label} {len(part.rows)}' for part in self.parts)):x}"
-
-    def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
-        source, row = self._locate(index)
-        return source.pair(row)
-
-    def name(self, index: int) -> str:
-        source, row = self._locate(index)
-        return source.name(row)
-
-    def views(self, index: int) -> tuple[View, View] | None:
-        """A pair's photographs, if they are known."""
-        source, row = self._locate(index)
-        return source.views(row)
-
-    def collate(self, samples: list[Pair]) -> list[Pair]:
-        """Pairs differ in length, so a batch is a list."""
-        return samples
-
-    @cached_property
-    def _index(self) -> ConcatIndex:
-        return ConcatIndex(len(part.rows) for part in self.parts)
-
-    def _locate(self, index: int) -> tuple[PairSource, int]:
-        number, offset = self._index.locate(index)
-        part = self.parts[number]
-        return part.source, int(part.rows[offset])
-
-
 def from_record(record: Mapping[str, Any], name: str) -> Pair:
-    """Without `ys`, the distances come from the pose. Matches that are not finite go."""
+    """Validate a record with OANet's fields, and convert it to a pair.
 
-    def field(key: str, *shape: int) -> np.ndarray:
+    Non-finite matches are dropped. If the record has no `ys`, the epipolar distances are computed
+    from the pose. `name` identifies the record in error messages.
+    """
+
+    def read_field(key: str, *shape: int) -> np.ndarray:
         try:
             values = np.array(record[key], np.float32)
             if values.size and shape[0] == -1 and values.shape[-1] != shape[-1]:
@@ -156,41 +103,48 @@ def from_record(record: Mapping[str, Any], name: str) -> Pair:
             wanted = "x".join(map(str, shape)).replace("-1", "N")
             raise UserError(f"{name}: {key} should hold {wanted} numbers: {error}.") from error
 
-    matches, rotation, translation = field("xs", -1, 4), field("Rs", 3, 3), field("ts", 3)
+    matches, rotation, translation = (
+        read_field("xs", -1, 4),
+        read_field("Rs", 3, 3),
+        read_field("ts", 3),
+    )
     with np.errstate(all="ignore"):
         if not (len(rotation) and np.abs(rotation @ rotation.T - np.eye(3)).max() < 1e-2):
             raise UserError(f"{name}: Rs is not a rotation: {rotation.tolist()}.")
         if not 0 < np.linalg.norm(translation) < np.inf:
             raise UserError(f"{name}: ts is {translation.tolist()}, which has no direction.")
     MATCHES_LIMIT.check(len(matches), name)
-    sizes = np.abs(matches)
-    usable = sizes < 1e4  # unlike NaN, or the largest float
-    if 2 * np.count_nonzero(sizes[usable] > 5) > np.count_nonzero(usable):
-        reach = np.median(sizes[usable])
-        raise UserError(f"{name}: xs are about {reach:.0f}. They should be normalised, not pixels.")
+    magnitudes = np.abs(matches)
+    usable = magnitudes < 1e4  # false for NaN, and for placeholders such as the largest float
+    # Normalised coordinates are small. If most are above 5, they must be pixels.
+    if 2 * np.count_nonzero(magnitudes[usable] > 5) > np.count_nonzero(usable):
+        median = np.median(magnitudes[usable])
+        raise UserError(
+            f"{name}: xs are about {median:.0f}. They should be normalised, not pixels."
+        )
 
     given = {key for key in OANET_FIELDS if record.get(key) is not None}
     columns = {"xs": matches}
-    for key in given & _FOR_NO_NUMBER.keys():
-        values = field(key, len(matches))
+    for key in given & _NON_FINITE_FILL.keys():
+        values = read_field(key, len(matches))
         if len(values) != len(matches):
-            raise UserError(f"{name}: ys, ratios and mutuals need a number for each match.")
-        columns[key] = np.where(np.isfinite(values), values, _FOR_NO_NUMBER[key])
+            raise UserError(f"{name}: ys, ratios and mutuals need one value per match.")
+        columns[key] = np.where(np.isfinite(values), values, _NON_FINITE_FILL[key])
     rows = slice(None) if usable.all() else usable.all(axis=1)
-    found = {key: torch.from_numpy(values[rows]) for key, values in columns.items()}
-    rest: dict[str, Any] = {key: found.get(key) for key in ("ratios", "mutuals")}
+    tensors = {key: torch.from_numpy(values[rows]) for key, values in columns.items()}
+    optional: dict[str, Any] = {key: tensors.get(key) for key in ("ratios", "mutuals")}
     if given.issuperset(_INTRINSICS):
-        intrinsics = np.concatenate([field(k, 2 if k[0] == "f" else 1) for k in _INTRINSICS])
-        rest["intrinsics"] = torch.from_numpy(intrinsics.reshape(2, 4))
+        intrinsics = np.concatenate([read_field(k, 2 if k[0] == "f" else 1) for k in _INTRINSICS])
+        optional["intrinsics"] = torch.from_numpy(intrinsics.reshape(2, 4))
 
     pose = torch.from_numpy(rotation), torch.from_numpy(translation)
-    if "ys" in found:
-        return Pair(found["xs"], found["ys"], *pose, **rest)
-    return label_pair(found["xs"], *pose, **rest)
+    if "ys" in tensors:
+        return Pair(tensors["xs"], tensors["ys"], *pose, **optional)
+    return label_pair(tensors["xs"], *pose, **optional)
 
 
 def to_record(pair: Pair) -> dict[str, np.ndarray]:
-    """With OANet's shapes. What the pair lacks is left out."""
+    """Convert a pair to OANet's fields and shapes, omitting the fields that it lacks."""
     record = {
         "xs": pair.matches[None],
         "ys": pair.distances[:, None],
@@ -206,3 +160,72 @@ def to_record(pair: Pair) -> dict[str, np.ndarray]:
             f"cy{view}s": camera[3:],
         }
     return {key: values.numpy() for key, values in record.items() if values is not None}
+
+
+class PairSource(Protocol):
+    """Random access to stored or generated pairs, such as those of an HDF5 file."""
+
+    def __len__(self) -> int: ...
+
+    def pair(self, index: int) -> Pair:
+        """Read one pair."""
+
+    def name(self, index: int) -> str:
+        """Name a pair, for messages and tables of per-sample metrics."""
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """Return a pair's two posed images, or None if they are not known."""
+
+
+class PairSubset(NamedTuple):
+    """The pairs of `source` at the indices `rows`, with a label such as the scene's name."""
+
+    label: str
+    source: PairSource
+    rows: Sequence[int]
+
+
+@dataclass
+class PairDataset:
+    """A dataset that concatenates several subsets of pairs, without filtering or augmentation."""
+
+    parts: list[PairSubset]
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __str__(self) -> str:
+        labels = [part.label for part in self.parts]
+        more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
+        return f"{counted(len(self), 'pair')} of {', '.join(labels[:5])}{more}"
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that tells apart two selections of scenes with the same number of pairs."""
+        return f"{keyed_seed(*(f'{part.label} {len(part.rows)}' for part in self.parts)):x}"
+
+    def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
+        source, row = self._locate(index)
+        return source.pair(row)
+
+    def name(self, index: int) -> str:
+        source, row = self._locate(index)
+        return source.name(row)
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """Return a pair's two posed images, or None if they are not known."""
+        source, row = self._locate(index)
+        return source.views(row)
+
+    def collate(self, samples: list[Pair]) -> list[Pair]:
+        """Return the samples as a list, since pairs differ in their number of matches."""
+        return samples
+
+    @cached_property
+    def _index(self) -> ConcatIndex:
+        return ConcatIndex(len(part.rows) for part in self.parts)
+
+    def _locate(self, index: int) -> tuple[PairSource, int]:
+        number, offset = self._index.locate(index)
+        part = self.parts[number]
+        return part.source, int(part.rows[offset])

@@ -1,4 +1,4 @@
-"""Training and held-out pairs, from whatever `--data` names."""
+"""Training and validation datasets of image pairs for match filtering, and their augmentation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,31 +22,167 @@ from data.pairs.sift import SiftConfig
 from data.pairs.synthetic import SyntheticPairs
 from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
 
-_BUILT_IN = {"train": 100_000, "val": 256}
+_BUILT_IN = {"train": 100_000, "val": 256}  # number of synthetic pairs in each split
+_OUTLIER_DISTANCE = 1e-3  # a match with a larger squared epipolar distance is clearly an outlier
+_MAX_TRIES = 1000  # pairs to try in search of one with enough matches
 
-_CLEARLY_WRONG = 1e-3  # a squared epipolar distance
-_TRIES = 1000
+
+def _add_outliers(pair: Pair, fraction: float, rng: np.random.Generator) -> Pair:
+    """Turn a fraction of the matches into outliers, as if the two views overlapped less.
+
+    The corrupted matches are those on one side of a random line in the first image.
+    """
+    outliers = (pair.distances > _OUTLIER_DISTANCE).nonzero()[:, 0]
+    count = len(pair.matches)
+    if not (fraction and len(outliers)):
+        return pair
+    projection = pair.matches[:, :2] @ torch.from_numpy(rng.normal(size=2)).float()
+    corrupted = projection.argsort(stable=True)[: int(fraction * count)]
+    # Each corrupted match keeps its first point, and takes all else from a random outlier.
+    rows = torch.arange(count)
+    rows[corrupted] = outliers[rng.integers(len(outliers), size=len(corrupted))]
+    donors = pair.select(rows)
+    return donors._replace(matches=torch.cat([pair.matches[:, :2], donors.matches[:, 2:]], dim=1))
+
+
+class Augmentation(NamedTuple):
+    """Random augmentations of a pair whose effect on the ground-truth pose is known exactly."""
+
+    flip: bool = False
+    """Flip both images horizontally with probability 0.5."""
+    roll: float = 0.0
+    """Maximum rotation of each camera about its optical axis, in degrees."""
+    tilt: float = 0.0
+    """Maximum rotation of each camera about its x and y axes, in degrees."""
+    spoil: float = 0.0
+    """Maximum fraction of the matches to replace with outliers, as if the views overlapped less."""
+
+    def apply(self, pair: Pair, rng: np.random.Generator) -> Pair:
+        """Return the augmented pair, with its pose and epipolar distances recomputed."""
+        if not any(self):
+            return pair
+        pair = _add_outliers(pair, self.spoil * rng.random(), rng)
+        mirror = torch.tensor([-1.0 if self.flip and rng.random() < 0.5 else 1.0, 1, 1])
+        # One transform per camera. The matches and the pose are both mapped through them.
+        first, second = (self._random_rotation(rng) * mirror for _ in range(2))
+        points = homogeneous(pair.matches.unflatten(1, (2, 2)).double())
+        rays = torch.einsum("vij,nvj->nvi", torch.stack([first, second]), points)
+        # Points that are rotated out of view become NaN, so `label_pair` drops their matches.
+        depth = rays[..., 2:].where(rays[..., 2:] > 0.1, torch.nan)
+        return label_pair(
+            (rays[..., :2] / depth).flatten(1),
+            second @ pair.rotation.double() @ first.T,
+            second @ pair.translation.double(),
+            ratios=pair.ratios,
+            mutuals=pair.mutuals,
+            intrinsics=pair.intrinsics,
+        )
+
+    def _random_rotation(self, rng: np.random.Generator) -> Tensor:
+        """Sample a (3, 3) camera rotation: a roll, followed by a tilt."""
+        angles = np.radians(rng.uniform(-1, 1, 3) * (self.tilt, self.tilt, self.roll))
+        axes = (angles * (1, 1, 0), angles * (0, 0, 1))
+        tilt, roll = (torch.from_numpy(np.cross(np.eye(3), axis)).matrix_exp() for axis in axes)
+        return tilt @ roll
+
+
+@dataclass
+class TrainingPairs(PairDataset):
+    """A dataset that augments pairs and applies the model's match filters to them.
+
+    A batch is truncated to its shortest pair, so a pair with too few matches is replaced by the
+    next one.
+    """
+
+    admitted: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+    """Maps matches, ratios and mutual flags to the indices that pass the model's filters."""
+    fewest: int
+    """Minimum number of matches that the model needs."""
+    augmentation: Augmentation = Augmentation()
+    _skipped: set[int] = field(default_factory=set)
+
+    def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
+        for tried in range(index, index + min(_MAX_TRIES, len(self))):
+            tried %= len(self)
+            pair = super().sample(tried)
+            augmented = pair if rng is None else self.augmentation.apply(pair, rng)
+            for candidate in (augmented, pair):  # augmentation may have dropped too many matches
+                rows = self.admitted(*candidate.inputs[:3])
+                if len(rows) >= self.fewest:
+                    all_kept = len(rows) == len(candidate.matches)
+                    return candidate if all_kept else candidate.select(rows)
+            if tried not in self._skipped:
+                self._skipped.add(tried)
+                log.warning(
+                    f"skipping {self.name(tried)}: {len(rows)} usable matches, and "
+                    f"the model needs {self.fewest} ({len(self._skipped)} skipped so far)"
+                )
+        raise UserError(
+            f"no pair from {self.name(index)} on has the {self.fewest} matches that the model "
+            "needs. If --ratio or --mutual filters them, relax that filter."
+        )
+
+
+def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
+    """Return arguments with which `predict.py` can be tried on one of `pairs`.
+
+    They are the pair's two images, if `predict.py` will be able to find their cameras. Otherwise
+    the pair's matches are saved in the run's `samples/` folder and passed as a file.
+    """
+    index = len(pairs) // 2
+    views = pairs.views(index)
+    if views and reconstruction_around(views[0].path):
+        return [view.path for view in views]
+    pair, path = pairs.sample(index), run / "samples" / "matches.npz"
+    if not path.exists():
+        arrays = {"matches": pair.matches, "ratios": pair.ratios, "mutuals": pair.mutuals}
+        present = {key: values for key, values in arrays.items() if values is not None}
+        with atomic_write(path) as staged:
+            np.savez(staged, allow_pickle=False, **present)
+    return [path, "--normalised"]
+
+
+def _split_one_scene(scene: PairSubset) -> tuple[PairSubset, PairSubset]:
+    """Split the pairs into training and validation when the data has only one scene."""
+    label, source, rows = scene
+    if len(rows) and source.views(rows[0]):
+        pair_images = [{view.name for view in source.views(row) or ()} for row in rows]
+        all_images = sorted(set().union(*pair_images), key=natural_key)
+        val_images = {all_images[i] for i in every_ninth(len(all_images))[1]}
+        val = [row for row, images in zip(rows, pair_images, strict=True) if images & val_images]
+        how = "the pairs of every ninth image"
+    else:  # files of pairs are ordered by scene, so the end overlaps least with the rest
+        val = list(rows[-max(1, len(rows) // 9) :])
+        how = "the last ninth of its pairs"
+    log.warning(
+        f"{label} cannot be split by scene, so {how} are held out. To evaluate on unseen "
+        "scenes, give more scenes or --val-data."
+    )
+    return PairSubset(label, source, sorted(set(rows) - set(val))), PairSubset(label, source, val)
 
 
 @dataclass
 class PairData(SplitPolicy[list[PairScene], PairDataset]):
-    """Opens `train` and `val` on first use."""
+    """Training and validation pairs, split by scene. `train` and `val` open on first use."""
 
     data: str | None
-    """A file, a folder or `hf:NAME`; without one, the built-in pairs."""
+    """A file, a folder or `hf:NAME`. None selects the built-in synthetic pairs."""
     val_data: str | None = None
     val_scenes: Sequence[str] = ()
-    """Scenes of `data` that are not trained on and, without `val_data`, are scored."""
+    """Scenes of `data` to exclude from training. Without `val_data`, validation uses them."""
     choice: PairSelection = PairSelection(10_000)
+    """How the pairs of each training scene are selected."""
     val_choice: PairSelection = PairSelection(100)
+    """How the pairs of each validation scene are selected."""
     sift: SiftConfig = SiftConfig()
     built_in_matches: int = 2000
+    """Number of matches in each built-in pair."""
     columns: Sequence[str] = ()
     needs: Sequence[str] = ()
     """Which of `ratios` and `mutuals` the pairs must have."""
 
     def export(self, folder: Path) -> None:
-        """Write both sets in OANet's layout, as `pairs-train.hdf5` and `pairs-val.hdf5`."""
+        """Write both splits in OANet's layout, as `pairs-train.hdf5` and `pairs-val.hdf5`."""
         from data.pairs.hdf5 import write_pairs
 
         require_unused(folder, "--export")
@@ -67,11 +203,16 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         scenes = find_pair_scenes(self.data, self.columns)
         if Path(self.data).is_file():
             scenes += sibling_split_files(Path(self.data))
-        named = [scene for name in self.val_scenes for scene in self._called(name, scenes)]
-        names = {scene.name for scene in named}
-        places = {scene.place for scene in self._val_data()} if self._val_data else set()
+        named = [scene for name in self.val_scenes for scene in self._scenes_named(name, scenes)]
+        val_names = {scene.name for scene in named}
+        val_places = {scene.place for scene in self._val_data()} if self._val_data else set()
         train, declared = split_by_name(scenes)
-        train = [scene for scene in train if scene.name not in names and scene.place not in places]
+        # Never train on a scene that --val-scenes or --val-data names.
+        train = [
+            scene
+            for scene in train
+            if scene.name not in val_names and scene.place not in val_places
+        ]
         return as_splits(train, named or declared)
 
     def _find_val_data(self) -> Splits[list[PairScene]] | None:
@@ -85,14 +226,14 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
             raise UserError(f"all of {self.data} is held out: no scene is left to train on.")
         selection = self.choice if training else self.val_choice
         parts = (scene.open(selection, self.sift) for scene in source)
-        return self._checked(parts, "train on" if training else "hold out")
+        return self._checked_dataset(parts, "train on" if training else "validate on")
 
     def _divide(self, source: list[PairScene]) -> Divided[PairDataset]:
         if len(source) == 1:
-            kept, held_out = _split_one_scene(source[0].open(self.choice, self.sift))
+            train_pairs, val_pairs = _split_one_scene(source[0].open(self.choice, self.sift))
             return (
-                partial(self._checked, [kept], "train on"),
-                partial(self._checked, [held_out], "hold out"),
+                partial(self._checked_dataset, [train_pairs], "train on"),
+                partial(self._checked_dataset, [val_pairs], "validate on"),
             )
         train, val = ([source[i] for i in indices] for indices in every_ninth(len(source)))
         return partial(self._open, train, training=True), partial(self._open, val, training=False)
@@ -104,138 +245,31 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         pairs = PairSubset("the built-in surfaces", source, range(len(source)))
         return [PairScene(pairs.label, split, split, lambda *_: pairs)]
 
-    def _checked(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:
-        if not (filled := [part for part in parts if len(part.rows)]):
+    def _checked_dataset(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:
+        """Make a dataset of the non-empty parts, checking that they have the fields in `needs`."""
+        non_empty = [part for part in parts if len(part.rows)]
+        if not non_empty:
             raise UserError(f"there is no usable pair to {purpose}.")
-        for label, source, rows in filled:
+        for label, source, rows in non_empty:
             first = source.pair(rows[0])
-            if lacks := [name for name in self.needs if getattr(first, name) is None]:
+            missing = [name for name in self.needs if getattr(first, name) is None]
+            if missing:
                 raise UserError(
-                    f"the pairs of {label} have no {lacks[0]}, which a model with "
-                    f"--{lacks[0][:-1]} other than none needs."
+                    f"the pairs of {label} have no {missing[0]}, which the model needs unless "
+                    f"--{missing[0].removesuffix('s')} is none."
                 )
-        return PairDataset(filled)
+        return PairDataset(non_empty)
 
-    def _called(self, name: str, scenes: list[PairScene]) -> list[PairScene]:
-        """Of a scene that is in several splits, only the last: test, else val."""
+    def _scenes_named(self, name: str, scenes: list[PairScene]) -> list[PairScene]:
+        """Find the scenes called `name`. For one in several splits, prefer test, then val."""
         name = name.strip("/")
-        if not (found := [scene for scene in scenes if f"/{scene.name}".endswith(f"/{name}")]):
+        found = [scene for scene in scenes if f"/{scene.name}".endswith(f"/{name}")]
+        if not found:
             names = sorted({scene.name for scene in scenes}, key=natural_key)
             raise UserError(
                 f"--val-scenes {name} is not in {self.data}, which has {', '.join(names[:20])}"
                 f"{' and more' if len(names) > 20 else ''}.{did_you_mean(name, names)}"
             )
+        # Sort the preferred split last, since the dict keeps the last scene of each name.
         found.sort(key=lambda scene: {"train": 0, "test": 2}.get(scene.split, 1))
         return list({scene.name: scene for scene in found}.values())
-
-
-def _split_one_scene(scene: PairSubset) -> tuple[PairSubset, PairSubset]:
-    """The training and validation pairs of data that has only one scene."""
-    label, source, rows = scene
-    if len(rows) and source.views(rows[0]):
-        names = [{view.name for view in source.views(row) or ()} for row in rows]
-        everyone = sorted(set().union(*names), key=natural_key)
-        apart = {everyone[i] for i in every_ninth(len(everyone))[1]}
-        val = [row for row, pair in zip(rows, names, strict=True) if pair & apart]
-        how = "the pairs of every ninth photograph"
-    else:  # such files go scene by scene, so the end shares the least with the rest
-        val, how = list(rows[-max(1, len(rows) // 9) :]), "the last ninth of its pairs"
-    log.warning(
-        f"{label} cannot be split by scene, so {how} are held out. For scores on unseen "
-        "scenes, give more scenes or --val-data."
-    )
-    return PairSubset(label, source, sorted(set(rows) - set(val))), PairSubset(label, source, val)
-
-
-class Augmentation(NamedTuple):
-    """Changes to a pair whose effect on the pose is known exactly."""
-
-    flip: bool = False
-    roll: float = 0.0
-    tilt: float = 0.0
-    spoil: float = 0.0
-
-    def apply(self, pair: Pair, rng: np.random.Generator) -> Pair:
-        """The changed pair, labelled anew."""
-        if not any(self):
-            return pair
-        pair = _spoilt(pair, self.spoil * rng.random(), rng)
-        mirror = torch.tensor([-1.0 if self.flip and rng.random() < 0.5 else 1.0, 1, 1])
-        first, second = (self._turn(rng) * mirror for _ in range(2))
-        ends = homogeneous(pair.matches.unflatten(1, (2, 2)).double())
-        rays = torch.einsum("vij,nvj->nvi", torch.stack([first, second]), ends)
-        depth = rays[..., 2:].where(rays[..., 2:] > 0.1, torch.nan)  # turned out of sight
-        return label_pair(
-            (rays[..., :2] / depth).flatten(1),
-            second @ pair.rotation.double() @ first.T,
-            second @ pair.translation.double(),
-            ratios=pair.ratios,
-            mutuals=pair.mutuals,
-            intrinsics=pair.intrinsics,
-        )
-
-    def _turn(self, rng: np.random.Generator) -> Tensor:
-        angles = np.radians(rng.uniform(-1, 1, 3) * (self.tilt, self.tilt, self.roll))
-        axes = (angles * (1, 1, 0), angles * (0, 0, 1))
-        tilt, roll = (torch.from_numpy(np.cross(np.eye(3), axis)).matrix_exp() for axis in axes)
-        return tilt @ roll
-
-
-def _spoilt(pair: Pair, share: float, rng: np.random.Generator) -> Pair:
-    """As if the views overlapped less: beyond a random line, every match is a wrong one."""
-    wrong, count = (pair.distances > _CLEARLY_WRONG).nonzero()[:, 0], len(pair.matches)
-    if not (share and len(wrong)):
-        return pair
-    along = pair.matches[:, :2] @ torch.from_numpy(rng.normal(size=2)).float()
-    spoilt = along.argsort(stable=True)[: int(share * count)]
-    rows = torch.arange(count)
-    rows[spoilt] = wrong[rng.integers(len(wrong), size=len(spoilt))]
-    other = pair.select(rows)
-    return other._replace(matches=torch.cat([pair.matches[:, :2], other.matches[:, 2:]], dim=1))
-
-
-@dataclass
-class TrainingPairs(PairDataset):
-    """One pair with too few matches would cut its whole batch short, so the next stands in."""
-
-    admitted: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
-    """From matches, ratios and mutual flags to the rows that pass the model's filters."""
-    fewest: int
-    augmentation: Augmentation = Augmentation()
-    _skipped: set[int] = field(default_factory=set)
-
-    def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
-        for tried in range(index, index + min(_TRIES, len(self))):
-            tried %= len(self)
-            pair = super().sample(tried)
-            changed = pair if rng is None else self.augmentation.apply(pair, rng)
-            for candidate in (changed, pair):
-                rows = self.admitted(*candidate.inputs[:3])
-                if len(rows) >= self.fewest:
-                    whole = len(rows) == len(candidate.matches)
-                    return candidate if whole else candidate.select(rows)
-            if tried not in self._skipped:
-                self._skipped.add(tried)
-                log.warning(
-                    f"skipping {self.name(tried)}: {len(rows)} usable matches, and "
-                    f"the model needs {self.fewest} ({len(self._skipped)} skipped so far)"
-                )
-        raise UserError(
-            f"no pair from {self.name(index)} on has the {self.fewest} matches that the model "
-            "needs. If --ratio or --mutual filters them, loosen that."
-        )
-
-
-def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
-    """Its photographs, if their cameras will be found; else its matches, left in `samples/`."""
-    index = len(pairs) // 2
-    if (views := pairs.views(index)) and reconstruction_around(views[0].path):
-        return [view.path for view in views]
-    pair, path = pairs.sample(index), run / "samples" / "matches.npz"
-    if not path.exists():
-        arrays = {"matches": pair.matches, "ratios": pair.ratios, "mutuals": pair.mutuals}
-        with atomic_write(path) as staged:
-            np.savez(
-                staged, allow_pickle=False, **{k: x for k, x in arrays.items() if x is not None}
-            )
-    return [path, "--normalised"]

@@ -1,4 +1,4 @@
-"""Recognises what `--data` names, as scenes of pairs."""
+"""Recognises the layout of `--data` (COLMAP, OANet or `hf:`), and lists its scenes of pairs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,64 +16,71 @@ from data.pairs.pairing import Pairing, PairSelection, colmap_pairing
 from data.pairs.sift import SiftConfig
 from data.splits import canonical_split, split_word
 
-_HDF5 = (".hdf5", ".h5")
+_HDF5_SUFFIXES = (".hdf5", ".h5")
 
 
 class PairScene(NamedTuple):
-    """Pairs that are trained on or held out together. Nothing is read until `open`."""
+    """A group of pairs that all go to the same split. Nothing is read until `open` is called."""
 
     name: str
     split: str
-    """Such as `train` or `val`, if the data has a split of its own."""
+    """The split that the data declares for the scene, such as `train`, or an empty string."""
     place: str
-    """The same however the scene was reached."""
+    """The scene's canonical location, which identifies it whichever path led to it."""
     open: Callable[[PairSelection, SiftConfig], PairSubset]
+    """A function that loads the pairs, first selecting and matching them if necessary."""
 
 
 def find_pair_scenes(spec: str, columns: Sequence[str] = ()) -> list[PairScene]:
-    """The scenes of a file, a folder or `hf:NAME`, in natural order."""
+    """List the scenes of a file, a folder or `hf:NAME`, in natural order."""
     if spec.startswith("hf:"):
         from data.pairs.hub import hub_subsets
 
         return [
-            PairScene(part.label, split, f"{spec} {split} {part.label}", partial(_ready, part))
+            PairScene(
+                part.label, split, f"{spec} {split} {part.label}", partial(_already_open, part)
+            )
             for split, part in hub_subsets(spec, columns)
         ]
     root = Path(spec)
     if not root.exists():
         raise UserError(f"{root} does not exist.")
-    if not (
-        scenes := [_file_scene(root, root.parent)] if root.is_file() else [*_scenes_under(root)]
-    ):
+    scenes = [_file_scene(root, root.parent)] if root.is_file() else list(_scenes_under(root))
+    if not scenes:
         raise UserError(
             f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
-            "files, or OANet's raw scene folders. Photographs alone have no poses to learn from: "
+            "files, or OANet's raw scene folders. Images alone have no poses to learn from: "
             "reconstruct them with COLMAP first, or give two of them to predict.py."
             + wrong_type_hint(root)
         )
-    first: dict[str, PairScene] = {}
+    by_place: dict[str, PairScene] = {}
     for scene in scenes:
-        if first.setdefault(scene.place, scene) is not scene:
+        if by_place.setdefault(scene.place, scene) is not scene:
             log.warning(f"{scene.place} has several reconstructions: using the first by name")
-    return list(first.values())
+    return list(by_place.values())
 
 
 def sibling_split_files(path: Path) -> list[PairScene]:
-    """For `x-train.hdf5`: `x-val.hdf5`, `x-test.hdf5` and the like, where they exist."""
+    """Find the other splits beside a file such as `x-train.hdf5`: `x-val.hdf5` and the like."""
 
-    def rest(file: Path) -> str:
+    def without_split(file: Path) -> str:
         return file.name.lower().replace(split_word(file.stem), "")
 
     if canonical_split(split_word(path.stem)) != "train":
         return []
     others = (e for e in list_folder(path.parent) if split_word(e.stem) and e != path)
-    return [_file_scene(e, path.parent) for e in others if rest(e) == rest(path) and e.is_file()]
+    return [
+        _file_scene(e, path.parent)
+        for e in others
+        if without_split(e) == without_split(path) and e.is_file()
+    ]
 
 
 def _scenes_under(root: Path) -> Iterator[PairScene]:
+    """Yield a scene for each HDF5 file, OANet scene and COLMAP reconstruction under `root`."""
     for path, entries in walk(root):
-        if entries is None:
-            if path.suffix.lower() in _HDF5:
+        if entries is None:  # a file
+            if path.suffix.lower() in _HDF5_SUFFIXES:
                 from data.pairs.hdf5 import is_hdf5_without_pairs
 
                 if is_hdf5_without_pairs(path):
@@ -81,38 +88,45 @@ def _scenes_under(root: Path) -> Iterator[PairScene]:
                 else:
                     yield _file_scene(path, root)
         elif is_oanet_scene(path):
-            entries.clear()
+            entries.clear()  # do not descend into the scene
             split = canonical_split(split_word(path.name))
             if split != "test" and published_list(path):
-                continue  # a test scene is never trained or validated on
-            name = _name(path.parent if split else path, root)
-            opener = partial(_matched, name, partial(oanet_pairing, path))
+                continue  # the other splits of a published test scene are never used
+            name = _scene_name(path.parent if split else path, root)
+            opener = partial(_open_by_matching, name, partial(oanet_pairing, path))
             yield PairScene(name, split, str(path.resolve()), opener)
-        elif model := find_reconstruction(path):
+        else:
+            model = find_reconstruction(path)
+            if not model:
+                continue
             entries.clear()
             scene = scene_folder(model)
-            name, split = _name(scene, root), _split_of(path.relative_to(root))
-            opener = partial(_matched, name, partial(colmap_pairing, model))
+            name, split = _scene_name(scene, root), _split_from_parents(path.relative_to(root))
+            opener = partial(_open_by_matching, name, partial(colmap_pairing, model))
             yield PairScene(name, split, str(scene.resolve()), opener)
 
 
-def _name(folder: Path, root: Path) -> str:
+def _scene_name(folder: Path, root: Path) -> str:
+    """Name a scene by its path relative to `root` if it is inside, else by its folder name."""
     inside = folder.is_relative_to(root) and folder != root
     return folder.relative_to(root).as_posix() if inside else folder.name
 
 
-def _split_of(path: Path) -> str:
-    """By a folder above the scene's own: `train` is also the name of a well-known scene."""
+def _split_from_parents(path: Path) -> str:
+    """The split that a parent folder names, or an empty string.
+
+    The scene's own folder is ignored, because `train` is also the name of a well-known scene.
+    """
     return next((p.lower() for p in path.parts[-2::-1] if split_word(p) == p.lower()), "")
 
 
 def _file_scene(path: Path, root: Path) -> PairScene:
-    name = _name(path.with_suffix(""), root)
-    split = split_word(path.stem) or _split_of(path.relative_to(root))
+    name = _scene_name(path.with_suffix(""), root)
+    split = split_word(path.stem) or _split_from_parents(path.relative_to(root))
     return PairScene(name, split, str(path.resolve()), partial(_open_file, name, path))
 
 
-def _ready(part: PairSubset, choice: PairSelection, sift: SiftConfig) -> PairSubset:
+def _already_open(part: PairSubset, choice: PairSelection, sift: SiftConfig) -> PairSubset:
     return part
 
 
@@ -123,10 +137,13 @@ def _open_file(name: str, path: Path, choice: PairSelection, sift: SiftConfig) -
     return PairSubset(name, source, range(len(source)))
 
 
-def _matched(
-    name: str, pair_up: Callable[[PairSelection], Pairing], choice: PairSelection, sift: SiftConfig
+def _open_by_matching(
+    name: str,
+    make_pairing: Callable[[PairSelection], Pairing],
+    choice: PairSelection,
+    sift: SiftConfig,
 ) -> PairSubset:
     from data.pairs.hdf5 import match_scene
 
-    source = match_scene(name, pair_up(choice), sift)
+    source = match_scene(name, make_pairing(choice), sift)
     return PairSubset(name, source, range(len(source)))

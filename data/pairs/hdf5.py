@@ -1,4 +1,7 @@
-"""OANet's HDF5 files: a group for each field, with a data set for each pair."""
+"""Reads and writes pairs in OANet's HDF5 layout, which also caches the SIFT matches of a scene.
+
+A file has one group for each field, and each group has one HDF5 dataset for each pair.
+"""
 
 import json
 import math
@@ -30,52 +33,17 @@ from data.pairs.sift import (
     read_photograph,
 )
 
-_VERSION = 1  # part of the key: raise it when the same files would give another entry
-_OVERLAP = 20  # mutual matches, within _EXACT of the true geometry
-_EXACT = 1e-5
+_VERSION = 1  # part of the cache key: increase it when the same files would give a different entry
+_MIN_MUTUAL_INLIERS = 20  # two images overlap if they have this many
+_INLIER_DISTANCE = 1e-5  # a squared epipolar distance
 
 
-class PairFile:
-    """Reads pairs one at a time. Each loader process opens the file for itself."""
+def _read_float32(group: Any, index: int, path: Path) -> np.ndarray:
+    """Read `group[str(index)][()]` as float32.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._open: OpenFiles[dict[str, Any]] = OpenFiles(1)
-        if missing := [key for key in REQUIRED_FIELDS if key not in self._groups()]:
-            raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
-        self._count = len(self._groups()["xs"])
-
-    def __len__(self) -> int:
-        return self._count
-
-    def pair(self, index: int) -> Pair:
-        try:
-            record = {k: _numbers(x, index, self.path) for k, x in self._groups().items()}
-        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
-            raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
-        return from_record(record, self.name(index))
-
-    def name(self, index: int) -> str:
-        return f"{self.path.name} pair {index}"
-
-    def views(self, index: int) -> tuple[View, View] | None:
-        """The format names no photographs."""
-        return None
-
-    def _groups(self) -> dict[str, Any]:
-        return self._open.get(self.path, self._open_groups)
-
-    def _open_groups(self) -> dict[str, Any]:
-        try:
-            file = h5py.File(self.path, "r", locking=False)  # many network disks have no locks
-            groups = {k: file[k] for k in OANET_FIELDS if isinstance(file.get(k), h5py.Group)}
-        except (OSError, RuntimeError) as error:
-            raise read_error(self.path, error, "HDF5") from error
-        return {key: group for key, group in groups.items() if key in REQUIRED_FIELDS or len(group)}
-
-
-def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
-    """As `group[str(index)][()]` in float32, which spends longer on wrappers than on reading."""
+    This uses h5py's low-level API, because the high-level one spends longer in its wrappers than on
+    reading.
+    """
     stored = h5py.h5d.open(group.id, b"%d" % index)
     MATCHES_LIMIT.check(math.prod(stored.shape) // 4, path)
     if stored.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):  # such as booleans
@@ -85,8 +53,48 @@ def _numbers(group: Any, index: int, path: Path) -> np.ndarray:
     return values
 
 
+class PairFile:
+    """The pairs of an HDF5 file, read one at a time. Each loader process opens its own handle."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open: OpenFiles[dict[str, Any]] = OpenFiles(1)
+        missing = [key for key in REQUIRED_FIELDS if key not in self._groups()]
+        if missing:
+            raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
+        self._count = len(self._groups()["xs"])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def pair(self, index: int) -> Pair:
+        try:
+            record = {k: _read_float32(x, index, self.path) for k, x in self._groups().items()}
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
+        return from_record(record, self.name(index))
+
+    def name(self, index: int) -> str:
+        return f"{self.path.name} pair {index}"
+
+    def views(self, index: int) -> tuple[View, View] | None:
+        """Return None, since the format does not record a pair's images."""
+        return None
+
+    def _groups(self) -> dict[str, Any]:
+        return self._open.get(self.path, self._open_groups)
+
+    def _open_groups(self) -> dict[str, Any]:
+        try:
+            file = h5py.File(self.path, "r", locking=False)  # network disks often lack locks
+            groups = {k: file[k] for k in OANET_FIELDS if isinstance(file.get(k), h5py.Group)}
+        except (OSError, RuntimeError) as error:
+            raise read_error(self.path, error, "HDF5") from error
+        return {key: group for key, group in groups.items() if key in REQUIRED_FIELDS or len(group)}
+
+
 def is_hdf5_without_pairs(path: Path) -> bool:
-    """Whether this is sound HDF5 without pairs, such as a file of features."""
+    """Whether `path` is a valid HDF5 file that holds no pairs, such as a file of features."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             return "xs" not in file
@@ -95,7 +103,7 @@ def is_hdf5_without_pairs(path: Path) -> bool:
 
 
 def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
-    """Write a new file. A field that some of the pairs lack is left out."""
+    """Write pairs to a new file in OANet's layout. A field that any pair lacks is omitted."""
     with h5py.File(path, "w", locking=False) as file:
         for key in REQUIRED_FIELDS:
             file.create_group(key)
@@ -107,7 +115,7 @@ def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
 
 
 class MatchedScene(PairFile):
-    """A cache entry, which knows the photographs of its pairs."""
+    """The cached matches of a scene: a `PairFile` that also knows the images of each pair."""
 
     def __init__(self, label: str, views: list[View], folder: Path) -> None:
         super().__init__(folder / "pairs.hdf5")
@@ -123,34 +131,19 @@ class MatchedScene(PairFile):
         return self._views[index]
 
 
-def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
-    """From the cache, which is filled first if need be."""
-    stamps = (
-        f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
-        for v in pairing.views
-    )
-    key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
-    folder = cache_root() / "pairs" / f"{key:016x}"
-
-    def build(staged: Path) -> None:
-        log.info(f"matching {label} once, into {cache_root()}")
-        _build(pairing, sift, staged)
-
-    scene = load_or_build(folder, partial(MatchedScene, label, pairing.views), build)
-    what = f"{len(scene.skipped)} photographs or pairs of {label}"
-    report_skipped([f"{label}: {why}" for why in scene.skipped], what, remaining=None)
-    if not len(scene):
-        views = counted(len(pairing.views), "photograph")
-        log.warning(f"{label}: found no usable pair among {views}")
-    return scene
+def _overlaps(pair: Pair) -> bool:
+    """Whether a pair has enough mutual inliers to show that its images overlap."""
+    assert pair.mutuals is not None
+    return bool(pair.mutuals[pair.distances < _INLIER_DISTANCE].sum() >= _MIN_MUTUAL_INLIERS)
 
 
 def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
+    """Match the pairs of `pairing`, and write them to a new cache entry."""
     kept: list[tuple[int, int]] = []
     skipped: list[str] = []
 
     @cache
-    def described(number: int) -> tuple[Features, Camera] | None:
+    def features_and_camera(number: int) -> tuple[Features, Camera] | None:
         try:
             photograph = read_photograph(pairing.views[number])
         except UserError as error:
@@ -160,24 +153,22 @@ def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
 
     def pairs() -> Iterator[Pair]:
         for a, b in progress_bar(pairing.pairs, "matching", len(pairing.pairs)):
-            one, other, first, second = (
-                pairing.views[a],
-                pairing.views[b],
-                described(a),
-                described(b),
-            )
-            rotation = torch.from_numpy(other.rotation @ one.rotation.T)
-            translation = torch.from_numpy(other.rotation @ (one.centre - other.centre))
-            if not translation.norm() > 1e-5:
-                skipped.append(f"{one.name} and {other.name} were taken from one spot.")
+            view_a, view_b = pairing.views[a], pairing.views[b]
+            first, second = features_and_camera(a), features_and_camera(b)
+            rotation = torch.from_numpy(view_b.rotation @ view_a.rotation.T)
+            translation = torch.from_numpy(view_b.rotation @ (view_a.centre - view_b.centre))
+            if not translation.norm() > 1e-5:  # without a baseline there is no epipolar geometry
+                skipped.append(f"{view_a.name} and {view_b.name} were taken from one spot.")
             elif first and second:
-                found, cameras = match_features(first[0], second[0]), (first[1], second[1])
+                (features_a, camera_a), (features_b, camera_b) = first, second
+                matches = match_features(features_a, features_b)
+                cameras = (camera_a, camera_b)
                 pair = label_pair(
-                    normalise_matches(found.pixels, *cameras),
+                    normalise_matches(matches.pixels, *cameras),
                     rotation,
                     translation,
-                    ratios=found.ratios,
-                    mutuals=found.mutuals,
+                    ratios=matches.ratios,
+                    mutuals=matches.mutuals,
                     intrinsics=torch.tensor([[c.fx, c.fy, c.cx, c.cy] for c in cameras]),
                 )
                 if pairing.wanted is None or _overlaps(pair):
@@ -191,6 +182,23 @@ def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
     (folder / "index.json").write_text(json.dumps({"pairs": kept, "skipped": skipped}))
 
 
-def _overlaps(pair: Pair) -> bool:
-    assert pair.mutuals is not None
-    return bool(pair.mutuals[pair.distances < _EXACT].sum() >= _OVERLAP)
+def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
+    """Load a scene's SIFT matches from the cache, computing them first if they are not there."""
+    stamps = (
+        f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
+        for v in pairing.views
+    )
+    key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
+    folder = cache_root() / "pairs" / f"{key:016x}"
+
+    def build(staged: Path) -> None:
+        log.info(f"matching {label} once, into {cache_root()}")
+        _build(pairing, sift, staged)
+
+    scene = load_or_build(folder, partial(MatchedScene, label, pairing.views), build)
+    what = f"{len(scene.skipped)} images or pairs of {label}"
+    report_skipped([f"{label}: {why}" for why in scene.skipped], what, remaining=None)
+    if not len(scene):
+        views = counted(len(pairing.views), "image")
+        log.warning(f"{label}: found no usable pair among {views}")
+    return scene

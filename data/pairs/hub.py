@@ -1,4 +1,4 @@
-"""Pairs from `hf:` data sets: a row a pair, with OANet's group names as columns."""
+"""Pairs from `hf:` datasets: one row per pair, with OANet's field names as columns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ _ROLES = (*OANET_FIELDS, "scene")
 
 
 @dataclass
-class _Rows:
+class _HubPairs:
+    """The `PairSource` for one split. `columns` maps OANet's field names to column names."""
+
     origin: str
     rows: datasets.Dataset
     columns: dict[str, str]
@@ -35,28 +37,31 @@ class _Rows:
 
 
 def hub_subsets(spec: str, choices: Sequence[str]) -> list[tuple[str, PairSubset]]:
-    """Each part with its split, if it has one. A `scene` column makes a part of each scene."""
+    """List the (split name, subset) tuples of an `hf:` dataset.
+
+    There is one subset per split or, if the dataset has a `scene` column, per scene of each split.
+    """
     splits = named_splits(spec)
     train = next(iter(splits.values()))
     present = train.column_names
     columns = {role: role for role in _ROLES if role in present}
     columns.update(parse_columns(choices, spec, _ROLES, present))
-    if missing := [role for role in REQUIRED_FIELDS if role not in columns]:
+    missing = [role for role in REQUIRED_FIELDS if role not in columns]
+    if missing:
         raise UserError(
             f"{spec} has no column {missing[0]}; its columns are {', '.join(present)}. "
             f"Name it with --columns {missing[0]}=NAME."
         )
 
-    scene, parts = columns.pop("scene", None), []
+    scene_column = columns.pop("scene", None)
+    parts = []
     for split, rows in splits.items():
         origin = f"{spec} ({split})" if split else spec
-        source = _Rows(
-            origin, rows.select_columns([*{*columns.values()}]).with_format(None), columns
-        )
+        selected = rows.select_columns(list(set(columns.values())))
+        source = _HubPairs(origin, selected.with_format(None), columns)
+        labels = rows.with_format(None)[scene_column] if scene_column else [origin] * len(rows)
         groups: dict[str, list[int]] = {}
-        for row, label in enumerate(
-            rows.with_format(None)[scene] if scene else [origin] * len(rows)
-        ):
+        for row, label in enumerate(labels):
             groups.setdefault(str(label), []).append(row)
         parts += [(split, PairSubset(label, source, numbers)) for label, numbers in groups.items()]
     return parts

@@ -1,4 +1,4 @@
-"""Matches that another program has written."""
+"""Reads matches that another program has written, from NumPy or text files."""
 
 import re
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ from data.pairs.sift import Matches
 
 MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
 _COLUMNS = "x1 y1 x2 y2, then optionally the ratio and the mutual flag"
-_TITLES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "u1 v1 u2 v2")
-_ENDS = [("keypoints0", "keypoints1"), ("mkpts0", "mkpts1")]
+_COORDINATE_TITLES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "u1 v1 u2 v2")
+_KEYPOINT_KEYS = [("keypoints0", "keypoints1"), ("mkpts0", "mkpts1")]
 
 
 def read_matches(path: Path) -> Matches:
-    """A table with a row a match, or an archive of named arrays."""
+    """Read matches from a table with one row per match, or from an archive of named arrays."""
     if path.suffix.lower() in (".npy", ".npz"):
         stored = read_arrays(path, mapped=True)
         try:
@@ -33,24 +33,35 @@ def read_matches(path: Path) -> Matches:
             raise UserError(f"cannot read matches from {path}: {reason(error)}.") from error
     else:
         table = _from_text(path)
+    # Also accept the shapes (n, 2, 2) and (1, n, columns).
     if table.ndim == 3 and table.shape[1:] == (2, 2):
         table = table.reshape(-1, 4)
     table = table[0] if table.ndim == 3 and len(table) == 1 else table
     if table.ndim != 2 or not 4 <= table.shape[1] <= 6:
-        raise UserError(f"{path} has the shape {table.shape}. Expected a row a match: {_COLUMNS}.")
-    sides = [torch.from_numpy(column).float() for column in table[:, 4:].T]
-    return Matches(table[:, :4], *sides)
+        raise UserError(
+            f"{path} has the shape {table.shape}. Expected one row per match: {_COLUMNS}."
+        )
+    side_inputs = [torch.from_numpy(column).float() for column in table[:, 4:].T]
+    return Matches(table[:, :4], *side_inputs)
 
 
 def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    """`matches` as coordinates, or two lists of keypoints, which `matches` may index."""
+    """Build the table of matches from an `.npz` archive.
+
+    The archive holds either coordinates in `matches`, or two arrays of keypoints, which `matches`
+    may then index.
+    """
     kept: Any = slice(None)
-    if ends := next((keys for keys in _ENDS if all(key in arrays for key in keys)), None):
-        first, second = (arrays[key].reshape(-1, 2) for key in ends)
-        if key := next((key for key in ("matches", "matches0") if key in arrays), None):
-            indices = arrays[key].astype(int)
+    keypoint_keys = next(
+        (keys for keys in _KEYPOINT_KEYS if all(key in arrays for key in keys)), None
+    )
+    if keypoint_keys:
+        first, second = (arrays[key].reshape(-1, 2) for key in keypoint_keys)
+        index_key = next((key for key in ("matches", "matches0") if key in arrays), None)
+        if index_key:
+            indices = arrays[index_key].astype(int)
             if indices.size == len(first) and indices.shape[-1] == len(first):
-                # SuperGlue's form: for each first keypoint its partner, or -1.
+                # SuperGlue's format: for each keypoint of the first image, its match's index or -1.
                 indices = np.column_stack([np.arange(len(first)), indices.ravel()])
             kept = (indices >= 0).all(axis=-1)
             first, second = first[indices[kept, 0]], second[indices[kept, 1]]
@@ -62,29 +73,34 @@ def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
             f"it holds {', '.join(arrays) or 'nothing'}, and not matches, keypoints0 and "
             "keypoints1, or mkpts0 and mkpts1"
         )
-    return _with_sides(
+    return _append_side_inputs(
         table, *(arrays[k][kept] if k in arrays else None for k in ("ratios", "mutuals"))
     )
 
 
-def _with_sides(
+def _append_side_inputs(
     table: np.ndarray, ratios: np.ndarray | None, mutuals: np.ndarray | None
 ) -> np.ndarray:
+    """Append the ratios and mutual flags as columns. With flags alone, the ratios are NaN."""
     if ratios is not None or mutuals is not None:
         table = np.column_stack([table, np.full(len(table), np.nan) if ratios is None else ratios])
     return table if mutuals is None else np.column_stack([table, mutuals])
 
 
 def _from_text(path: Path) -> np.ndarray:
+    """Parse a text table of matches, which may have a header line."""
     rows: dict[int, list[str]] = {}
     titles: list[str] = []
     for number, line in text_lines(path):
-        if not (rows or titles) and (titles := _titles(line)):
-            continue
-        if ";" in line:  # a spreadsheet's, where a comma is the decimal mark
+        if not (rows or titles):
+            titles = _parse_header(line)
+            if titles:
+                continue
+        if ";" in line:  # a spreadsheet export in which the comma is the decimal mark
             line = line.replace(",", ".")
-        if any(cells := re.split(r"\s*[,;]\s*|\s+", line.replace('"', ""))):
-            while not cells[-1] and len(cells) > len(titles):
+        cells = re.split(r"\s*[,;]\s*|\s+", line.replace('"', ""))
+        if any(cells):
+            while not cells[-1] and len(cells) > len(titles):  # trailing separators
                 cells.pop()
             rows[number] = cells
             MATCH_FILE_LIMIT.check(len(rows), path, at_least=True)
@@ -107,20 +123,30 @@ def _from_text(path: Path) -> np.ndarray:
 
     if not titles:
         return np.column_stack([column(index) for index in range(width)])
-    # Counted from the right: a first column of row numbers may have no title.
-    places = {title.removesuffix("s"): index - len(titles) for index, title in enumerate(titles)}
-    sides = (column(places[name]) if name in places else None for name in ("ratio", "mutual"))
-    return _with_sides(np.column_stack([column(places[name]) for name in _named(titles)]), *sides)
+    # Index from the right, because a first column of row numbers may have no title.
+    positions = {title.removesuffix("s"): index - len(titles) for index, title in enumerate(titles)}
+    side_inputs = (
+        column(positions[name]) if name in positions else None for name in ("ratio", "mutual")
+    )
+    coordinates = np.column_stack([column(positions[name]) for name in _coordinate_titles(titles)])
+    return _append_side_inputs(coordinates, *side_inputs)
 
 
-def _titles(line: str) -> list[str]:
-    """A header's, or none if the line is not one. Between separators, a title may hold spaces."""
+def _parse_header(line: str) -> list[str]:
+    """Return the normalised column titles of a line, or an empty list if it is not a header.
+
+    A title may contain spaces if the columns are separated by commas, semicolons or tabs.
+    """
     for words in (re.split(r"[,;\t]", line.rstrip(",;")), line.split()):
-        if _named(titles := [re.sub(r"[\W_]", "", word.lower()) for word in words]):
+        titles = [re.sub(r"[\W_]", "", word.lower()) for word in words]
+        if _coordinate_titles(titles):
             return titles
     return []
 
 
-def _named(titles: list[str]) -> list[str]:
-    """The titles of the four coordinates, in our order."""
-    return next((names for names in map(str.split, _TITLES) if set(names) <= set(titles)), [])
+def _coordinate_titles(titles: list[str]) -> list[str]:
+    """Return the column titles for x1, y1, x2 and y2, or an empty list if any is missing."""
+    for names in map(str.split, _COORDINATE_TITLES):
+        if set(names) <= set(titles):
+            return names
+    return []

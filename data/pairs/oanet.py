@@ -1,4 +1,4 @@
-"""OANet's raw scenes: lists of images, calibration files and visibility files."""
+"""Reads OANet's raw scenes: lists of images, calibration files and visibility files."""
 
 import pickle
 from pathlib import Path
@@ -13,9 +13,10 @@ from data.cameras import Camera, View
 from data.pairs.pairing import Pairing, PairSelection
 from data.splits import canonical_split, split_word
 
-_LISTS = ("images.txt", "calibration.txt", "visibility.txt")
+_LIST_FILES = ("images.txt", "calibration.txt", "visibility.txt")
 
-_PLAIN_PICKLE = {
+# The only globals that a pickle may refer to: those that rebuild NumPy arrays and scalars.
+_ALLOWED_GLOBALS = {
     "numpy.core.multiarray.scalar": np.float64(0).__reduce__()[0],
     "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
     "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
@@ -25,44 +26,41 @@ _PLAIN_PICKLE = {
 }
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    """An unpickler that loads only the allowed globals, so that a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = _ALLOWED_GLOBALS.get(f"{module.replace('._core', '.core')}.{name}")
+        if allowed is None:
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}, which could run code")
+        return allowed
+
+
+def read_plain_pickle(path: Path) -> Any:
+    """Load a pickle of plain values and NumPy arrays, even from Python 2. Refuse any other."""
+    try:
+        with path.open("rb") as file:
+            return _PlainUnpickler(file, encoding="latin1").load()
+    except Exception as error:  # a damaged file can fail in any part of the unpickler
+        raise read_error(path, error) from error
+
+
 def is_oanet_scene(folder: Path) -> bool:
-    """Whether this is one split of a scene, such as `reichstag/test`."""
+    """Whether `folder` is one split of a raw OANet scene, such as `reichstag/test`."""
     return (folder / "images.txt").is_file() and (folder / "calibration.txt").is_file()
 
 
 def published_list(folder: Path) -> Path | None:
-    """The published pairs of a test scene, for a folder of any of its splits."""
-    files = (up / "pairs" / f"{folder.parent.name}-te-1000-pairs.pkl" for up in folder.parents[:3])
+    """Find the file of a scene's published test pairs, given the folder of any of its splits."""
+    files = (
+        parent / "pairs" / f"{folder.parent.name}-te-1000-pairs.pkl"
+        for parent in folder.parents[:3]
+    )
     return next(filter(Path.is_file, files), None)
 
 
-def oanet_pairing(folder: Path, choice: PairSelection) -> Pairing:
-    """The published test pairs, or those that OANet draws from the visibility files."""
-    images, calibrations, visibilities = (
-        [line for _, line in text_lines(folder / name) if line] for name in _LISTS
-    )
-    if not 0 < len(images) == len(calibrations) == len(visibilities):
-        counts = f"{len(images)}, {len(calibrations)} and {len(visibilities)}"
-        raise UserError(
-            f"{folder}: {', '.join(_LISTS)} should be as long, but list {counts} files."
-        )
-    views = [_view(folder, *files) for files in zip(images, calibrations, strict=True)]
-    if (
-        canonical_split(split_word(folder.name)) == "test"
-        and not choice.ignore_list
-        and (file := published_list(folder))
-    ):
-        return Pairing(views, _published(file, len(views)))
-
-    visibility = np.stack([_visibility(folder / name, len(views)) for name in visibilities])
-    overlap = visibility > (50 if visibility.max() > 1 else 0.35)  # YFCC's counts, SUN3D's shares
-    np.fill_diagonal(overlap, False)
-    pairs = np.argwhere(overlap)
-    chosen = pairs[np.random.RandomState(1234).permutation(len(pairs))[: choice.limit]]
-    return Pairing(views, [(a, b) for a, b in chosen.tolist()])
-
-
-def _view(folder: Path, image: str, calibration: str) -> View:
+def _read_view(folder: Path, image: str, calibration: str) -> View:
+    """Read an image's intrinsics and pose from its HDF5 calibration file."""
     import h5py
 
     shapes = {"K": (3, 3), "R": (3, 3), "T": (3,), "imsize": (2,)}
@@ -74,12 +72,13 @@ def _view(folder: Path, image: str, calibration: str) -> View:
         raise UserError(
             f"cannot read K, R, T and imsize from {folder / calibration}: {reason(error)}."
         ) from error
-    cx, cy = ((size - 1) / 2 + k[:2, 2]).tolist()  # the file has the offset from the middle
+    cx, cy = ((size - 1) / 2 + k[:2, 2]).tolist()  # stored as an offset from the image centre
     camera = Camera(int(size[0]), int(size[1]), float(k[0, 0]), float(k[1, 1]), cx, cy)
     return View(image, folder / image, camera, rotation.astype(float), translation.astype(float))
 
 
-def _visibility(path: Path, count: int) -> np.ndarray:
+def _read_visibility(path: Path, count: int) -> np.ndarray:
+    """Read one image's overlap with each of the scene's `count` images."""
     words = [word for _, line in text_lines(path) for word in line.split()]
     try:
         return np.array(words, np.float32).reshape(count)
@@ -87,28 +86,36 @@ def _visibility(path: Path, count: int) -> np.ndarray:
         raise UserError(f"{path} should hold a number for each of {count} images.") from error
 
 
-def _published(path: Path, count: int) -> list[tuple[int, int]]:
+def _read_published_pairs(path: Path, count: int) -> list[tuple[int, int]]:
     try:
         pairs = [(int(a), int(b)) for a, b in read_plain_pickle(path)]
     except (TypeError, ValueError) as error:
         raise UserError(f"{path} should hold pairs of image numbers.") from error
     if not all(0 <= number < count for pair in pairs for number in pair):
-        raise UserError(f"{path} names images beyond the scene's {count}.")
+        raise UserError(f"{path} has image numbers out of range: the scene has {count} images.")
     return pairs
 
 
-def read_plain_pickle(path: Path) -> Any:
-    """A pickle of plain values and NumPy arrays, also from Python 2. Any other is refused."""
-    try:
-        with path.open("rb") as file:
-            return _PlainUnpickler(file, encoding="latin1").load()
-    except Exception as error:  # a damaged file can fail in any part of the unpickler
-        raise read_error(path, error) from error
+def oanet_pairing(folder: Path, choice: PairSelection) -> Pairing:
+    """Use a scene's published test pairs, or sample pairs by visibility as OANet does."""
+    images, calibrations, visibilities = (
+        [line for _, line in text_lines(folder / name) if line] for name in _LIST_FILES
+    )
+    if not 0 < len(images) == len(calibrations) == len(visibilities):
+        counts = f"{len(images)}, {len(calibrations)} and {len(visibilities)}"
+        raise UserError(
+            f"{folder}: {', '.join(_LIST_FILES)} should be equally long, but list {counts} files."
+        )
+    views = [_read_view(folder, *files) for files in zip(images, calibrations, strict=True)]
+    if canonical_split(split_word(folder.name)) == "test" and not choice.ignore_list:
+        file = published_list(folder)
+        if file:
+            return Pairing(views, _read_published_pairs(file, len(views)))
 
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = _PLAIN_PICKLE.get(f"{module.replace('._core', '.core')}.{name}")
-        if allowed is None:
-            raise pickle.UnpicklingError(f"it holds a {module}.{name}, which could run code")
-        return allowed
+    visibility = np.stack([_read_visibility(folder / name, len(views)) for name in visibilities])
+    # YFCC100M stores visibility as counts, and SUN3D as fractions.
+    overlap = visibility > (50 if visibility.max() > 1 else 0.35)
+    np.fill_diagonal(overlap, False)
+    pairs = np.argwhere(overlap)
+    chosen = pairs[np.random.RandomState(1234).permutation(len(pairs))[: choice.limit]]
+    return Pairing(views, [(a, b) for a, b in chosen.tolist()])

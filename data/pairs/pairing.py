@@ -1,4 +1,4 @@
-"""Which photographs of a scene are paired: those that a list names, or those that overlap."""
+"""Selects which images of a scene to pair: those that a list names, or those that overlap."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,87 +13,107 @@ from common.sampling import keyed_rng
 from data.cameras import View
 from data.colmap import image_folder, read_reconstruction, scene_folder
 
-_SHARED_POINTS = 15
-_NEAREST = 50  # cameras that each is tried with, when nothing else tells of overlap
+_MIN_SHARED_POINTS = 15  # two images overlap if they see this many of the same 3D points
+_NUM_NEIGHBOURS = 50  # nearest cameras to try each image with, if there are no 3D points
 
 
 class PairSelection(NamedTuple):
-    """How a scene is paired."""
+    """Settings for selecting the image pairs of a scene."""
 
     limit: int
-    """Of the pairs that are chosen. Those of a list are all taken."""
+    """Maximum number of pairs to select by overlap. A pair list is always used in full."""
     ignore_list: bool = False
+    """Select pairs by overlap even if the scene has a pair list."""
 
 
 class Pairing(NamedTuple):
-    """A scene's views, and pairs of their indices."""
+    """A scene's views, and the selected pairs as indices into them."""
 
     views: list[View]
     pairs: Sequence[tuple[int, int]]
     wanted: int | None = None
-    """If given, the pairs are only candidates: the first so many that prove to overlap are kept."""
+    """If set, `pairs` are only candidates: matching keeps the first `wanted` that overlap."""
 
 
-def colmap_pairing(reconstruction: Path, choice: PairSelection) -> Pairing:
-    """By `pairs.txt`; else by shared points; else by trying the nearest cameras."""
-    views, images = read_reconstruction(reconstruction), image_folder(reconstruction)
-    if not any(view.path.exists() for view in views):
-        raise UserError(
-            f"the photographs of {reconstruction}, such as {views[0].name}, are not in {images}. "
-            "They belong in a folder called images, beside sparse. A link will do."
-        )
-    lists = [folder / "pairs.txt" for folder in (scene_folder(reconstruction), reconstruction)]
-    if not choice.ignore_list and (file := next(filter(Path.exists, lists), None)):
-        return Pairing(views, _listed(file, views))
-    reconstructed = any(len(view.points) for view in views)
-    overlap = _shared_points(views) >= _SHARED_POINTS if reconstructed else _near(views)
-    np.fill_diagonal(overlap, False)
-    pairs = keyed_rng("pairs").permutation(np.argwhere(overlap))
-    if reconstructed:
-        return Pairing(views, [(a, b) for a, b in pairs[: choice.limit].tolist()])
-    return Pairing(views, [(a, b) for a, b in pairs[: 20 * choice.limit].tolist()], choice.limit)
-
-
-def _listed(path: Path, views: list[View]) -> list[tuple[int, int]]:
+def _read_pair_list(path: Path, views: list[View]) -> list[tuple[int, int]]:
+    """Read a text file with two image names per line, as pairs of indices into `views`."""
     numbers = {view.name: number for number, view in enumerate(views)}
-    pairs: dict[tuple[int, int], None] = {}  # in order, and each once
+    pairs: dict[tuple[int, int], None] = {}  # an ordered set
     unknown = []
     for number, line in text_lines(path):
-        if not (words := line.replace("\\", "/").split()):
+        words = line.replace("\\", "/").split()
+        if not words:
             continue
-        # A name may hold spaces. Further columns, as in SuperGlue's lists, are passed over.
-        cuts = [(words[:i], words[i:]) for i in range(1, len(words))] + [(words[:1], words[1:2])]
-        names = [(" ".join(first), " ".join(second)) for first, second in cuts]
-        if not (known := [(numbers[a], numbers[b]) for a, b in names if {a, b} <= numbers.keys()]):
+        # A name may contain spaces, so try every way to split the line in two. Then try the first
+        # two words alone, which ignores extra columns such as those of SuperGlue's lists.
+        candidates = [(words[:i], words[i:]) for i in range(1, len(words))]
+        candidates.append((words[:1], words[1:2]))
+        names = [(" ".join(first), " ".join(second)) for first, second in candidates]
+        known = [(numbers[a], numbers[b]) for a, b in names if {a, b} <= numbers.keys()]
+        if known:
+            pairs[known[0]] = None
+        else:
             if len(words) < 2:
                 raise UserError(f"{path}, line {number}: expected two names.")
-            odd = next(word for word in words if word not in numbers)
-            unknown.append((number, odd))
-        pairs |= dict.fromkeys(known[:1])
-    if unknown:  # such lists often name photographs that could not be registered
-        number, odd = unknown[0]
-        found = (
-            f"{path}, line {number}: the reconstruction has no {odd}.{did_you_mean(odd, numbers)}"
-        )
+            unknown_name = next(word for word in words if word not in numbers)
+            unknown.append((number, unknown_name))
+    if unknown:  # such lists often name images that COLMAP could not register
+        number, unknown_name = unknown[0]
+        hint = did_you_mean(unknown_name, numbers)
+        problem = f"{path}, line {number}: the reconstruction has no {unknown_name}.{hint}"
         if not pairs:
-            raise UserError(found)
-        log.warning(f"{found} Skipped {counted(len(unknown), 'such line')}.")
+            raise UserError(problem)
+        log.warning(f"{problem} Skipped {counted(len(unknown), 'such line')}.")
     if not pairs:
-        raise UserError(f"{path} lists no pairs. Fill it, or remove it to have pairs chosen.")
+        raise UserError(
+            f"{path} lists no pairs. Add some, or remove it to select pairs by overlap."
+        )
     return list(pairs)
 
 
 def _shared_points(views: list[View]) -> np.ndarray:
+    """Count the 3D points that each two views share, as a (views, views) matrix."""
     from scipy.sparse import csr_array
 
     points = np.unique(np.concatenate([view.points for view in views]), return_inverse=True)[1]
     starts = np.cumsum([0, *(len(view.points) for view in views)])
-    seen = csr_array((np.ones(len(points), np.int32), points, starts))
-    return (seen @ seen.T).toarray()
+    visibility = csr_array((np.ones(len(points), np.int32), points, starts))
+    return (visibility @ visibility.T).toarray()
 
 
-def _near(views: list[View]) -> np.ndarray:
-    centres, near = np.array([view.centre for view in views]), np.zeros((len(views),) * 2, bool)
+def _nearest_cameras(views: list[View]) -> np.ndarray:
+    """Mark each camera and its nearest neighbours in its row of a (views, views) mask."""
+    centres = np.array([view.centre for view in views])
+    near = np.zeros((len(views), len(views)), bool)
     for row, centre in zip(near, centres, strict=True):
-        row[np.linalg.norm(centres - centre, axis=1).argsort(kind="stable")[: _NEAREST + 1]] = True
+        distances = np.linalg.norm(centres - centre, axis=1)
+        row[distances.argsort(kind="stable")[: _NUM_NEIGHBOURS + 1]] = True
     return near
+
+
+def colmap_pairing(reconstruction: Path, choice: PairSelection) -> Pairing:
+    """Select the image pairs of a COLMAP scene.
+
+    The pairs come from `pairs.txt` if it exists, and otherwise from the 3D points that images
+    share. If there are no points either, each image's nearest cameras are the candidates.
+    """
+    views, images = read_reconstruction(reconstruction), image_folder(reconstruction)
+    if not any(view.path.exists() for view in views):
+        raise UserError(
+            f"the images of {reconstruction}, such as {views[0].name}, are not in {images}. "
+            "They belong in a folder called images, beside sparse. A symbolic link also works."
+        )
+    lists = [folder / "pairs.txt" for folder in (scene_folder(reconstruction), reconstruction)]
+    if not choice.ignore_list:
+        for file in lists:
+            if file.exists():
+                return Pairing(views, _read_pair_list(file, views))
+
+    has_points = any(len(view.points) for view in views)
+    overlap = _shared_points(views) >= _MIN_SHARED_POINTS if has_points else _nearest_cameras(views)
+    np.fill_diagonal(overlap, False)
+    pairs = keyed_rng("pairs").permutation(np.argwhere(overlap))
+    if has_points:
+        return Pairing(views, [(a, b) for a, b in pairs[: choice.limit].tolist()])
+    # Nearby cameras may not overlap, so list spare candidates for matching to choose from.
+    return Pairing(views, [(a, b) for a, b in pairs[: 20 * choice.limit].tolist()], choice.limit)

@@ -1,4 +1,4 @@
-"""Photographs with their cameras, and SIFT matches between two of them."""
+"""SIFT keypoints of calibrated images, and nearest-neighbour matches between two images."""
 
 from typing import NamedTuple
 
@@ -13,48 +13,51 @@ from data.images import read_image, resize
 
 
 class Photograph(NamedTuple):
-    """Pixels, and the camera that fits them."""
+    """An image's pixels, and its camera at the same resolution."""
 
     pixels: np.ndarray
     camera: Camera
 
 
 class SiftConfig(NamedTuple):
-    """How keypoints are found."""
+    """Settings for SIFT keypoint detection."""
 
     keypoints: PositiveInt = 2000
+    """Maximum number of keypoints in an image."""
     max_side: PositiveInt = 2048
-    """A larger picture is shrunk first: at 24 megapixels, SIFT takes gigabytes."""
+    """Larger images are downsampled to this side first: at 24 megapixels, SIFT takes gigabytes."""
 
 
 class Features(NamedTuple):
-    """A picture's keypoints."""
+    """The SIFT keypoints and descriptors of one image."""
 
     pixels: np.ndarray
-    """(n, 2), in the full-size picture."""
+    """Keypoint positions as (x, y) in the full-resolution image, of shape (n, 2)."""
     descriptors: np.ndarray
-    """(n, 128) of uint8."""
+    """Descriptors as uint8, of shape (n, 128)."""
 
 
 class Matches(NamedTuple):
-    """For each keypoint of the first picture, the most similar one of the second."""
+    """Putative matches: each keypoint of one image and its nearest neighbour in another."""
 
     pixels: np.ndarray
-    """(n, 4): x1, y1, x2, y2."""
+    """Pixel coordinates as x1, y1, x2, y2, of shape (n, 4)."""
     ratios: Tensor | None = None
-    """Descriptor distance to the nearest over that to the second nearest."""
+    """Lowe's ratio: the descriptor distance to the nearest neighbour over that to the second."""
     mutuals: Tensor | None = None
-    """1 where the match is also the nearest from the second picture to the first, else 0."""
+    """1 where the two keypoints are mutual nearest neighbours, and 0 elsewhere."""
 
 
 def read_photograph(view: View) -> Photograph:
-    """A view's picture, which may be a resized copy of the one that was calibrated.
+    """Read a view's image, which may be a resized copy, and scale its camera to match.
 
-    COLMAP calibrates the pixels as stored, so EXIF turns them only if that fits the camera.
+    COLMAP calibrates the pixels as stored, so the EXIF orientation is applied only if the image
+    does not fit the camera without it.
     """
     for upright in (False, True):
         pixels = read_image(view.path, upright=upright)
-        if camera := view.camera.resized(pixels.shape[1], pixels.shape[0]):
+        camera = view.camera.resized(pixels.shape[1], pixels.shape[0])
+        if camera:
             return Photograph(pixels, camera)
     raise UserError(
         f"{view.path} is {pixels.shape[1]}x{pixels.shape[0]}, but its camera is "
@@ -63,39 +66,43 @@ def read_photograph(view: View) -> Photograph:
 
 
 def find_features(pixels: np.ndarray, sift: SiftConfig = SiftConfig()) -> Features:
-    """Plain SIFT with almost no contrast threshold, as in OANet's data."""
+    """Detect SIFT keypoints with almost no contrast threshold, as in OANet's data."""
     import cv2
 
     size = np.array(pixels.shape[:2])
-    small = np.maximum(1, np.round(size * min(1, sift.max_side / size.max()))).astype(int)
-    pixels = resize(pixels, (int(small[0]), int(small[1])), pixels.shape[2])
+    resized = np.maximum(1, np.round(size * min(1, sift.max_side / size.max()))).astype(int)
+    pixels = resize(pixels, (int(resized[0]), int(resized[1])), pixels.shape[2])
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else pixels
     detector = cv2.SIFT.create(nfeatures=sift.keypoints, contrastThreshold=1e-5)
     keypoints, descriptors = detector.detectAndCompute(grey, None)
     if not keypoints:
         return Features(np.empty((0, 2)), np.empty((0, 128), np.uint8))
-    places = (np.array([keypoint.pt for keypoint in keypoints]) + 0.5) * (size / small)[::-1] - 0.5
-    # Ties make OpenCV return a few more. Its descriptors are whole numbers up to 255.
-    return Features(places[: sift.keypoints], descriptors[: sift.keypoints].astype(np.uint8))
+    positions = np.array([keypoint.pt for keypoint in keypoints])
+    positions = (positions + 0.5) * (size / resized)[::-1] - 0.5  # back to full resolution
+    # On ties, OpenCV returns a few extra keypoints. Its descriptors are integers up to 255.
+    return Features(positions[: sift.keypoints], descriptors[: sift.keypoints].astype(np.uint8))
 
 
 def match_features(first: Features, second: Features) -> Matches:
-    """Nothing is filtered, so many matches share an end."""
+    """Match each keypoint of `first` to its nearest neighbour in `second`.
+
+    No ratio test or mutual check is applied, so many matches share a keypoint of `second`.
+    """
     if not len(first.pixels) or len(second.pixels) < 2:
         return Matches(np.empty((0, 4)), torch.empty(0), torch.empty(0))
     a, b = (torch.from_numpy(features.descriptors).float() for features in (first, second))
-    # Whole numbers below 2^24, so float32 is exact, and every machine finds the same matches.
+    # Squared distances are integers below 2^24, so float32 is exact and all machines agree.
     squared = torch.addmm(b.square().sum(1), a, b.T, alpha=-2).add_(a.square().sum(1)[:, None])
-    least, nearest = squared.min(dim=1)
+    best, nearest = squared.min(dim=1)
     mutual = squared.min(dim=0).indices[nearest] == torch.arange(len(a))
-    next_least = squared.scatter_(1, nearest[:, None], torch.inf).amin(dim=1)
-    ratios = least.sqrt() / next_least.sqrt().clamp(min=1e-10)
+    second_best = squared.scatter_(1, nearest[:, None], torch.inf).amin(dim=1)
+    ratios = best.sqrt() / second_best.sqrt().clamp(min=1e-10)
     return Matches(
         np.hstack([first.pixels, second.pixels[nearest.numpy()]]), ratios, mutual.float()
     )
 
 
 def normalise_matches(pixels: np.ndarray, first: Camera, second: Camera) -> Tensor:
-    """(n, 4) matches in normalised camera coordinates, as float64."""
-    ends = first.normalise(pixels[:, :2]), second.normalise(pixels[:, 2:])
-    return torch.from_numpy(np.hstack(ends))
+    """Convert (n, 4) matches from pixels to normalised camera coordinates, in float64."""
+    points = first.normalise(pixels[:, :2]), second.normalise(pixels[:, 2:])
+    return torch.from_numpy(np.hstack(points))

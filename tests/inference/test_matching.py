@@ -206,7 +206,7 @@ def test_all_formats_of_match_files_give_the_same_matches(tmp_path):
         ("m.csv", "1,000,2,3,4\n1,2,3,4\n1,2,3,4", "line 1: 5 cells, where others have 4"),
         ("m.csv", "x1,y1,x2,y2,ratio\n1,2,3,4,", "line 2: a cell is empty"),
         ("m.txt", "id x1 y1 x2 y2 notes\n0 1 2 3 4", "6 titles, but 5 cells"),
-        ("m.txt", "1 2 3", "Expected a row a match"),
+        ("m.txt", "1 2 3", "Expected one row per match"),
         ("m.txt", "", "too few matches"),
         ("m.npz", "not an archive", "neither an array nor an archive"),
     ],

@@ -1,4 +1,4 @@
-"""Where pairs come from, and which are held out."""
+"""Reading, splitting and augmenting datasets of image pairs."""
 
 import pickle
 import shutil
@@ -38,7 +38,7 @@ def labels(pairs):
 
 
 def confident_error(pair):
-    """The median distance of the surest matches from their true lines, in pixels."""
+    """The median ground-truth epipolar distance of the most confident matches, in pixels."""
     return 300 * float(pair.distances[(pair.ratios < 0.6) & (pair.mutuals > 0)].median()) ** 0.5
 
 
@@ -56,7 +56,7 @@ def scene(scenes, tmp_path):
     return shutil.copytree(scenes / "train", tmp_path / "scene")
 
 
-def test_matches_of_colmap_scenes_lie_on_their_true_lines(scenes):
+def test_matches_of_colmap_scenes_lie_on_their_epipolar_lines(scenes):
     data = opened(scenes)
     assert (labels(data.train), labels(data.val)) == (["scene2", "scene10"], ["train"])
     assert len(data.train) == 12
@@ -91,7 +91,7 @@ def test_no_second_copy_of_a_held_out_scene_is_trained_on(scenes, tmp_path, capl
         opened(root).export(root / "exported")
 
 
-def test_a_single_scene_is_held_out_by_photographs(scene, caplog):
+def test_a_single_scene_is_split_by_image(scene, caplog):
     data = opened(scene)
     assert sorted(names(data.train)) == ["scene: 0.png 1.png", "scene: 1.png 0.png"]
     assert len(data.val) == 4
@@ -131,7 +131,7 @@ def test_a_scene_is_matched_once_and_again_when_it_changes(scene, caplog):
         assert "1.png is not a picture" in caplog.text
 
 
-def test_resized_photographs_keep_their_calibration_and_others_are_skipped(scene, caplog):
+def test_resized_images_keep_their_calibration_and_others_are_skipped(scene, caplog):
     for name, size in [("0.png", (640, 480)), ("2.png", (300, 300))]:
         Image.open(scene / "images" / name).resize(size).save(scene / "images" / name)
     pairs = opened(None, scene).val
@@ -140,7 +140,7 @@ def test_resized_photographs_keep_their_calibration_and_others_are_skipped(scene
     assert "2.png is 300x300, but its camera is 320x240" in caplog.text
 
 
-def test_keypoints_of_a_shrunk_picture_are_in_its_own_pixels():
+def test_keypoints_of_a_downsampled_image_are_in_full_resolution_pixels():
     small = render(*pose(0))
     large = small.resize((960, 720), Image.Resampling.BICUBIC)
     a, b = (
@@ -194,7 +194,7 @@ def file(tmp_path):
     return tmp_path / "mine.h5"
 
 
-def test_a_file_without_a_split_holds_out_its_end_and_drops_what_is_not_finite(file):
+def test_a_file_without_a_split_holds_out_its_end_and_drops_non_finite_matches(file):
     with h5py.File(file, "r+") as stored:
         stored["xs/16"][0, 3, 1] = np.nan
         del stored["ys"]
@@ -227,7 +227,7 @@ def test_a_bad_record_is_named(file, key, value, message):
         len(opened(file).train)
 
 
-def test_a_hub_data_set_is_held_out_by_its_scene_column(tmp_path):
+def test_a_hub_dataset_is_held_out_by_its_scene_column(tmp_path):
     rows = [to_record(SYNTHETIC.pair(i)) | {"scene": "abc"[i % 3]} for i in range(9)]
     rows = [{k: np.asarray(v).tolist() for k, v in row.items()} for row in rows]
     table = datasets.Dataset.from_list(rows).rename_column("xs", "points")
@@ -239,24 +239,24 @@ def test_a_hub_data_set_is_held_out_by_its_scene_column(tmp_path):
     assert torch.equal(data.val.sample(1).matches, SYNTHETIC.pair(4).matches)
 
 
-def test_a_folder_of_bare_photographs_is_refused(scene):
+def test_a_folder_of_images_without_poses_is_refused(scene):
     with pytest.raises(UserError, match="reconstruct them with COLMAP"):
         len(opened(scene / "images").train)
 
 
-def test_augmentation_keeps_right_matches_right():
+def test_augmentation_preserves_inliers():
     pair = SYNTHETIC.pair(0)
-    right = pair.distances < 1e-5
+    inliers = pair.distances < 1e-5
     for seed in range(8):
-        turned = Augmentation(True, 180, 15).apply(pair, np.random.default_rng(seed))
-        assert not torch.allclose(turned.matches, pair.matches)
-        assert turned.distances[right].max() < 5e-5
-        assert turned.rotation.det() == pytest.approx(1, abs=1e-5)
-    spoilt = [Augmentation(spoil=1).apply(pair, np.random.default_rng(s)) for s in range(20)]
-    assert 0.3 < np.mean([(p.distances[right] < 1e-5).float().mean() for p in spoilt]) < 0.7
+        augmented = Augmentation(True, 180, 15).apply(pair, np.random.default_rng(seed))
+        assert not torch.allclose(augmented.matches, pair.matches)
+        assert augmented.distances[inliers].max() < 5e-5
+        assert augmented.rotation.det() == pytest.approx(1, abs=1e-5)
+    corrupted = [Augmentation(spoil=1).apply(pair, np.random.default_rng(s)) for s in range(20)]
+    assert 0.3 < np.mean([(p.distances[inliers] < 1e-5).float().mean() for p in corrupted]) < 0.7
 
 
-def test_filters_drop_matches_and_a_short_pair_gives_way_to_the_next(file, caplog):
+def test_filters_drop_matches_and_a_short_pair_is_replaced_by_the_next(file, caplog):
     ratios = [torch.linspace(0.7, 1.5, 100), torch.linspace(0, 1, 100)]
     mutuals = torch.arange(100.0) % 2
     write_pairs(file, [SYNTHETIC.pair(0)._replace(ratios=r, mutuals=mutuals) for r in ratios])
@@ -268,7 +268,7 @@ def test_filters_drop_matches_and_a_short_pair_gives_way_to_the_next(file, caplo
         TrainingPairs(parts, pairs.admitted, 41).sample(0)
 
 
-def test_only_longer_pairs_are_cut_and_their_labels_go_with_them():
+def test_only_longer_pairs_are_subsampled_and_their_labels_stay_aligned():
     long = PairDataset([PairSubset("", SYNTHETIC, [0])]).sample(0)
     short = long.select(torch.arange(40))
     batch = stack_pairs([long, short], 40, lambda: np.random.default_rng(0))
