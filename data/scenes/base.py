@@ -1,4 +1,9 @@
-"""Posed scenes, however they are stored."""
+"""What every reader of posed scenes shares.
+
+A `PosedScene` holds the cameras and images of one scene, and a `SceneSource` is a sequence of them.
+The functions here validate stored arrays, convert camera matrices, resize views for a model and
+skip corrupt scenes.
+"""
 
 import os
 import sys
@@ -17,23 +22,21 @@ from data.splits import ConcatIndex
 
 T = TypeVar("T")
 
-_TRIES = 200  # unreadable scenes in a row, at which the data itself is to blame
+_MAX_FAILURES = 200  # after this many unreadable scenes in a row, the whole dataset is refused
+_CAMERA_DISTANCE = 10 / 3  # from the origin, as in DeepMind's Shepard-Metzler scenes
 
-
-_reported: set[str] = set()
-
-_DISTANCE = 10 / 3  # of the cameras from the origin, as in DeepMind's Shepard-Metzler scenes
+_reported: set[str] = set()  # the problems that this process has already warned about
 
 
 class ViewImages(Protocol):
-    """A picture a view, as uint8. Taking one may decode it, and so may raise a `UserError`."""
+    """One uint8 image per view. Indexing may decode the image, and so may raise a `UserError`."""
 
     def __getitem__(self, view: int, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
 class LazyImages:
-    """Pictures that are read when they are taken."""
+    """Images that are read on access: image `i` is `read(items[i])`."""
 
     read: Callable[[Any], np.ndarray]
     items: Sequence[Any]
@@ -44,30 +47,30 @@ class LazyImages:
 
 @dataclass(frozen=True)
 class PosedScene:
-    """The views of one scene."""
+    """The views of one scene: a camera and an image for each, and any ground truth."""
 
     cameras: np.ndarray
-    """float32 (views, entries): see common/viewpoints.py. Fewer than five are not a pose."""
+    """float32 (views, entries), as in common/viewpoints.py. A pose needs at least five entries."""
     images: ViewImages
-    """Each (height, width, channels)."""
+    """The image of each view, (height, width, channels)."""
     context_images: ViewImages | None = None
-    """What a model is given of each view, if that is not its image: a sketch, say."""
+    """The model's input for each view, such as a sketch, if that differs from the view's image."""
     masks: ViewImages | None = None
-    """Each (height, width): 0 for the background, and an object's number, the same in all views."""
+    """Labels of each view, (height, width). 0 is background; an object has one label in all."""
     factors: np.ndarray | None = None
-    """(objects, factors): what made each object, in the order of their numbers."""
+    """The generative factors of each object, (objects, factors), in the order of their labels."""
     in_sequence: bool = False
-    """Whether neighbouring views are neighbouring cameras."""
+    """Whether the views lie along a path, so that consecutive ones have nearby cameras."""
     held_out: tuple[int, ...] = ()
-    """The views that are for testing, if the scene names any."""
+    """Indices of the views that the scene reserves for validation, if any."""
 
     @property
     def kept(self) -> list[int]:
-        """The views that are not held out."""
+        """Indices of the views that are not held out for validation."""
         return [view for view in range(len(self.cameras)) if view not in self.held_out]
 
     def take(self, views: Sequence[int], held_out: tuple[int, ...] = ()) -> "PosedScene":
-        """The scene with only these views."""
+        """A copy of the scene with only `views`. `held_out` indexes the views of the copy."""
         layers = {name: getattr(self, name) for name in ("images", "context_images", "masks")}
         taken: dict[str, Any] = {
             name: LazyImages(layer.__getitem__, views)
@@ -79,40 +82,45 @@ class PosedScene:
 
 @dataclass(frozen=True)
 class ReadConfig:
-    """What is wanted of the files, for the readers that need to know."""
+    """The options that tell a reader what to load from a dataset's files."""
 
     size: tuple[int, int]
+    """Height and width of the images that the model takes."""
     channels: int | None = None
+    """Number of image channels, or None to let the data decide."""
     context_channels: int | None = None
+    """Number of channels of the context images, or None to let the data decide."""
     columns: Sequence[str] = ()
+    """The `role=name` pairs of `--columns`, for an `hf:` dataset."""
     posed: bool = True
-    """If not, pictures without cameras will do."""
+    """Whether cameras are required. If not, plain images are accepted too."""
 
 
 class SceneSource:
-    """Numbered scenes. Reading one raises a `UserError` that names it, if it is damaged."""
+    """A sequence of scenes. Reading a corrupt scene raises a `UserError` that names it."""
 
     runs = BlockShuffle()
+    """The shuffle that this source reads efficiently. The default is a full shuffle."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def scene(self, index: int) -> PosedScene:
-        """The same scene at every call."""
+        """Read a scene. The result is the same at every call."""
         raise NotImplementedError
 
     def draw(self, index: int, rng: np.random.Generator) -> PosedScene:
-        """The scene for training, which may vary, without any test views of its own."""
+        """Read a scene for training, without its validation views. It may depend on `rng`."""
         scene = self.scene(index)
         return scene.take(scene.kept) if scene.held_out else scene
 
     def name(self, index: int) -> str:
-        """Where the scene lies."""
+        """Where a scene is stored, such as its path and its index within that file."""
         raise NotImplementedError
 
 
 class ShardedScenes(SceneSource):
-    """Scenes in several files, each of which holds its own number of them."""
+    """Scenes that are stored in several files, where file `i` holds `counts[i]` of them."""
 
     def __init__(self, counts: Sequence[int]) -> None:
         self._index = ConcatIndex(counts)
@@ -126,7 +134,7 @@ class ShardedScenes(SceneSource):
 
 
 class SceneSubset(SceneSource):
-    """`count` of the scenes of `whole`; `place` says which each is."""
+    """A subset of `count` scenes, of which scene `i` is scene `place(i)` of `whole`."""
 
     def __init__(self, whole: SceneSource, count: int, place: Callable[[int], int]) -> None:
         self._whole, self._count, self._place, self.runs = whole, count, place, whole.runs
@@ -141,25 +149,115 @@ class SceneSubset(SceneSource):
         return self._whole.name(self._place(index))
 
 
-def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) -> T:
-    """`read(index)`; for a damaged scene, which is named, that of the next one that is not."""
-    for step in range(min(len(scenes), _TRIES)):
-        try:
-            return read((index + step) % len(scenes))
-        except UserError as error:
-            report_damage(problem := error)
-    raise UserError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
-
-
 def report_damage(problem: UserError) -> None:
-    """Warn once of a scene that is skipped, from whichever process met it."""
+    """Warn that a scene is skipped. Any rank may do so, and each process warns once per problem."""
     if str(problem) not in _reported:
         _reported.add(str(problem))
         message = f"{problem} The scene is skipped ({len(_reported)} so far)."
-        if int(os.environ.get("RANK", "0")):  # where the log is silent
+        if int(os.environ.get("RANK", "0")):  # the log is silent on every rank but 0
             print(f"warning: {message}", file=sys.stderr)
         else:
             log.warning(message)
+
+
+def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) -> T:
+    """Return `read(index)`. If that scene is corrupt, warn and try the following ones in turn."""
+    for step in range(min(len(scenes), _MAX_FAILURES)):
+        try:
+            return read((index + step) % len(scenes))
+        except UserError as error:
+            report_damage(error)
+            problem = error
+    raise UserError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
+
+
+class WorldFrame(NamedTuple):
+    """A similarity transform from a dataset's world coordinates to ours, in which z is up.
+
+    It applies to poses: (3, 4) camera-to-world matrices, whose columns are the camera's right, up
+    and backward axes and its position.
+    """
+
+    rotation: np.ndarray = np.eye(3)
+    centre: np.ndarray = np.zeros(3)
+    scale: float = 1.0
+
+    def cameras(self, poses: np.ndarray) -> np.ndarray:
+        """Convert (views, 3, 4) poses to (views, 5) cameras. Any roll is discarded."""
+        position = self.scale * (poses[:, :, 3] - self.centre) @ self.rotation.T
+        return look_along(position, -poses[:, :, 2] @ self.rotation.T)
+
+
+def fit_world_frame(poses: np.ndarray) -> WorldFrame:
+    """Find the transform that makes a scene upright, centred and of a standard scale.
+
+    It is the identity if the cameras are already level and near the origin.
+    """
+    axes = poses[..., :3] / np.linalg.norm(poses[..., :3], axis=1)[:, None]
+    right, up, backward = axes.transpose(2, 0, 1)
+    position = poses[..., 3]
+    level = np.abs(right[:, 2]).max() < 0.02 and up[:, 2].min() > -0.02
+    if level and 0.1 < np.linalg.norm(position, axis=1).max() < 20:
+        return WorldFrame()
+
+    # The world's up axis is the direction most nearly perpendicular to every camera's right axis.
+    # That is ambiguous if all cameras face the same way, so their mean up axis breaks the tie.
+    mean_up = up.mean(axis=0)
+    z = np.linalg.eigh(right.T @ right / len(right) - 0.02 * np.outer(mean_up, mean_up))[1][:, 0]
+    z = z if z @ mean_up >= 0 else -z
+    x = np.cross(z, right[np.abs(right @ z).argmin()])
+    x /= np.linalg.norm(x)
+
+    # The origin is the point that the cameras look at, or a point ahead of them if there is none.
+    spread = np.linalg.norm(position - position.mean(axis=0), axis=1).max() or 1.0
+    ahead = position.mean(axis=0) - 2 * spread * backward.mean(axis=0)
+    centre = focus_point(position, -backward, ahead)
+    distance = np.linalg.norm(position - centre, axis=1).mean()
+    scale = _CAMERA_DISTANCE / distance if distance > 1e-6 * spread else 1.0
+    return WorldFrame(np.stack([x, np.cross(z, x), z]), centre, scale)
+
+
+def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
+    """Convert any supported camera format to (views, entries), or raise a `ValueError`."""
+    if not (views and stored.size and np.isfinite(stored).all()):
+        raise ValueError("it has no views, or a camera that is not finite")
+    if stored.shape[1:] == (16,) and (stored[:, 12:] == (0, 0, 0, 1)).all():  # flattened 4x4
+        stored = stored.reshape(-1, 4, 4)
+    if stored.shape[1:] in ((3, 4), (4, 4)):  # camera-to-world matrices, looking along -z
+        if not np.linalg.det(stored[:, :3, :3]).all():
+            raise ValueError("a camera's matrix holds no rotation")
+        return fit_world_frame(stored[:, :3]).cameras(stored[:, :3])
+    if stored.size % views or (stored.ndim > 1 and stored.shape[-2] != views):
+        raise ValueError(f"it has {views} images, but cameras of shape {stored.shape}")
+    cameras = stored.reshape(views, -1)
+    if cameras.shape[1] == 7:  # a position, then the cosine and sine of the yaw and of the pitch
+        cos, sin = cameras[:, 3::2], cameras[:, 4::2]
+        if np.allclose(np.hypot(cos, sin), 1, atol=1e-3):
+            yaw, pitch = np.arctan2(sin, cos).T
+            return np.c_[cameras[:, :3], yaw % np.float32(2 * np.pi), pitch]
+    return cameras
+
+
+def _as_pixels(images: np.ndarray) -> np.ndarray:
+    """Convert stored images to uint8 (views, height, width, channels), or raise a `ValueError`."""
+    images = images[..., None] if images.ndim == 3 else channels_last(images)
+    if images.ndim != 4 or not images.size or images.shape[3] > max(4, min(images.shape[1:3]) - 1):
+        raise ValueError(f"its images are {images.shape}, not (views, height, width, channels)")
+    try:
+        return as_bytes(images)
+    except ValueError as error:
+        raise ValueError(f"its images have {error}") from error
+
+
+def _as_masks(masks: np.ndarray) -> np.ndarray:
+    """Convert stored masks to uint8 (views, height, width), or raise a `ValueError`."""
+    masks = channels_last(masks)
+    masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
+    if masks.ndim != 3 or not 0 <= masks.min() <= masks.max() <= 255:
+        raise ValueError(
+            f"its masks are {masks.shape}, not (views, height, width) labels in 0..255"
+        )
+    return masks.astype(np.uint8)
 
 
 def scene_from_arrays(
@@ -169,7 +267,11 @@ def scene_from_arrays(
     read: Callable[[Any], np.ndarray] | None = None,
     **others: Any,
 ) -> PosedScene:
-    """A scene, checked. Pictures are an array, or a list for `read`."""
+    """Validate stored arrays and make a scene of them, or raise a `UserError` that gives `name`.
+
+    `images`, and any `context_images` or `masks` in `others`, are each an array, or a list of items
+    that `read` decodes on access.
+    """
     try:
         cameras = _as_cameras(np.asarray(cameras, np.float32), len(images))
         layers = {"images": images, **{k: v for k, v in others.items() if v is not None}}
@@ -187,111 +289,36 @@ def scene_from_arrays(
     return PosedScene(cameras, **layers)
 
 
-def gather_images(
-    pictures: ViewImages, views: Sequence[int], size: tuple[int, int], channels: int
-) -> Any:
-    """(views, height, width, channels) of uint8, cropped to the shape of `size` and resized."""
-    if isinstance(pictures, np.ndarray) and pictures.shape[1:] == (*size, channels):
-        return pictures[views]
-    return np.stack([_fitted(pictures[view], size, channels) for view in views])
-
-
-def gather_masks(masks: ViewImages, views: Sequence[int], size: tuple[int, int]) -> np.ndarray:
-    """(views, height, width), cropped as pictures are, with the label at each pixel's centre."""
-
-    def fitted(mask: np.ndarray) -> np.ndarray:
-        mask = centre_crop(mask, size)
-        steps = (
-            (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip(size, mask.shape, strict=True)
-        )
-        return mask[np.ix_(*steps)]
-
-    return np.stack([fitted(masks[view]) for view in views])
-
-
-def _fitted(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
+def _resize_image(pixels: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
+    """Crop and resize an image. Convert between grey and RGB, or else keep the first `channels`."""
     if {pixels.shape[2], channels} <= {1, 3}:
         return crop_and_resize(pixels, size, channels)
     if pixels.shape[2] < channels:
-        raise UserError(f"the pictures have {pixels.shape[2]} channels, and {channels} are wanted.")
+        raise UserError(f"the images have {pixels.shape[2]} channels, but {channels} are needed.")
     return np.concatenate(
         [crop_and_resize(pixels[..., c : c + 1], size, 1) for c in range(channels)], axis=2
     )
 
 
-def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
-    if not (views and stored.size and np.isfinite(stored).all()):
-        raise ValueError("it has no views, or a camera that is not finite")
-    if stored.shape[1:] == (16,) and (stored[:, 12:] == (0, 0, 0, 1)).all():
-        stored = stored.reshape(-1, 4, 4)
-    if stored.shape[1:] in ((3, 4), (4, 4)):  # from camera to world, looking along -z
-        if not np.linalg.det(stored[:, :3, :3]).all():
-            raise ValueError("a camera's matrix holds no rotation")
-        return fit_world_frame(stored[:, :3]).cameras(stored[:, :3])
-    if stored.size % views or (stored.ndim > 1 and stored.shape[-2] != views):
-        raise ValueError(f"it has {views} images, but cameras of shape {stored.shape}")
-    cameras = stored.reshape(views, -1)
-    if cameras.shape[1] == 7:  # a position, then the cosine and sine of the yaw and of the pitch
-        cos, sin = cameras[:, 3::2], cameras[:, 4::2]
-        if np.allclose(np.hypot(cos, sin), 1, atol=1e-3):
-            yaw, pitch = np.arctan2(sin, cos).T
-            return np.c_[cameras[:, :3], yaw % np.float32(2 * np.pi), pitch]
-    return cameras
-
-
-def _as_pixels(images: np.ndarray) -> np.ndarray:
-    images = images[..., None] if images.ndim == 3 else channels_last(images)
-    if images.ndim != 4 or not images.size or images.shape[3] > max(4, min(images.shape[1:3]) - 1):
-        raise ValueError(f"its images are {images.shape}, not (views, height, width, channels)")
-    try:
-        return as_bytes(images)
-    except ValueError as error:
-        raise ValueError(f"its images have {error}") from error
-
-
-def _as_masks(masks: np.ndarray) -> np.ndarray:
-    masks = channels_last(masks)
-    masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
-    if masks.ndim != 3 or not 0 <= masks.min() <= masks.max() <= 255:
-        raise ValueError(
-            f"its masks are {masks.shape}, not (views, height, width) labels in 0..255"
-        )
-    return masks.astype(np.uint8)
-
-
-class WorldFrame(NamedTuple):
-    """A pose is (3, 4): the columns are right, up, backward and the position."""
-
-    rotation: np.ndarray = np.eye(3)
-    centre: np.ndarray = np.zeros(3)
-    scale: float = 1.0
-
-    def cameras(self, poses: np.ndarray) -> np.ndarray:
-        """(poses, 5). A camera's roll is lost."""
-        position = self.scale * (poses[:, :, 3] - self.centre) @ self.rotation.T
-        return look_along(position, -poses[:, :, 2] @ self.rotation.T)
-
-
-def fit_world_frame(poses: np.ndarray) -> WorldFrame:
-    """As it is, if the cameras are level and near the origin; else upright, centred and scaled."""
-    right, up, backward = (
-        poses[..., :3] / np.linalg.norm(poses[..., :3], axis=1)[:, None]
-    ).transpose(2, 0, 1)
-    position = poses[..., 3]
-    level = np.abs(right[:, 2]).max() < 0.02 and up[:, 2].min() > -0.02
-    if level and 0.1 < np.linalg.norm(position, axis=1).max() < 20:
-        return WorldFrame()
-
-    # Up is across every camera's right. Where they all face one way, their own up decides.
-    mean_up = up.mean(axis=0)
-    z = np.linalg.eigh(right.T @ right / len(right) - 0.02 * np.outer(mean_up, mean_up))[1][:, 0]
-    z = z if z @ mean_up >= 0 else -z
-    x = np.cross(z, right[np.abs(right @ z).argmin()])
-    x /= np.linalg.norm(x)
-    spread = np.linalg.norm(position - position.mean(axis=0), axis=1).max() or 1.0
-    centre = focus_point(
-        position, -backward, position.mean(axis=0) - 2 * spread * backward.mean(axis=0)
+def _resize_mask(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Crop a mask as its image is cropped, and take the label at each output pixel's centre."""
+    mask = centre_crop(mask, size)
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for new, old in zip(size, mask.shape, strict=True)
     )
-    distance = np.linalg.norm(position - centre, axis=1).mean()
-    scale = _DISTANCE / distance if distance > 1e-6 * spread else 1.0
-    return WorldFrame(np.stack([x, np.cross(z, x), z]), centre, scale)
+    return mask[np.ix_(rows, columns)]
+
+
+def gather_images(
+    pictures: ViewImages, views: Sequence[int], size: tuple[int, int], channels: int
+) -> Any:
+    """Centre-crop and resize the images of `views`, to uint8 (views, height, width, channels)."""
+    if isinstance(pictures, np.ndarray) and pictures.shape[1:] == (*size, channels):
+        return pictures[views]
+    return np.stack([_resize_image(pictures[view], size, channels) for view in views])
+
+
+def gather_masks(masks: ViewImages, views: Sequence[int], size: tuple[int, int]) -> np.ndarray:
+    """Centre-crop and resize masks by nearest neighbour, to (views, height, width)."""
+    return np.stack([_resize_mask(masks[view], size) for view in views])

@@ -1,4 +1,7 @@
-"""Training and held-out scenes, from whatever `--data` names."""
+"""The training and validation scenes, from `--data` or from the built-in generator.
+
+Scripts use `SceneData`, which finds the scenes, splits them and computes their statistics.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,52 +31,212 @@ from data.scenes.discover import FoundScenes, OnlyVideoError, find_scenes, share
 from data.scenes.synthetic import RenderedScenes, SceneKindName
 from data.splits import Divided, SplitPolicy, Splits, every_ninth
 
-_READ_THROUGH = 256  # scenes: a set of no more is checked whole before the run starts
-_DECODED = 32  # views of each of those
-_PROBED = 16
-_AVERAGED = 256
-_BUILT_IN_HELD_OUT = 512
+_MAX_CHECKED_SCENES = 256  # a split of up to this many scenes is checked before the run starts
+_CHECKED_VIEWS = 32  # views of each scene that this check decodes
+_SUMMARY_SCENES = 16  # scenes that are read for a `SceneSummary`
+_MEAN_IMAGE_SCENES = 256  # scenes that are averaged for the mean image
+_BUILT_IN_VAL_SCENES = 512  # at most; never more than there are training scenes
 
 
 @dataclass
 class BuiltInOptions:
-    """The scenes that are ray-cast when there is no --data."""
+    """Options for the built-in ray-cast scenes, which are used when there is no --data."""
 
     generated: SceneKindName = "rooms"
-    """Their kind."""
+    """Kind of built-in scene to generate."""
     scenes: PositiveInt = 20_000
-    """How many are trained on. They are rendered once, into the cache."""
+    """Number of built-in training scenes. They are rendered once and cached."""
 
 
 class SceneSplit(NamedTuple):
-    """Scenes, and what to call them."""
+    """The scenes of one split, and a description of them for logs and the run folder."""
 
     scenes: SceneSource
     description: str
 
 
 class SceneSummary(NamedTuple):
-    """What a few evenly spaced scenes are like."""
+    """Statistics of a dataset, estimated from a few evenly spaced scenes."""
 
     views: int
-    """The most that one has."""
+    """Largest number of views in a scene."""
     cameras: np.ndarray
+    """The cameras of the inspected scenes, concatenated to (cameras, entries)."""
     channels: int
+    """Number of image channels."""
     context_channels: int
-    """0 if there are no context images of their own."""
+    """Number of channels of the context images, or 0 if the scenes have no separate ones."""
     factors: int
-    """Of an object; 0 if none are known."""
+    """Number of generative factors per object, or 0 if none are known."""
     fingerprint: str
+    """A hash of the inspected scenes' names and cameras, by which a run notices changed data."""
 
     @property
     def scale(self) -> float:
-        """One over the cameras' usual distance from the origin, to two digits."""
+        """The reciprocal of the cameras' RMS distance from the origin, to two digits."""
         distance = np.sqrt(np.square(self.cameras[:, :3]).sum(axis=1).mean())
         return float(f"{1 / distance:.2g}") if distance else 1.0
 
 
+def spaced_indices(size: int, count: int) -> list[int]:
+    """Up to `count` evenly spaced indices in `range(size)`, ending with the last."""
+    count = min(count, size)
+    return [(i + 1) * size // count - 1 for i in range(count)]
+
+
+def _probe(scenes: SceneSource, count: int, read: Callable[[int], tuple]) -> list[tuple]:
+    """Call `read` on about `count` evenly spaced scenes, skipping corrupt ones."""
+    # A source that reads in blocks loads a whole block for any one scene. So visit fewer places,
+    # and take several neighbouring scenes at each.
+    count = max(1, count // scenes.runs.length)
+    starts = spaced_indices(len(scenes), count)
+    offsets = range(min(scenes.runs.length, _SUMMARY_SCENES, len(scenes) // len(starts)))
+    return [first_readable(scenes, start - offset, read) for start in starts for offset in offsets]
+
+
+def summarise_scenes(scenes: SceneSource) -> SceneSummary:
+    """Compute the statistics of a dataset from a few evenly spaced scenes."""
+
+    def inspect_scene(index: int) -> tuple[np.ndarray, str, int, int, int]:
+        scene = scenes.scene(index)
+        context = 0 if scene.context_images is None else scene.context_images[0].shape[2]
+        factors = 0 if scene.factors is None else scene.factors.shape[1]
+        name = Path(scenes.name(index)).name
+        return scene.cameras, name, scene.images[0].shape[2], context, factors
+
+    cameras, names, *counts = zip(*_probe(scenes, _SUMMARY_SCENES, inspect_scene), strict=True)
+    channels, context_channels, factors = map(max, counts)
+    views = max(map(len, cameras))
+    # Only cameras with as many entries as the first scene's can be concatenated.
+    joined = np.concatenate([c for c in cameras if c.shape[1] == cameras[0].shape[1]])
+    fingerprint = keyed_seed(*names, joined.round(2).tobytes().hex())
+    return SceneSummary(views, joined, channels, context_channels, factors, f"{fingerprint:x}")
+
+
+def _resolve_channels(requested: int | None, stored: int, option: str) -> int:
+    """The requested number of channels, or else the stored one. Only grey to RGB can add any."""
+    if requested and requested > stored and (requested, stored) != (3, 1):
+        raise UserError(f"{option} is {requested}, but the images have {stored}.")
+    return requested or stored
+
+
+def _find_sources(
+    data: str | None, val_data: str | None, reading: ReadConfig, built_in: BuiltInOptions
+) -> tuple[FoundScenes, FoundScenes | None]:
+    """Find `--data` and `--val-data`. Two splits of one NeRF scene are read as that one scene."""
+    scene = shared_nerf_scene(data, val_data) if data and val_data else None
+    if scene:
+        return find_scenes(str(scene), reading), None
+    if data:
+        found = find_scenes(data, reading)
+    else:
+        render = partial(RenderedScenes, built_in.generated, size=reading.size)
+        train = partial(render, "train", built_in.scenes)
+        val = partial(render, "val", min(built_in.scenes, _BUILT_IN_VAL_SCENES))
+        found = FoundScenes(f"built-in {built_in.generated}", train, val)
+    return found, find_scenes(val_data, reading) if val_data else None
+
+
+def _describe(scenes: SceneSource, origin: str) -> str:
+    return f"{counted(len(scenes), 'scene')} of {origin}"
+
+
+def _drop_corrupt(scenes: SceneSource, origin: str) -> SceneSplit:
+    """Make a split of `scenes`. If they are few enough to check now, leave out the corrupt ones."""
+    if len(scenes) <= _MAX_CHECKED_SCENES:
+        kept, problems = [], []
+        for index in progress_bar(range(len(scenes)), "reading scenes", len(scenes)):
+            try:
+                scene = scenes.scene(index)
+                for view in spaced_indices(len(scene.cameras), _CHECKED_VIEWS):
+                    scene.images[view]  # decodes the image, which raises if it is corrupt
+                kept.append(index)
+            except UserError as error:
+                problems.append(error)
+        what = f"{counted(len(problems), 'scene')} of {origin}"
+        failure = "" if problems else f"{origin} holds no usable scene."
+        report_skipped(problems, what, remaining=len(kept), failure=failure)
+        if problems:
+            scenes = SceneSubset(scenes, len(kept), kept.__getitem__)
+    return SceneSplit(scenes, _describe(scenes, origin))
+
+
+def _checked_splits(found: FoundScenes) -> Splits[SceneSplit]:
+    """Functions that open the splits of `found` and drop their corrupt scenes."""
+
+    def load(scenes: Callable[[], SceneSource], origin: str) -> SceneSplit:
+        return _drop_corrupt(scenes(), origin)
+
+    val = partial(load, found.val, found.val_origin or found.origin) if found.val else None
+    return partial(load, found.train, found.origin), val
+
+
+class _SingleSceneViews(SceneSource):
+    """A single scene that stands in for a dataset, with one item per view.
+
+    Without `held_out`, every item is the scene's `kept` views. With it, item `i` also has view
+    `held_out[i]`, which comes last.
+    """
+
+    def __init__(self, source: SceneSource, kept: list[int], held_out: list[int]) -> None:
+        self._source, self._kept, self._held_out = source, kept, held_out
+
+    def __len__(self) -> int:
+        return len(self._held_out or self._kept)
+
+    def scene(self, index: int) -> PosedScene:
+        if not self._held_out:
+            return self._source.scene(0).take(self._kept)
+        return self._source.scene(0).take([*self._kept, self._held_out[index]], (len(self._kept),))
+
+    def name(self, index: int) -> str:
+        return f"{self._source.name(0)}, view {(self._held_out or self._kept)[index]}"
+
+
+def _split_views(source: SceneSource) -> tuple[SceneSplit, SceneSplit]:
+    """Split a single scene into training and validation views: its own split, or every ninth."""
+    scene, name = source.scene(0), source.name(0)
+    views = len(scene.cameras)
+    held_out = list(scene.held_out) or every_ninth(views)[1]
+    kept = [view for view in range(views) if view not in held_out]
+    if len(kept) < 2:
+        raise UserError(
+            f"{name} is the only scene, and has {counted(views, 'view')}: too few to train on "
+            "two and hold out another."
+        )
+    train, val = _SingleSceneViews(source, kept, []), _SingleSceneViews(source, kept, held_out)
+    return (
+        SceneSplit(train, f"{counted(len(kept), 'view')} of {name}"),
+        SceneSplit(val, f"{counted(len(held_out), 'view')} of {name}"),
+    )
+
+
+def _train_index(index: int) -> int:
+    """The index among all scenes of a training scene, when every ninth scene is held out."""
+    return index + index // 8
+
+
+def _val_index(index: int) -> int:
+    """The index among all scenes of a validation scene, when every ninth scene is held out."""
+    return 9 * index + 8
+
+
+def _split_scenes(scenes: SceneSource, origin: str) -> tuple[SceneSplit, SceneSplit]:
+    """Hold out every ninth scene, or the last of fewer, or some views of a single scene.
+
+    Indices are computed and not listed, since a dataset may have millions of scenes.
+    """
+    if len(scenes) == 1:
+        return _split_views(scenes)
+    val_count = max(1, len(scenes) // 9)
+    val_index = partial(add, len(scenes) - 1) if len(scenes) < 9 else _val_index
+    train = SceneSubset(scenes, len(scenes) - val_count, _train_index)
+    val = SceneSubset(scenes, val_count, val_index)
+    return SceneSplit(train, _describe(train, origin)), SceneSplit(val, _describe(val, origin))
+
+
 class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
-    """Opens `train` and `val` on first use."""
+    """The `train` and `val` scenes of a run, each of which is opened on first use."""
 
     def __init__(
         self,
@@ -84,13 +247,16 @@ class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
         clip: tuple[int, int] | None = None,
         as_video: bool = False,
     ) -> None:
-        """With `clip`, a number of frames and their stride, the data may be video."""
+        """Find the data. With `clip`, a number of frames and their stride, it may be video.
+
+        Video is used if the data holds no posed scenes, or always with `as_video`.
+        """
         self.reading = reading
         self.clip: tuple[int, int] | None = None
-        """As given, if the data is video."""
+        """Number of frames in a clip and their stride, or None if the data is not video."""
         try:
             if not as_video:
-                self._found, self._found_val = _find(data, val_data, reading, built_in)
+                self._found, self._found_val = _find_sources(data, val_data, reading, built_in)
                 return
         except OnlyVideoError:
             if clip is None:
@@ -99,38 +265,39 @@ class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
 
         assert clip is not None
         self.clip = clip
-        self._found, self._found_val = (
-            find_clips(data, val_data, reading, *clip),
-            None,
-        )  # split there
+        self._found = find_clips(data, val_data, reading, *clip)
+        self._found_val = None  # `find_clips` has already applied --val-data
 
     @cached_property
     def others(self) -> SceneSource | None:
-        """Where to find another scene than a held-out one, if there is any."""
-        if isinstance(self.val.scenes, _ViewsOfOne):
+        """Scenes that can supply a wrong context in validation. None if there is only one."""
+        if isinstance(self.val.scenes, _SingleSceneViews):
             return None
         return self.val.scenes if len(self.val.scenes) > 1 else self.train.scenes
 
     @cached_property
     def survey(self) -> SceneSummary:
-        """Of the training scenes."""
+        """Statistics of the training scenes."""
         return summarise_scenes(self.train.scenes)
 
     @property
     def channels(self) -> int:
-        """As asked for, else the data's."""
-        return _channels(self.reading.channels, self.survey.channels, "--channels")
+        """Number of image channels: `--channels`, or else the data's own."""
+        return _resolve_channels(self.reading.channels, self.survey.channels, "--channels")
 
     @property
     def context_channels(self) -> int:
-        """As asked for, else the data's, else as many as the targets have."""
-        own, asked = self.survey.context_channels, self.reading.context_channels
-        asked = asked or (None if own else self.channels)
-        return _channels(asked, own or self.survey.channels, "--context-channels")
+        """Number of context channels: `--context-channels`, the data's own, or `channels`."""
+        stored = self.survey.context_channels
+        requested = self.reading.context_channels or (None if stored else self.channels)
+        return _resolve_channels(requested, stored or self.survey.channels, "--context-channels")
 
     @cached_property
     def mean_images(self) -> tuple[Tensor, Tensor]:
-        """The mean training image and context image in 0..1, of evenly spaced scenes and views."""
+        """The mean training image and mean context image, each (channels, height, width) in 0..1.
+
+        They are estimated from evenly spaced scenes and views.
+        """
         channels, context_channels = self.channels, self.context_channels
 
         def means(index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -138,13 +305,14 @@ class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
             views, size = spaced_indices(len(scene.cameras), 16), self.reading.size
             images = gather_images(scene.images, views, size, channels)
             if scene.context_images is None:
-                return (mean := images.mean(axis=0)), mean
+                mean = images.mean(axis=0)
+                return mean, mean
             context = gather_images(scene.context_images, views, size, context_channels)
             return images.mean(axis=0), context.mean(axis=0)
 
-        images, context = zip(*_probe(self.train.scenes, _AVERAGED, means), strict=True)
-        image, given = (torch.tensor(np.mean(x, axis=0) / 255).float() for x in (images, context))
-        return image.movedim(-1, 0), given.movedim(-1, 0)
+        per_scene = zip(*_probe(self.train.scenes, _MEAN_IMAGE_SCENES, means), strict=True)
+        image, context = (torch.tensor(np.mean(x, axis=0) / 255).float() for x in per_scene)
+        return image.movedim(-1, 0), context.movedim(-1, 0)
 
     def _find_data(self) -> Splits[SceneSplit]:
         return _checked_splits(self._found)
@@ -158,146 +326,3 @@ class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
     def _divide(self, source: SceneSplit) -> Divided[SceneSplit]:
         train, val = _split_scenes(source.scenes, self._found.origin)
         return lambda: train, lambda: val
-
-
-def _split_scenes(whole: SceneSource, origin: str) -> tuple[SceneSplit, SceneSplit]:
-    """Hold out every ninth scene, without listing them all; of a single scene, some views."""
-    if len(whole) == 1:
-        return _by_views(whole)
-    held = max(1, len(whole) // 9)
-    train = SceneSubset(whole, len(whole) - held, _kept)
-    val = SceneSubset(whole, held, partial(add, len(whole) - 1) if len(whole) < 9 else _ninth)
-    return SceneSplit(train, _count(train, origin)), SceneSplit(val, _count(val, origin))
-
-
-def summarise_scenes(scenes: SceneSource) -> SceneSummary:
-    """Look at a few of `scenes`."""
-
-    def look(index: int) -> tuple[np.ndarray, str, int, int, int]:
-        scene = scenes.scene(index)
-        context = 0 if scene.context_images is None else scene.context_images[0].shape[2]
-        factors = 0 if scene.factors is None else scene.factors.shape[1]
-        return (
-            scene.cameras,
-            Path(scenes.name(index)).name,
-            scene.images[0].shape[2],
-            context,
-            factors,
-        )
-
-    cameras, names, *others = zip(*_probe(scenes, _PROBED, look), strict=True)
-    channels, context_channels, factors = map(max, others)
-    alike = np.concatenate([c for c in cameras if c.shape[1] == cameras[0].shape[1]])
-    views, fingerprint = max(map(len, cameras)), keyed_seed(*names, alike.round(2).tobytes().hex())
-    return SceneSummary(views, alike, channels, context_channels, factors, f"{fingerprint:x}")
-
-
-def spaced_indices(size: int, count: int) -> list[int]:
-    """Up to `count` evenly spaced positions in `range(size)`, which end with the last."""
-    count = min(count, size)
-    return [(i + 1) * size // count - 1 for i in range(count)]
-
-
-def _channels(asked: int | None, stored: int, option: str) -> int:
-    if asked and asked > stored and (asked, stored) != (3, 1):
-        raise UserError(f"{option} is {asked}, but the pictures have {stored}.")
-    return asked or stored
-
-
-def _probe(scenes: SceneSource, count: int, read: Callable[[int], tuple]) -> list[tuple]:
-    count = max(1, count // scenes.runs.length)  # a reader of runs pays for a whole one each time
-    starts = spaced_indices(len(scenes), count)
-    near = range(min(scenes.runs.length, _PROBED, len(scenes) // len(starts)))
-    return [first_readable(scenes, start - step, read) for start in starts for step in near]
-
-
-def _find(
-    data: str | None, val_data: str | None, reading: ReadConfig, own: BuiltInOptions
-) -> tuple[FoundScenes, FoundScenes | None]:
-    """What `--data` and `--val-data` name. Two parts of one NeRF scene are read as that scene."""
-    if data and val_data and (scene := shared_nerf_scene(data, val_data)):
-        return find_scenes(str(scene), reading), None
-    if data:
-        found = find_scenes(data, reading)
-    else:
-        pool = partial(RenderedScenes, own.generated, size=reading.size)
-        held_out = partial(pool, "val", min(own.scenes, _BUILT_IN_HELD_OUT))
-        found = FoundScenes(
-            f"built-in {own.generated}", partial(pool, "train", own.scenes), held_out
-        )
-    return found, find_scenes(val_data, reading) if val_data else None
-
-
-def _checked_splits(found: FoundScenes) -> Splits[SceneSplit]:
-    def load(scenes: Callable[[], SceneSource], origin: str) -> SceneSplit:
-        return _described(scenes(), origin)
-
-    val = partial(load, found.val, found.val_origin or found.origin) if found.val else None
-    return partial(load, found.train, found.origin), val
-
-
-def _described(scenes: SceneSource, origin: str) -> SceneSplit:
-    """Without those that are damaged, if they are few enough to find out now."""
-    if len(scenes) <= _READ_THROUGH:
-        kept, problems = [], []
-        for index in progress_bar(range(len(scenes)), "reading scenes", len(scenes)):
-            try:
-                scene = scenes.scene(index)
-                for view in spaced_indices(len(scene.cameras), _DECODED):
-                    scene.images[view]
-                kept.append(index)
-            except UserError as error:
-                problems.append(error)
-        what = f"{counted(len(problems), 'scene')} of {origin}"
-        failure = "" if problems else f"{origin} holds no usable scene."
-        report_skipped(problems, what, remaining=len(kept), failure=failure)
-        if problems:
-            scenes = SceneSubset(scenes, len(kept), kept.__getitem__)
-    return SceneSplit(scenes, _count(scenes, origin))
-
-
-def _count(scenes: SceneSource, origin: str) -> str:
-    return f"{counted(len(scenes), 'scene')} of {origin}"
-
-
-def _kept(index: int) -> int:
-    return index + index // 8
-
-
-def _ninth(index: int) -> int:
-    return 9 * index + 8
-
-
-class _ViewsOfOne(SceneSource):
-    """One scene, once for each view that is kept; or with each of `held_out` added as its last."""
-
-    def __init__(self, whole: SceneSource, kept: list[int], held_out: list[int]) -> None:
-        self._whole, self._kept, self._held_out = whole, kept, held_out
-
-    def __len__(self) -> int:
-        return len(self._held_out or self._kept)
-
-    def scene(self, index: int) -> PosedScene:
-        if not self._held_out:
-            return self._whole.scene(0).take(self._kept)
-        return self._whole.scene(0).take([*self._kept, self._held_out[index]], (len(self._kept),))
-
-    def name(self, index: int) -> str:
-        return f"{self._whole.name(0)}, view {(self._held_out or self._kept)[index]}"
-
-
-def _by_views(whole: SceneSource) -> tuple[SceneSplit, SceneSplit]:
-    scene, name = whole.scene(0), whole.name(0)
-    views = len(scene.cameras)
-    held_out = list(scene.held_out) or every_ninth(views)[1]
-    if len(kept := [view for view in range(views) if view not in held_out]) < 2:
-        raise UserError(
-            f"{name} is the only scene, and has {counted(views, 'view')}: too few to train on "
-            "two and hold out another."
-        )
-    return (
-        SceneSplit(_ViewsOfOne(whole, kept, []), f"{counted(len(kept), 'view')} of {name}"),
-        SceneSplit(
-            _ViewsOfOne(whole, kept, held_out), f"{counted(len(held_out), 'view')} of {name}"
-        ),
-    )

@@ -1,4 +1,4 @@
-"""Recognises the posed scenes in a file, a folder tree or an `hf:` data set."""
+"""Recognises the format of the posed scenes in a file, a folder tree or an `hf:` dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,7 +26,8 @@ from data.scenes.torch_files import SceneFiles, open_torch_files
 from data.splits import split_by_name, split_of, split_word
 from data.video.sources import VIDEO_SUFFIXES
 
-# In order of preference, for a folder that has several, such as records and their converted copy.
+# The reader of each format. A folder may hold several formats, such as TFRecords and their
+# converted copy, and then the first of these is used.
 _READERS: dict[str, Callable[[Sequence[Path], ReadConfig], SceneSource]] = {
     "TFRecord file": lambda paths, _: RecordScenes(paths),
     "scene list": lambda paths, _: ListedScenes(paths),
@@ -40,19 +41,22 @@ _SUFFIXES = {
     "HDF5 file": (".h5", ".hdf5"),
     "PyTorch file": (".pt", ".pt.gz"),
     "NumPy archive": (".npz",),
-    "picture": tuple(IMAGE_SUFFIXES),
+    "image": tuple(IMAGE_SUFFIXES),
     "video": tuple(VIDEO_SUFFIXES),
 }
 
 
 class FoundScenes(NamedTuple):
-    """The splits of some data, which are opened only if they are asked for."""
+    """Functions that open the splits of a dataset, so that an unused split is never read."""
 
     origin: str
+    """Where the data comes from, such as its path."""
     train: Callable[[], SceneSource]
-    """All of the data, if it has no held-out split."""
+    """Opens the training split, or all of the data if it has no validation split."""
     val: Callable[[], SceneSource] | None = None
+    """Opens the validation split, if there is one."""
     val_origin: str = ""
+    """Where the validation split comes from, if that differs from `origin`."""
 
 
 class OnlyVideoError(UserError):
@@ -60,13 +64,51 @@ class OnlyVideoError(UserError):
 
 
 class _Item(NamedTuple):
+    """A file or folder that may hold scenes, with its format and the split that its path names."""
+
     kind: str
     path: Path
     split: str
 
 
+def _kind_by_suffix(path: Path) -> str | None:
+    name = path.name.lower()
+    if name.endswith(".json"):
+        return "JSON file"
+    return next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None)
+
+
+def _items_under(root: Path) -> Iterator[_Item]:
+    """Yield every file or folder under `root` that may hold scenes."""
+    for path, entries in walk(root, lambda path: _kind_by_suffix(path) is not None):
+        name, kind = path.name.lower(), _kind_by_suffix(path)
+        split = split_of(path.parts[len(root.parts) : -1])
+        if entries is not None:  # a folder
+            if transforms_files(path) or find_reconstruction(path):
+                entries.clear()  # the folder is one scene, so do not descend into it
+                yield _Item("photographed scene", path, split)
+        elif kind == "JSON file":
+            if is_scene_list(path):
+                yield _Item("scene list", path, split or split_word(name))
+            elif path == root and is_transforms(path):
+                yield _Item("photographed scene", path, "")
+        elif kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists():
+            continue  # the decompressed copy beside it is read instead
+        elif kind:
+            yield _Item(kind, path, split or ("" if kind == "image" else split_word(name)))
+
+
+def _is_readable(open_scenes: Callable[[], SceneSource]) -> bool:
+    """Whether a source opens and its first scene can be read."""
+    try:
+        scenes = open_scenes()
+        return len(scenes) > 0 and scenes.scene(0) is not None
+    except UserError:
+        return False
+
+
 def find_scenes(spec: str, reading: ReadConfig) -> FoundScenes:
-    """The scenes at a path or `hf:NAME`."""
+    """Find the scenes at a path or in `hf:NAME`, and choose the reader for their format."""
     if spec.startswith("hf:"):
         from data.scenes.hub import open_hub  # `datasets` takes a second to import
 
@@ -80,80 +122,52 @@ def find_scenes(spec: str, reading: ReadConfig) -> FoundScenes:
     root = skip_wrapper_folders(path)
     for item in _items_under(root):
         if not reading.posed and item.path.suffix.lower() == ".gif":
-            item = item._replace(kind="picture")
+            item = item._replace(kind="image")
         by_kind.setdefault(item.kind, []).append(item)
     readers = dict(_READERS)
     if not reading.posed:
-        readers["picture"] = lambda paths, _: ImageScenes(paths, root)
+        readers["image"] = lambda paths, _: ImageScenes(paths, root)
 
-    def part(items: list[_Item]) -> Callable[[], SceneSource]:
+    def opener(items: list[_Item]) -> Callable[[], SceneSource]:
         return partial(readers[items[0].kind], [item.path for item in items], reading)
 
-    if not reading.posed and (pictures := by_kind.get("picture")):
-        # Other files beside the pictures are often no scenes, but notes on those.
-        by_kind = {k: v for k, v in by_kind.items() if k not in _READERS or _opens(part(v[:1]))}
-        if all(split_word(item.path.stem) for item in pictures):  # one alone may show a train
-            by_kind["picture"] = [
-                x._replace(split=x.split or split_word(x.path.stem)) for x in pictures
+    images = by_kind.get("image")
+    if images and not reading.posed:
+        # Files beside images are often metadata, so another format counts only if it can be read.
+        by_kind = {
+            kind: items
+            for kind, items in by_kind.items()
+            if kind not in _READERS or _is_readable(opener(items[:1]))
+        }
+        # File names give the split only if all of them name one: a lone train.jpg may show a train.
+        if all(split_word(item.path.stem) for item in images):
+            by_kind["image"] = [
+                x._replace(split=x.split or split_word(x.path.stem)) for x in images
             ]
-    if not (kinds := [kind for kind in readers if kind in by_kind]):
-        hint = " Pictures without cameras suit IODINE; frames of video, --arch narratives."
+
+    kinds = [kind for kind in readers if kind in by_kind]
+    if not kinds:
+        hint = " Images without cameras suit IODINE, and video frames suit --arch narratives."
         raise (OnlyVideoError if "video" in by_kind else UserError)(
-            f"{path} holds no {'posed' if reading.posed else 'pictures or'} scenes. Expected "
+            f"{path} holds no {'posed' if reading.posed else 'images or'} scenes. Expected "
             ".tfrecord, .pt.gz, .h5 or .npz files, folders with a transforms.json or a COLMAP "
-            f"reconstruction, or MulMON's JSON lists.{hint if 'picture' in by_kind else ''}"
+            f"reconstruction, or MulMON's JSON lists.{hint if 'image' in by_kind else ''}"
             + wrong_type_hint(path)
         )
     kind = kinds[0]
     for other in kinds[1:]:
-        if (kind, other) != ("scene list", "NumPy archive"):  # those are what the lists name
+        if (kind, other) != ("scene list", "NumPy archive"):  # the lists refer to those archives
             log.info(f"{path} has {kind}s; not used: {counted(len(by_kind[other]), other)}")
 
-    kept, held_out = split_by_name(by_kind[kind])
-    if kept and held_out:
-        return FoundScenes(str(path), part(kept), part(held_out))
-    return FoundScenes(str(path), part(by_kind[kind]))
+    train_items, val_items = split_by_name(by_kind[kind])
+    if train_items and val_items:
+        return FoundScenes(str(path), opener(train_items), opener(val_items))
+    return FoundScenes(str(path), opener(by_kind[kind]))
 
 
 def shared_nerf_scene(data: str, val_data: str) -> Path | None:
-    """The NeRF scene of which the two are different parts, if they are."""
+    """The folder of the NeRF scene of which the two paths are different parts, or else None."""
     first, second = (Path(spec).expanduser().resolve() for spec in (data, val_data))
-    return (
-        nerf_scene_folder(first)
-        if first != second and nerf_scene_folder(first) == nerf_scene_folder(second)
-        else None
-    )
-
-
-def _opens(part: Callable[[], SceneSource]) -> bool:
-    try:
-        return len(scenes := part()) > 0 and scenes.scene(0) is not None
-    except UserError:
-        return False
-
-
-def _kind_by_suffix(path: Path) -> str | None:
-    name = path.name.lower()
-    if name.endswith(".json"):
-        return "JSON file"
-    return next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), None)
-
-
-def _items_under(root: Path) -> Iterator[_Item]:
-    """Every file or folder that may hold scenes, with the split that a word in its path names."""
-    for path, entries in walk(root, lambda path: _kind_by_suffix(path) is not None):
-        name, kind = path.name.lower(), _kind_by_suffix(path)
-        split = split_of(path.parts[len(root.parts) : -1])
-        if entries is not None:
-            if transforms_files(path) or find_reconstruction(path):
-                entries.clear()
-                yield _Item("photographed scene", path, split)
-        elif kind == "JSON file":
-            if is_scene_list(path):
-                yield _Item("scene list", path, split or split_word(name))
-            elif path == root and is_transforms(path):
-                yield _Item("photographed scene", path, "")
-        elif kind == "PyTorch file" and name.endswith(".gz") and path.with_suffix("").exists():
-            continue  # its unpacked copy is read in its place
-        elif kind:
-            yield _Item(kind, path, split or ("" if kind == "picture" else split_word(name)))
+    if first != second and nerf_scene_folder(first) == nerf_scene_folder(second):
+        return nerf_scene_folder(first)
+    return None

@@ -12,6 +12,7 @@ from data.cache import file_stamp
 from data.files import OpenFiles, report_skipped
 from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
+# The names that each role's array may have, in order of preference.
 _NAMES = {
     "images": ("images", "frames"),
     "cameras": ("viewpoints", "cameras"),
@@ -22,7 +23,7 @@ _open_files: OpenFiles[dict[str, Any]] = OpenFiles(64)
 
 
 class HDF5Scenes(ShardedScenes):
-    """Each process opens the files for itself, and reads a scene once."""
+    """Scenes in HDF5 files. Each process opens its own handles, and a scene is read whole."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files = [(path, file_stamp(path)) for path in paths]
@@ -53,22 +54,25 @@ class HDF5Scenes(ShardedScenes):
 
 
 def _arrays(path: Path, stamp: str) -> dict[str, Any]:
+    """A file's arrays by role, from the cache of open files."""
     return _open_files.get(stamp, lambda: _open_arrays(path))
 
 
 def _open_arrays(path: Path) -> dict[str, Any]:
-    """The file stays open for as long as these are held."""
+    """Open and validate a file's arrays. The file stays open while they are referenced."""
     import h5py
 
     try:
         file = h5py.File(path, "r", locking=False)
-        held = {name: x for name, x in file.items() if isinstance(x, h5py.Dataset) and x.ndim}
+        stored = {name: x for name, x in file.items() if isinstance(x, h5py.Dataset) and x.ndim}
     except OSError as error:
         raise read_error(path, error) from error
-    arrays = {role: held[n] for role, names in _NAMES.items() for n in names[::-1] if n in held}
+    arrays = {role: stored[n] for role, names in _NAMES.items() for n in names[::-1] if n in stored}
     if not {"images", "cameras"} <= arrays.keys() or len({len(x) for x in arrays.values()}) > 1:
-        found = ", ".join(f"{name} {x.shape}" for name, x in held.items()) or "no arrays"
-        raise UserError(f"{path} should have images and viewpoints, a row a scene; it has {found}.")
+        found = ", ".join(f"{name} {x.shape}" for name, x in stored.items()) or "no arrays"
+        raise UserError(
+            f"{path} should have images and viewpoints, with one row per scene; it has {found}."
+        )
     for array in arrays.values():
         SCENE_LIMIT.check(array.nbytes // max(1, len(array)), path)
         check_stored_size(array, path)

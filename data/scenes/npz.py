@@ -1,4 +1,4 @@
-"""MulMON's layouts: JSON lists of scenes, each of which is a NumPy archive."""
+"""Scenes in NumPy archives, one per file, and MulMON's JSON lists of such archives."""
 
 import re
 from collections.abc import Sequence
@@ -18,76 +18,10 @@ from data.scenes.base import PosedScene, SceneSource, scene_from_arrays
 from data.scenes.synthetic import CLEVR_COLOURS
 
 
-class _Entry(NamedTuple):
-    path: Path
-    record: dict[str, Any]
-
-
-def is_scene_list(path: Path) -> bool:
-    """Whether a JSON file has a list called `scenes`."""
-    try:
-        JSON_LIMIT.check(path.stat().st_size, path)
-        return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
-    except OSError:
-        return False
-
-
-class ListedScenes(SceneSource):
-    """CLEVR-MV and CLEVR-Aug, whose lists have the cameras; or lists of paths alone."""
-
-    def __init__(self, lists: Sequence[Path]) -> None:
-        self._entries: list[_Entry] = []
-        for file in lists:
-            scenes = read_json(file).get("scenes")
-            for number, item in enumerate(scenes if isinstance(scenes, list) else [None]):
-                record = item if isinstance(item, dict) else {"data_path": item}
-                if not isinstance(relative := record.get("data_path"), str):
-                    raise UserError(f"{file}: scene {number} is no path, and has no data_path.")
-                self._entries.append(_Entry(_locate(file, relative), record))
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def scene(self, index: int) -> PosedScene:
-        path, record = self._entries[index]
-        return read_archive(path, record) if "camera" in record else read_archive(path)
-
-    def name(self, index: int) -> str:
-        return str(self._entries[index].path)
-
-
-def read_archive(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
-    """An archive of `images`, and of `camera` unless a CLEVR `record` has the cameras."""
-    if not isinstance(arrays := read_arrays(path), dict):  # whatever its suffix says
-        raise UserError(f"{path} is one array, and not an archive of images and camera.")
-    cameras = next((arrays[k] for k in ("camera", "cameras", "viewpoints") if k in arrays), None)
-    if "images" not in arrays or (cameras is None and record is None):
-        raise UserError(f"{path} should have images and camera, but has {', '.join(arrays)}.")
-    images, masks = channels_last(arrays["images"]), arrays.get("masks")
-    images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
-    if record is None:
-        context = arrays.get("context_images")
-        return scene_from_arrays(str(path), cameras, images, masks=masks, context_images=context)
-
-    try:
-        position = np.array(record["camera"]["location"], float)
-        cameras = look_along(position, -position)
-        if masks is not None and masks.ndim == 4:
-            masks = masks[..., 0]  # the others are whole silhouettes
-        if masks is not None and "depth_orders" in record:
-            masks = _by_object(masks, record["depth_orders"])
-    except (TypeError, ValueError, LookupError) as error:
-        raise UserError(
-            f"the camera.location or depth_orders listed for {path} do not fit it: {reason(error)}."
-        ) from error
-    scene = scene_from_arrays(str(path), cameras, images, masks=masks)
-    return replace(scene, factors=_factors(record.get("objects")), in_sequence=True)
-
-
 def _factors(objects: Any) -> np.ndarray | None:
-    """Each object's x, y, size, shape, red, green, blue and material, if the list has them all."""
+    """Each object's x, y, size, shape, red, green, blue and material. None if any is missing."""
 
-    def number(value: Any) -> float:  # any number will do for a name, as long as it is its own
+    def number(value: Any) -> float:  # a category needs only a number that tells it from the others
         return keyed_seed(value) % 1000 if isinstance(value, str) else value
 
     try:
@@ -100,15 +34,97 @@ def _factors(objects: Any) -> np.ndarray | None:
         return None
 
 
-def _by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
-    """The stored label j is the j-th nearest object of that view. Ours is object j in all."""
+def _relabel_by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
+    """Relabel masks so that label j is object j in every view.
+
+    As stored, label j is the j-th nearest object in that view.
+    """
     labels = masks.astype(int)
     tables = np.pad(np.array(depth_orders, int) + 1, [(0, 0), (1, 0)])
     return np.stack([table[view] for table, view in zip(tables, labels, strict=True)])
 
 
+def read_archive(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
+    """Read a scene from an archive of `images` and `camera`.
+
+    With a `record` from a CLEVR list, the cameras and the objects' factors come from the record.
+    """
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict):  # a .npy file, whatever its suffix says
+        raise UserError(f"{path} is one array, and not an archive of images and camera.")
+    cameras = next((arrays[k] for k in ("camera", "cameras", "viewpoints") if k in arrays), None)
+    if "images" not in arrays or (cameras is None and record is None):
+        raise UserError(f"{path} should have images and camera, but has {', '.join(arrays)}.")
+    images, masks = channels_last(arrays["images"]), arrays.get("masks")
+    images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
+    if record is None:
+        context = arrays.get("context_images")
+        return scene_from_arrays(str(path), cameras, images, masks=masks, context_images=context)
+
+    try:
+        position = np.array(record["camera"]["location"], float)
+        cameras = look_along(position, -position)  # CLEVR's cameras look at the origin
+        if masks is not None and masks.ndim == 4:
+            masks = masks[..., 0]  # the other channels are unoccluded silhouettes
+        if masks is not None and "depth_orders" in record:
+            masks = _relabel_by_object(masks, record["depth_orders"])
+    except (TypeError, ValueError, LookupError) as error:
+        raise UserError(
+            f"the camera.location or depth_orders listed for {path} do not fit it: {reason(error)}."
+        ) from error
+    scene = scene_from_arrays(str(path), cameras, images, masks=masks)
+    return replace(scene, factors=_factors(record.get("objects")), in_sequence=True)
+
+
+def is_scene_list(path: Path) -> bool:
+    """Whether a JSON file has a list called `scenes`."""
+    try:
+        JSON_LIMIT.check(path.stat().st_size, path)
+        return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
+    except OSError:
+        return False
+
+
 def _locate(file: Path, relative: str) -> Path:
-    """Paths start at the folder above the list's; its own folder may have been renamed."""
+    """Find an archive that the list `file` names.
+
+    Paths are relative to the parent of the list's folder, but that folder may have been renamed.
+    """
     path, folder = Path(relative.replace("\\", "/")), file.absolute().parent
-    places = [folder.parent / path, folder / path, folder.joinpath(*path.parts[1:])]
-    return next((place for place in places if place.is_file()), places[0])
+    candidates = [folder.parent / path, folder / path, folder.joinpath(*path.parts[1:])]
+    return next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+
+
+class _Entry(NamedTuple):
+    """One scene of a JSON list: the path of its archive, and what the list says about it."""
+
+    path: Path
+    record: dict[str, Any]
+
+
+class ListedScenes(SceneSource):
+    """The scenes that JSON lists name.
+
+    The lists of CLEVR-MV and CLEVR-Aug hold the cameras too. Other lists hold only paths.
+    """
+
+    def __init__(self, lists: Sequence[Path]) -> None:
+        self._entries: list[_Entry] = []
+        for file in lists:
+            scenes = read_json(file).get("scenes")
+            for number, item in enumerate(scenes if isinstance(scenes, list) else [None]):
+                record = item if isinstance(item, dict) else {"data_path": item}
+                relative = record.get("data_path")
+                if not isinstance(relative, str):
+                    raise UserError(f"{file}: scene {number} is not a path, and has no data_path.")
+                self._entries.append(_Entry(_locate(file, relative), record))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def scene(self, index: int) -> PosedScene:
+        path, record = self._entries[index]
+        return read_archive(path, record) if "camera" in record else read_archive(path)
+
+    def name(self, index: int) -> str:
+        return str(self._entries[index].path)

@@ -1,4 +1,8 @@
-"""Samples for the scene models: some views of a scene as context, and others as targets."""
+"""Training and validation samples for the scene models.
+
+GQN, JUMP and MulMON take some views of a scene as context and predict others, the targets. IODINE
+takes single images. The functions at the end build these datasets from a `SceneData`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,27 +34,26 @@ from data.scenes.dataset import (
     summarise_scenes,
 )
 
-_MOST_TARGETS = 10  # views of a held-out scene that are scored
-_MOST_WRITTEN = 16
-_MOST_DRAWN = 20  # by the originals, from a maze's 300
+_MAX_TARGETS = 10  # views of a validation scene that are scored
+_MAX_EXAMPLE_VIEWS = 16  # views in the example that is saved for predict.py
+_MAX_SAMPLED_VIEWS = 20  # the original code samples this many of a maze's 300 views
+_MAX_OBJECTS = 12  # objects per scene whose factors are scored
 
 Sample = dict[str, Any]
 
-_MOST_OBJECTS = 12  # of a scene, whose factors are scored
-
 
 class ViewFormat(NamedTuple):
-    """What a model takes."""
+    """The image size, channel counts and camera length that a model takes."""
 
     size: tuple[int, int]
     channels: int
     context_channels: int
     camera_entries: int
-    """0 for a model of single pictures, which takes any scene."""
+    """Number of entries per camera, or 0 for a single-image model, which accepts any scene."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        """From a model's config. One that does not say takes RGB, and no cameras."""
+        """Read the format from a model's config. Missing fields default to RGB and no cameras."""
         return cls(
             config.size,
             getattr(config, "channels", 3),
@@ -59,31 +62,33 @@ class ViewFormat(NamedTuple):
         )
 
     def views(self, scene: PosedScene, chosen: Any, context: bool = False) -> Any:
-        """`Views` of arrays, for one scene, with the channels last. Only these are decoded."""
-        pictures = scene.context_images if context else None
-        pictures = scene.images if pictures is None else pictures
+        """Decode only the `chosen` views of a scene, as `Views` of channels-last NumPy arrays."""
+        images = scene.images
+        if context and scene.context_images is not None:
+            images = scene.context_images
         channels = self.context_channels if context else self.channels
         cameras: Any = scene.cameras[chosen, : self.camera_entries]
-        return Views(gather_images(pictures, chosen, self.size, channels), cameras)
+        return Views(gather_images(images, chosen, self.size, channels), cameras)
 
     def check_cameras(self, scene: PosedScene, name: str) -> None:
-        """Refuse cameras of another length than the model's."""
-        if self.camera_entries not in (0, entries := scene.cameras.shape[1]):
+        """Raise a `UserError` if the scene's cameras differ in length from the model's."""
+        entries = scene.cameras.shape[1]
+        if self.camera_entries not in (0, entries):
             raise UserError(
                 f"the cameras of {name} have {entries} entries, but the model takes "
                 f"{self.camera_entries}."
             )
 
     def check(self, scene: PosedScene, name: str) -> PosedScene:
-        """Refuse a scene that the model cannot be trained or scored on."""
+        """Return `scene`, or raise a `UserError` if the model cannot be trained or scored on it."""
         self.check_cameras(scene, name)
         if self.camera_entries and len(scene.cameras) < 2:
-            raise UserError(f"{name} has one view, and a prediction takes two.")
+            raise UserError(f"{name} has only one view, but a prediction needs at least two.")
         return scene
 
 
 def collate(rows: list[Sample]) -> dict[str, Any]:
-    """A batch of tensors. Images become (scenes, views, channels, height, width)."""
+    """Stack samples into a batch. Images become (scenes, views, channels, height, width)."""
 
     def stack(items: Any) -> Any:
         if isinstance(items[0], Views):
@@ -94,8 +99,15 @@ def collate(rows: list[Sample]) -> dict[str, Any]:
     return {name: stack([row[name] for row in rows]) for name in rows[0]}
 
 
+def _take_cyclic(views: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` of `views`, repeating them if there are too few."""
+    return views[:count] if len(views) >= count else np.resize(views, count)
+
+
 @dataclass(frozen=True)
 class _SceneSamples:
+    """Base class of the datasets below, which have one sample per scene of a split."""
+
     split: SceneSplit
     format: ViewFormat
 
@@ -108,71 +120,96 @@ class _SceneSamples:
         return self.split.description
 
     def name(self, index: int) -> str:
-        """Where a scene lies."""
+        """Where a sample's scene is stored."""
         return self.split.scenes.name(index)
 
 
 @dataclass(frozen=True)
 class TrainingViews(_SceneSamples):
-    """Random views of each scene. No target is ever among the context."""
+    """Training samples: random context and target views of each scene, which never overlap."""
 
     context: tuple[int, int]
-    """The fewest and the most context views."""
+    """Minimum and maximum number of context views."""
     targets: int | None
-    """None for those that the context leaves of `drawn`."""
+    """Number of target views. With None, it is `drawn` minus the number of context views."""
     drawn: int = 0
+    """Total number of context and target views, used when `targets` is None."""
     widen: tuple[int, int] | None = None
-    """The steps between which the cameras that are used widen from a quarter circle to all."""
+    """The steps between which the range of cameras grows from a quarter circle to a full one."""
     reach: float = np.pi
-    """How far round from the x axis a camera may stand."""
+    """Largest azimuth of a camera's position, in radians on either side of the x axis."""
     fingerprint: str = ""
+    """A hash by which a run notices that its training scenes have changed."""
 
     @property
     def runs(self) -> BlockShuffle:
-        """The order that suits the reader."""
+        """The shuffle that the underlying reader handles efficiently."""
         return self.split.scenes.runs
 
     def for_step(self, number: int, rng: np.random.Generator) -> Self:
-        """With the numbers of views settled, since they hold for a whole batch."""
-        fewest, most = self.context
-        count = int(rng.integers(fewest, most + 1))
+        """A copy for step `number`, with the view counts fixed, since a batch must share them."""
+        low, high = self.context
+        count = int(rng.integers(low, high + 1))
         reach = float(np.interp(number, self.widen, (np.pi / 4, np.pi))) if self.widen else np.pi
         targets = self.targets or self.drawn - count
         return replace(self, context=(count, count), targets=targets, reach=reach)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """`context` and `targets`. A scene with too few views shows some of them twice."""
-        scenes, given, wanted = self.split.scenes, self.context[1], self.targets or 1
+        """Sample `context` and `targets`. A scene with too few views repeats some of them."""
+        scenes, n_context, n_targets = self.split.scenes, self.context[1], self.targets or 1
 
         def read(index: int) -> Sample:
             scene = self.format.check(scenes.draw(index, rng), scenes.name(index))
             order = rng.permutation(len(scene.cameras))
-            if self.reach < np.pi:  # those out of reach are taken only if the others are too few
-                beyond = np.abs(np.arctan2(*scene.cameras[order, 1::-1].T)) - self.reach
-                order = order[np.argsort(np.maximum(beyond, 1e-3), kind="stable")][: given + wanted]
-            cut = min(wanted, max(1, len(order) - given))
+            if self.reach < np.pi:
+                # Cameras within reach tie, so they come first and keep their random order. The
+                # others follow, nearest first, and are used only if those are too few.
+                azimuth = np.arctan2(*scene.cameras[order, 1::-1].T)  # arctan2(y, x)
+                excess = np.maximum(np.abs(azimuth) - self.reach, 1e-3)
+                order = order[np.argsort(excess, kind="stable")][: n_context + n_targets]
+            cut = min(n_targets, max(1, len(order) - n_context))
+            context, targets = (
+                _take_cyclic(order[cut:], n_context),
+                _take_cyclic(order[:cut], n_targets),
+            )
             return {
-                "context": self.format.views(scene, _cycled(order[cut:], given), context=True),
-                "targets": self.format.views(scene, _cycled(order[:cut], wanted)),
+                "context": self.format.views(scene, context, context=True),
+                "targets": self.format.views(scene, targets),
             }
 
         return first_readable(scenes, index, read)
 
 
 @dataclass(frozen=True)
-class HeldOutViews(_SceneSamples):
-    """Fixed views of each scene: the first ones as context, and the last as the query.
+class TrainingImages(TrainingViews):
+    """Training samples for a single-image model: one random view of each scene."""
 
-    Where the views lie along a path, they are first put in an order that depends on the index.
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """Sample one view, which is returned as `targets`."""
+
+        def read(index: int) -> Sample:
+            scene = self.split.scenes.draw(index, rng)
+            return {"targets": self.format.views(scene, [rng.integers(len(scene.cameras))])}
+
+        return first_readable(self.split.scenes, index, read)
+
+
+@dataclass(frozen=True)
+class HeldOutViews(_SceneSamples):
+    """Validation samples: a scene's first views are the context, and its last view is the query.
+
+    Views that lie along a path are first shuffled, in an order that depends only on the index.
     """
 
     context: int
+    """Number of context views."""
     targets: int
+    """Number of target views, including the query."""
     others: SceneSource | None = None
-    """Where another scene's context is to come from."""
+    """The scenes from which `wrong_context` is taken, or None to leave it out."""
 
     def usable(self, index: int) -> bool:
-        """Whether a scene can be scored. If not, it is named."""
+        """Whether a scene can be scored. If it cannot, a warning names it."""
         try:
             self._read(index)
         except UserError as error:
@@ -181,12 +218,14 @@ class HeldOutViews(_SceneSamples):
         return True
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """`context`; `targets`, which end with the query; and what the checks of a model need.
+        """Read `context`, and `targets`, which end with the query.
 
-        `counts` is 0 for a target that only fills the place of one that the scene lacks.
+        `counts` is False for each target that only pads a scene with too few views. `wrong_camera`
+        and `wrong_context` serve to check that a model uses its query camera and its context.
         """
         sample = first_readable(self.split.scenes, index, self._read)
-        if others := self.others:
+        others = self.others
+        if others:
 
             def context(index: int) -> Any:
                 scene = self.format.check(others.scene(index), others.name(index))
@@ -196,12 +235,12 @@ class HeldOutViews(_SceneSamples):
         return sample
 
     def write_example(self, folder: Path) -> Path:
-        """Store a scene for predict.py, as a NumPy archive or a PNG, unless there is one."""
+        """Save an example input for predict.py, as a NumPy archive or a PNG, unless it exists."""
         path = folder / ("scene.npz" if self.context else "picture.png")
 
         def arrays(index: int) -> dict[str, Any]:
             scene = self.split.scenes.scene(index)
-            views = spaced_indices(len(scene.cameras), _MOST_WRITTEN)
+            views = spaced_indices(len(scene.cameras), _MAX_EXAMPLE_VIEWS)
             stored = dict(zip(("images", "cameras"), self.format.views(scene, views), strict=True))
             if scene.context_images is not None:
                 stored["context_images"] = self.format.views(scene, views, context=True).images
@@ -217,39 +256,82 @@ class HeldOutViews(_SceneSamples):
         return path
 
     def choose(self, scene: PosedScene, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The context views, and the others with the query last."""
+        """The indices of the context views, and of the candidate targets with the query last."""
         order = np.arange(len(scene.cameras))
         if scene.in_sequence:
             order = keyed_rng("held-out views", index).permutation(order)
         if scene.held_out:
             known = order[~np.isin(order, scene.held_out)]
-            return _cycled(known, self.context), np.array(scene.held_out)
+            return _take_cyclic(known, self.context), np.array(scene.held_out)
         cut = min(self.context, len(order) - 1)
-        return _cycled(order[:cut], self.context), order[cut:]
+        return _take_cyclic(order[:cut], self.context), order[cut:]
 
     def _read(self, index: int) -> Sample:
         scenes = self.split.scenes
         scene = self.format.check(scenes.scene(index), scenes.name(index))
         context, rest = self.choose(scene, index)
         targets = rest[spaced_indices(len(rest), self.targets)]
+        # Pad at the front, so that the query stays last.
         counts = np.arange(self.targets)[::-1] < len(targets)
-        targets = _cycled(targets[::-1], self.targets)[::-1]
+        targets = _take_cyclic(targets[::-1], self.targets)[::-1]
         sample = {"targets": self.format.views(scene, targets), "counts": counts}
         if self.context:
             sample["context"] = self.format.views(scene, context, context=True)
-        return sample | self._further(scene, context, targets)
+        return sample | self._extras(scene, context, targets)
 
-    def _further(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
+    def _extras(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
+        """Further entries of a sample: here a camera other than the query's, unseen if possible."""
         unseen = np.setdiff1d(np.arange(len(scene.cameras)), [*context, targets[-1]])
         return {
             "wrong_camera": scene.cameras[unseen[len(unseen) // 2] if len(unseen) else context[0]]
         }
 
 
+@dataclass(frozen=True)
+class HeldOutObjects(HeldOutViews):
+    """Validation samples with the ground truth for segmentation.
+
+    `masks` covers the context views and then the targets. `objects` is the number of objects, or -1
+    if the scene has no masks. `factors` has a row per object, and is padded with rows of NaN.
+    """
+
+    factors: int = 0
+    """Number of generative factors per object, or 0 if none are known."""
+
+    def _extras(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
+        views, size = [*context, *targets], self.format.size
+        sample: Sample = {"masks": np.zeros((len(views), *size), np.uint8), "objects": -1}
+        factors = np.full((_MAX_OBJECTS, self.factors), np.nan, np.float32)
+        if scene.masks is not None:
+            masks = gather_masks(scene.masks, views, size)
+            if scene.factors is None:  # only visible objects are known, so renumber those
+                masks = np.searchsorted(np.union1d(masks, 0), masks).astype(np.uint8)
+            elif scene.factors.shape[1] == self.factors:
+                factors[: len(scene.factors)] = scene.factors[:_MAX_OBJECTS]
+            known = 0 if scene.factors is None else len(scene.factors)
+            sample = {"masks": masks, "objects": max(known, int(masks.max()))}
+        return sample | ({"factors": factors} if self.factors else {})
+
+
 def context_range(views: int, arch: str) -> tuple[int, int]:
-    """The originals' fewest and most context views. Their sets differ in the views of a scene."""
-    drawn = {10: 5 if arch == "gqn" else 10, 11: 7}.get(views, min(views, _MOST_DRAWN))
+    """The minimum and maximum number of context views that the original GQN or JUMP code uses.
+
+    Those depend on the dataset, which is recognised by its number of `views` per scene.
+    """
+    drawn = {10: 5 if arch == "gqn" else 10, 11: 7}.get(views, min(views, _MAX_SAMPLED_VIEWS))
     return 1, min(drawn if arch == "gqn" else drawn - 1, views - 1)
+
+
+def _check_summary(summary: SceneSummary, split: SceneSplit, form: ViewFormat) -> None:
+    """Raise a `UserError` if a split's cameras do not fit the model, or it has too few views."""
+    entries = summary.cameras.shape[1]
+    if entries != form.camera_entries:
+        raise UserError(
+            f"the model takes cameras of {form.camera_entries} entries, but those of "
+            f"{split.description} have {entries}."
+        )
+    if summary.views < 2:
+        raise UserError(f"a prediction needs two views, but {split.description} have one each.")
 
 
 def training_views(
@@ -260,96 +342,56 @@ def training_views(
     drawn: int | None = None,
     widen: tuple[int, int] | None = None,
 ) -> TrainingViews:
-    """`context` is a number or a range. It and `targets` shrink to fit the scenes' views.
+    """Build the training set of a model that predicts target views from context views.
 
-    Without `targets`, `drawn` views are taken in all: by default one more than the most context.
+    `context` is one number, or a minimum and a maximum. It and `targets` are reduced if the scenes
+    have too few views. Without `targets`, a sample has `drawn` views in all, which by default is
+    one more than the largest context.
     """
     if widen and (widen[0] >= widen[1] or form.camera_entries < POSE_ENTRIES):
-        raise UserError("--widen takes two rising steps, and cameras that are poses.")
+        raise UserError("--widen takes two increasing steps, and needs cameras that are poses.")
     if len(context) not in (1, 2) or context[0] > context[-1]:
-        raise UserError("--context takes one number, or the fewest and the most.")
-    _check_survey(data.survey, data.train, form)
+        raise UserError("--context takes one number, or a minimum and a maximum.")
+    _check_summary(data.survey, data.train, form)
     views = data.survey.views
-    most = min(context[-1], views - 1)
-    fitted = (min(context[0], most), most), targets and min(targets, views - most)
-    if fitted != ((context[0], context[-1]), targets):
+    high = min(context[-1], views - 1)
+    low = min(context[0], high)
+    n_targets = targets and min(targets, views - high)
+    if (low, high, n_targets) != (context[0], context[-1], targets):
         log.warning(
-            f"the scenes have {views} views, so a step takes at most {most} as context and "
-            f"{views - most} as targets"
+            f"the scenes have {views} views, so a step takes at most {high} as context and "
+            f"{views - high} as targets"
         )
-    drawn = max(most + 1, min(drawn or 0, _MOST_DRAWN))
-    return TrainingViews(data.train, form, *fitted, drawn, widen, np.pi, data.survey.fingerprint)
+    drawn = max(high + 1, min(drawn or 0, _MAX_SAMPLED_VIEWS))
+    return TrainingViews(
+        data.train, form, (low, high), n_targets, drawn, widen, np.pi, data.survey.fingerprint
+    )
+
+
+def training_images(data: SceneData, form: ViewFormat) -> TrainingImages:
+    """Build the training set of a single-image model."""
+    return TrainingImages(data.train, form, (0, 0), 1, fingerprint=data.survey.fingerprint)
 
 
 def held_out_views(
     data: SceneData, form: ViewFormat, context: int, others: SceneSource | None = None
 ) -> HeldOutViews:
-    """With as many of `context` views as leave one to predict."""
-    found = summarise_scenes(data.val.scenes)
+    """Build the validation set. `context` is reduced if it would leave no view to predict."""
+    summary = summarise_scenes(data.val.scenes)
     if context:
-        _check_survey(found, data.val, form)
-    if context >= found.views:
-        log.warning(f"the held-out scenes have {found.views} views: {found.views - 1} are context")
-        context = found.views - 1
-    return HeldOutViews(data.val, form, context, min(found.views - context, _MOST_TARGETS), others)
-
-
-def _check_survey(found: SceneSummary, split: SceneSplit, form: ViewFormat) -> None:
-    if (entries := found.cameras.shape[1]) != form.camera_entries:
-        raise UserError(
-            f"the model takes cameras of {form.camera_entries} entries, but those of "
-            f"{split.description} have {entries}."
+        _check_summary(summary, data.val, form)
+    if context >= summary.views:
+        context = summary.views - 1
+        log.warning(
+            f"the validation scenes have {summary.views} views, so the context is {context}"
         )
-    if found.views < 2:
-        raise UserError(f"a prediction takes two views, but {split.description} have one each.")
-
-
-def _cycled(views: np.ndarray, count: int) -> np.ndarray:
-    return views[:count] if len(views) >= count else np.resize(views, count)
-
-
-@dataclass(frozen=True)
-class TrainingImages(TrainingViews):
-    """One random view of each scene."""
-
-    def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """`targets`, of one view."""
-
-        def read(index: int) -> Sample:
-            scene = self.split.scenes.draw(index, rng)
-            return {"targets": self.format.views(scene, [rng.integers(len(scene.cameras))])}
-
-        return first_readable(self.split.scenes, index, read)
-
-
-@dataclass(frozen=True)
-class HeldOutObjects(HeldOutViews):
-    """With `masks` of the context and then the targets, and `objects`: their number, or -1."""
-
-    factors: int = 0
-    """How many an object has. A row of NaN is no object."""
-
-    def _further(self, scene: PosedScene, context: np.ndarray, targets: np.ndarray) -> Sample:
-        views, size = [*context, *targets], self.format.size
-        sample: Sample = {"masks": np.zeros((len(views), *size), np.uint8), "objects": -1}
-        factors = np.full((_MOST_OBJECTS, self.factors), np.nan, np.float32)
-        if scene.masks is not None:
-            masks = gather_masks(scene.masks, views, size)
-            if scene.factors is None:  # only the objects that are seen are known
-                masks = np.searchsorted(np.union1d(masks, 0), masks).astype(np.uint8)
-            elif scene.factors.shape[1] == self.factors:
-                factors[: len(scene.factors)] = scene.factors[:_MOST_OBJECTS]
-            known = 0 if scene.factors is None else len(scene.factors)
-            sample = {"masks": masks, "objects": max(known, int(masks.max()))}
-        return sample | ({"factors": factors} if self.factors else {})
-
-
-def training_images(data: SceneData, form: ViewFormat) -> TrainingImages:
-    """For a model of single pictures."""
-    return TrainingImages(data.train, form, (0, 0), 1, fingerprint=data.survey.fingerprint)
+    return HeldOutViews(data.val, form, context, min(summary.views - context, _MAX_TARGETS), others)
 
 
 def held_out_objects(data: SceneData, form: ViewFormat, context: int) -> HeldOutObjects:
-    """The views that train_views.py scores. With no `context`, all of a scene's are targets."""
-    found, views = summarise_scenes(data.val.scenes), held_out_views(data, form, context)
-    return HeldOutObjects(**vars(views), factors=found.factors)
+    """Build the validation set of an object-centric model, on the views that train_views.py uses.
+
+    With a `context` of 0, any view of a scene can be a target.
+    """
+    summary, views = summarise_scenes(data.val.scenes), held_out_views(data, form, context)
+    return HeldOutObjects(**vars(views), factors=summary.factors)

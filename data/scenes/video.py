@@ -12,12 +12,12 @@ from data.video.dataset import ClipData, Clips
 
 
 def frame_times(frames: int) -> np.ndarray:
-    """The cameras of a clip: (frames, 1), from 0 to 1."""
+    """The cameras of a clip, (frames, 1): each frame's time, from 0 to 1."""
     return np.linspace(0, 1, frames, dtype=np.float32)[:, None]
 
 
 class ClipScenes(SceneSource):
-    """A scene a clip."""
+    """Video clips, each of which is read as one scene."""
 
     def __init__(self, clips: Clips) -> None:
         self._clips = clips
@@ -39,7 +39,7 @@ class ClipScenes(SceneSource):
 def find_clips(
     data: str | None, val_data: str | None, reading: ReadConfig, frames: int, stride: int
 ) -> FoundScenes:
-    """Whatever train_vae.py reads, with its splits; without `data`, moving digits."""
+    """Open video as train_vae.py does, with the same splits. Without `data`, use moving digits."""
     if reading.channels not in (None, 1, 3):
         raise UserError(f"--channels is {reading.channels}, but video has 1 or 3.")
     clips = ClipData(
@@ -53,7 +53,7 @@ def find_clips(
         columns=reading.columns,
     )
     origin = f"{frames} frames of {data or 'built-in digits'}"
-    held_out = f"{frames} frames of {val_data}" if val_data else ""
+    val_origin = f"{frames} frames of {val_data}" if val_data else ""
     return FoundScenes(
-        origin, lambda: ClipScenes(clips.train), lambda: ClipScenes(clips.val), held_out
+        origin, lambda: ClipScenes(clips.train), lambda: ClipScenes(clips.val), val_origin
     )

@@ -137,7 +137,7 @@ def test_iodine_cuts_a_photograph_at_its_own_resolution(iodine, tmp_path):
 
 def test_mulmon_says_that_pictures_need_cameras(mulmon, iodine, tmp_path):
     picture = iodine / "samples" / "picture.png"
-    with pytest.raises(UserError, match="Pictures without cameras suit IODINE"):
+    with pytest.raises(UserError, match="Images without cameras suit IODINE"):
         run_predict(mulmon, picture, "--out", tmp_path / "objects")
-    with pytest.raises(UserError, match="Pictures without cameras suit IODINE"):
+    with pytest.raises(UserError, match="Images without cameras suit IODINE"):
         call("train_objects", "--data", picture, "--out", tmp_path / "run")

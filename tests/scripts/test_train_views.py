@@ -176,11 +176,11 @@ def test_two_processes_match_one_for_the_other_networks(flags, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--context", 4, 2), "--context takes one number, or the fewest and the most"),
+        (("--context", 4, 2), "--context takes one number, or a minimum and a maximum"),
         (("--pixel-noise", 1, 0), "must be above 0"),
         (("--noise-steps", 5, 9), "--noise-steps takes a step for each value"),
         (("--size", 20), "must be a multiple of 8"),
-        (("--channels", 5), "--channels is 5, but the pictures have 3"),
+        (("--channels", 5), "--channels is 5, but the images have 3"),
         (("--lr-hold", 1), "must be below 1"),
     ],
 )

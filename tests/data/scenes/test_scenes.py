@@ -1,4 +1,4 @@
-"""The readers of posed scenes, and the ray caster."""
+"""Tests of the readers of posed scenes, the sampling of their views, and the ray caster."""
 
 import json
 import os
@@ -26,15 +26,17 @@ from tests.support import posed
 from tests.support.posed import SIZE, rooms
 from tests.support.scenes import colmap_scene
 
-SOUND = {"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.zeros((3, 5))}
+VALID = {"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.zeros((3, 5))}
 FORM = ViewFormat(SIZE, 3, 3, 5)
 
 
-def opened(path, val=None, **reading):
+def open_data(path, val=None, **reading):
+    """The `SceneData` for `--data path`, and for `--val-data val` if that is given."""
     return SceneData(str(path), val and str(val), ReadConfig(SIZE, **reading), BuiltInOptions())
 
 
 def everything(path, size=SIZE):
+    """Read all scenes of the training split at `path`, or of all the data if it has no split."""
     scenes = find_scenes(str(path), ReadConfig(size)).train()
     return [scenes.scene(index) for index in range(len(scenes))]
 
@@ -48,12 +50,13 @@ LAYOUTS += [posed.nerf_folders, posed.hub, posed.hub_arrays]
 
 
 @pytest.mark.parametrize("write", LAYOUTS, ids=lambda write: write.__name__)
-def test_every_layout_gives_back_the_scenes_and_can_go_to_a_worker(write, tmp_path):
-    spec = write(tmp_path / "data", scenes := rooms(5)) or tmp_path / "data"
+def test_every_layout_round_trips_and_can_be_pickled_for_a_worker(write, tmp_path):
+    scenes = rooms(5)
+    spec = write(tmp_path / "data", scenes) or tmp_path / "data"
     for ours, theirs in zip(everything(spec), scenes, strict=True):
         np.testing.assert_array_equal(pixels(ours), theirs.images)
         np.testing.assert_allclose(ours.cameras, theirs.cameras, atol=1e-5)
-    samples = pickle.loads(pickle.dumps(training_views(opened(spec), FORM, (2,), 1)))
+    samples = pickle.loads(pickle.dumps(training_views(open_data(spec), FORM, (2,), 1)))
     assert samples.sample(3, keyed_rng(0))["context"].images.shape == (2, *SIZE, 3)
 
 
@@ -70,15 +73,15 @@ def test_the_real_scenes_are_the_same_from_records_and_from_converted_files(real
 def test_the_ray_caster_matches_the_real_scenes(real_data):
     cells = [[112, 111, 110, 100, 0], [100, 110, 111, 11, 1]]
     hues = [[0.908, 0.792, 0.779, 0.200, 0.896], [0.373, 0.749, 0.479, 0.362, 0.476]]
-    for real, places, colours in zip(everything(real_data / "gqn"), cells, hues, strict=True):
-        places = np.array([[*map(int, f"{place:03d}")] for place in places])
-        layout = shepard_metzler(places, np.array(colours), real.cameras)
+    for real, codes, colours in zip(everything(real_data / "gqn"), cells, hues, strict=True):
+        grid = np.array([[*map(int, f"{code:03d}")] for code in codes])  # the digits are x, y, z
+        layout = shepard_metzler(grid, np.array(colours), real.cameras)
         [ours], _ = render(KINDS["shepard-metzler-5"], [layout], (64, 64))
         stored = np.stack([Image.open(BytesIO(posed.encoded(x, "JPEG"))) for x in ours])
-        plain, as_jpeg = (
+        psnr, psnr_as_jpeg = (
             -10 * np.log10(np.square(x / 255 - pixels(real) / 255).mean()) for x in (ours, stored)
         )
-        assert plain >= 29 and as_jpeg > 34.5
+        assert psnr >= 29 and psnr_as_jpeg > 34.5
 
 
 @pytest.mark.parametrize("cubes", [5, 7])
@@ -98,7 +101,9 @@ def test_a_shepard_metzler_shape_is_a_walk_seen_from_a_sphere(cubes):
         (CUBE, 5 - 2**0.5 + 0.6, (-(0.5**0.5), 0.5**0.5, 0), 4),
     ],
 )
-def test_rays_meet_each_solid_where_geometry_says(shape, side_depth, side_normal, top_depth):
+def test_rays_hit_each_solid_at_the_analytic_depth_and_normal(
+    shape, side_depth, side_normal, top_depth
+):
     fields = (shape, (0, 0, 0), 1, np.pi / 4, (1, 0, 0))
     solids = Solids(*(np.array([[x]]) for x in fields))
     origin = np.float32([(-5, 0.6, 0), (0, 0.6, 5), (-5, 2, 0), (5, 0, 0)]).T[:, None, :, None]
@@ -110,7 +115,7 @@ def test_rays_meet_each_solid_where_geometry_says(shape, side_depth, side_normal
     np.testing.assert_allclose(normals, [side_normal, top_normal], atol=1e-5)
 
 
-def test_rooms_have_the_share_of_object_pixels_of_their_rule():
+def test_rooms_have_the_expected_fraction_of_object_pixels():
     assert np.mean([scene.masks > 0 for scene in rooms(300)]) == pytest.approx(0.18, abs=0.015)
 
 
@@ -123,6 +128,7 @@ def test_checksums_and_examples_are_those_of_tensorflow():
 
 
 def damaged_records(folder):
+    """Write six scenes, of which 1 and 3 are corrupt and 5 is truncated, and return all six."""
     scenes = rooms(6)
     records = [*map(bytearray, posed.records_of(scenes))]
     records[1][100] ^= 1  # in the payload
@@ -131,7 +137,7 @@ def damaged_records(folder):
     return scenes
 
 
-def test_cut_and_corrupt_records_are_named_and_skipped_at_every_start(tmp_path, caplog):
+def test_truncated_and_corrupt_records_are_named_and_skipped_at_every_start(tmp_path, caplog):
     scenes = damaged_records(tmp_path)
     for _ in range(2):
         caplog.clear()
@@ -142,11 +148,11 @@ def test_cut_and_corrupt_records_are_named_and_skipped_at_every_start(tmp_path, 
         assert "1-of-1.tfrecord: the record at byte" in caplog.text
 
 
-def test_in_a_large_set_damage_is_found_on_reading_and_is_not_scored(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(tfrecord, "_CHECKED_WHOLE", 0)
-    monkeypatch.setattr(dataset, "_READ_THROUGH", 0)
+def test_a_large_dataset_skips_corrupt_scenes_on_reading(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(tfrecord, "_MAX_CHECKED_BYTES", 0)
+    monkeypatch.setattr(dataset, "_MAX_CHECKED_SCENES", 0)
     scenes = damaged_records(tmp_path)
-    data = opened(tmp_path, tmp_path)
+    data = open_data(tmp_path, tmp_path)
     sample = training_views(data, FORM, (2,), 1).sample(1, keyed_rng(0))
     assert sample["targets"].cameras[0].tolist() in scenes[2].cameras.tolist()
     assert [*map(held_out_views(data, FORM, 3).usable, range(4))] == [True, False, True, True]
@@ -163,15 +169,17 @@ def test_the_index_is_made_once_and_again_when_a_file_changes(tmp_path, monkeypa
     assert scanned == ["2-of-2.tfrecord"]
 
 
-def test_only_the_sampled_pictures_are_decoded(tmp_path, monkeypatch):
+def test_only_the_sampled_images_are_decoded(tmp_path, monkeypatch):
     posed.tfrecords(tmp_path, rooms(5))
-    samples, decoded, read = training_views(opened(tmp_path), FORM, (2,), 1), [], Image.open
+    samples, decoded, read = training_views(open_data(tmp_path), FORM, (2,), 1), [], Image.open
     monkeypatch.setattr(Image, "open", lambda file: decoded.append(1) or read(file))
     samples.sample(0, keyed_rng(0))
     assert len(decoded) == 3
 
 
 class Hostile:
+    """An object that creates a folder if it is unpickled without restrictions."""
+
     def __init__(self, path):
         self.path = path
 
@@ -180,32 +188,35 @@ class Hostile:
 
 
 def test_stray_and_hostile_files_are_skipped_and_run_nothing(tmp_path, caplog):
-    posed.scene_files(folder := tmp_path / "data", rooms(3))
+    folder = tmp_path / "data"
+    posed.scene_files(folder, rooms(3))
     posed.write(folder / "notes.txt", b"hello")
     posed.write(folder / "7.pt", posed.saved(Hostile(tmp_path / "made")))
     posed.write(folder / "8.pt", posed.saved({"weight": torch.zeros(1)}))
     posed.write(folder / "9.pt.gz", (folder / "1.pt.gz").read_bytes()[:-50])
     posed.write(folder / "0.pt.gz", b"the gunzipped copy is the one that is read")
-    data = opened(folder)
+    data = open_data(folder)
     assert (len(data.train.scenes), len(data.val.scenes)) == (2, 1)
     assert all(words in caplog.text for words in ("7.pt", "8.pt", "9.pt.gz", "skipped 3 scenes"))
     assert not (tmp_path / "made").exists()
 
 
 def test_the_sketch_forks_files_give_sketches_as_context_and_a_class(tmp_path):
-    posed.sketches(tmp_path, scenes := rooms(3))
+    scenes = rooms(3)
+    posed.sketches(tmp_path, scenes)
     scene = everything(tmp_path)[2]
     np.testing.assert_array_equal(scene.images, scenes[2].images[..., :1])
     np.testing.assert_array_equal(scene.context_images, 255 - scenes[2].images[..., :1])
     np.testing.assert_allclose(scene.cameras[:, 5], 3.001627)
-    data = opened(tmp_path, channels=3, context_channels=2)
+    data = open_data(tmp_path, channels=3, context_channels=2)
     sample = training_views(data, ViewFormat(SIZE, 3, 2, 6), (1,), 1).sample(0, keyed_rng(0))
     assert (sample["context"].images.shape[3], sample["targets"].images.shape[3]) == (2, 3)
 
 
 def test_a_split_is_the_datas_own_or_every_ninth_scene(tmp_path):
-    posed.archives(tmp_path / "plain", scenes := rooms(20))
-    data = opened(tmp_path / "plain")
+    scenes = rooms(20)
+    posed.archives(tmp_path / "plain", scenes)
+    data = open_data(tmp_path / "plain")
     names = [[s.name(i).split("/")[-1] for i in range(len(s))] for s, _ in (data.train, data.val)]
     assert names == [[f"{i}.npz" for i in range(20) if i not in (8, 17)], ["8.npz", "17.npz"]]
 
@@ -215,7 +226,7 @@ def test_a_split_is_the_datas_own_or_every_ninth_scene(tmp_path):
     posed.hdf5(tmp_path / "mulmon" / "gqn-jaco", scenes[7:10], "gqn_jaco_test.h5")
     posed.archives(tmp_path / "own" / "rooms_train", scenes[:7])
     posed.archives(tmp_path / "own" / "rooms_test", scenes[7:10])
-    for data in (opened(tmp_path / name) for name in ("deepmind", "mulmon", "own")):
+    for data in (open_data(tmp_path / name) for name in ("deepmind", "mulmon", "own")):
         assert (len(data.train.scenes), len(data.val.scenes)) == (7, 3)
 
 
@@ -227,36 +238,40 @@ def test_one_scene_is_held_out_by_views(own_split, tmp_path):
         posed.transforms(tmp_path, scene, name="transforms_test.json", views=[4, 5])
     else:
         posed.transforms(tmp_path, scene)
-    data, held_out = opened(tmp_path), {4, 5} if own_split else {5}
+    data, held_out = open_data(tmp_path), {4, 5} if own_split else {5}
 
-    def numbers(views):
+    def view_indices(views):
         return {np.abs(scene.cameras - camera).sum(1).argmin() for camera in views.cameras}
 
     train, val = training_views(data, FORM, (2,), 1), held_out_views(data, FORM, 3, data.others)
-    drawn = [train.sample(0, keyed_rng(seed)) for seed in range(30)]
-    seen = set().union(*(numbers(views) for sample in drawn for views in sample.values()))
+    train_samples = [train.sample(0, keyed_rng(seed)) for seed in range(30)]
+    seen = set().union(
+        *(view_indices(views) for sample in train_samples for views in sample.values())
+    )
     assert seen == set(range(6)) - held_out
     samples = [val.sample(index, keyed_rng(0)) for index in range(len(val))]
-    assert set().union(*(numbers(s["targets"]) for s in samples)) == held_out
-    assert all(numbers(s["context"]) <= seen and "wrong_context" not in s for s in samples)
+    assert set().union(*(view_indices(s["targets"]) for s in samples)) == held_out
+    assert all(view_indices(s["context"]) <= seen and "wrong_context" not in s for s in samples)
 
 
 def test_no_target_is_ever_among_the_context_even_in_a_small_scene(tmp_path):
-    posed.archives(tmp_path, scenes := rooms(4))
+    scenes = rooms(4)
+    posed.archives(tmp_path, scenes)
     np.savez(tmp_path / "1.npz", images=scenes[1].images[:2], camera=scenes[1].cameras[:2])
-    samples, counts = training_views(opened(tmp_path), FORM, (1, 9), None), set()
+    samples, counts = training_views(open_data(tmp_path), FORM, (1, 9), None), set()
     for step in range(60):
         sample = samples.for_step(step, keyed_rng(step)).sample(step % 3, keyed_rng("sample", step))
-        given, wanted = (sample[role].cameras[:, 3].tolist() for role in ("context", "targets"))
-        assert not set(given) & set(wanted)
-        assert step % 3 == 1 or len({*given, *wanted}) == 6
-        counts.add((len(given), len(wanted)))
-    assert counts == {(given, 6 - given) for given in range(1, 6)}
+        context, targets = (sample[role].cameras[:, 3].tolist() for role in ("context", "targets"))
+        assert not set(context) & set(targets)
+        assert step % 3 == 1 or len({*context, *targets}) == 6
+        counts.add((len(context), len(targets)))
+    assert counts == {(context, 6 - context) for context in range(1, 6)}
 
 
-def test_held_out_views_follow_the_protocol(tmp_path):
-    posed.archives(tmp_path, scenes := rooms(4))
-    data = opened(tmp_path, tmp_path)
+def test_validation_views_follow_the_protocol(tmp_path):
+    scenes = rooms(4)
+    posed.archives(tmp_path, scenes)
+    data = open_data(tmp_path, tmp_path)
     sample = held_out_views(data, FORM, 3, data.others).sample(1, keyed_rng(0))
     np.testing.assert_array_equal(sample["context"].cameras, scenes[1].cameras[:3])
     np.testing.assert_array_equal(sample["targets"].cameras, scenes[1].cameras[3:])
@@ -264,7 +279,7 @@ def test_held_out_views_follow_the_protocol(tmp_path):
     np.testing.assert_array_equal(sample["wrong_camera"], scenes[1].cameras[4])
 
 
-def test_the_originals_view_counts_are_told_from_the_views_of_a_scene():
+def test_the_originals_context_sizes_are_inferred_from_the_views_per_scene():
     most = {
         arch: [context_range(n, arch)[1] for n in (10, 11, 300, 15)] for arch in ("gqn", "jump")
     }
@@ -282,7 +297,7 @@ def test_a_tilted_and_distant_world_is_set_upright(tmp_path):
     np.testing.assert_allclose(ours.cameras[:, :3], -10 / 3 * camera_axes(ours.cameras)[0], 0, 1e-3)
 
 
-def test_a_colmap_scene_looks_at_its_origin_and_loses_only_its_bad_picture(tmp_path, caplog):
+def test_a_colmap_scene_looks_at_its_origin_and_loses_only_its_bad_image(tmp_path, caplog):
     colmap_scene(tmp_path, count=5)
     min((tmp_path / "images").iterdir()).write_bytes(b"cut")
     [scene] = everything(tmp_path)
@@ -293,13 +308,13 @@ def test_a_colmap_scene_looks_at_its_origin_and_loses_only_its_bad_picture(tmp_p
     )
 
 
-def test_transparent_pictures_are_laid_over_white(tmp_path):
+def test_transparent_images_are_composited_over_white(tmp_path):
     posed.transforms(tmp_path, rooms(1)[0])
     Image.new("RGBA", (40, 30), (9, 9, 9, 0)).save(tmp_path / "images" / "r_0.png")
     assert (everything(tmp_path)[0].images[0] == 255).all()
 
 
-def test_the_real_clevr_scene_has_the_figures_of_its_loader(real_data):
+def test_the_real_clevr_scene_matches_the_original_loader(real_data):
     [scene] = everything(real_data / "mulmon")
     assert pixels(scene).mean() / 255 == pytest.approx(0.5681, abs=5e-5)
     poses = encode_cameras(torch.tensor(scene.cameras[:2]), "azimuth")
@@ -316,9 +331,9 @@ def test_the_real_clevr_scene_has_the_figures_of_its_loader(real_data):
         ({"images": np.zeros((3, 8, 8, 9), "u1"), "camera": np.zeros((3, 5))}, r"not \(views, h"),
         ({"images": np.full((3, 8, 8, 3), 300.0), "camera": np.zeros((3, 5))}, "0..1 or 0..255"),
         ({"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.full((3, 5), np.nan)}, "not finite"),
-        (SOUND | {"masks": np.zeros((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
-        (SOUND | {"masks": np.zeros((3, 4, 8))}, "not of its images' size"),
-        (SOUND | {"camera": np.zeros((3, 4, 4))}, "holds no rotation"),
+        (VALID | {"masks": np.zeros((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
+        (VALID | {"masks": np.zeros((3, 4, 8))}, "not of its images' size"),
+        (VALID | {"camera": np.zeros((3, 4, 4))}, "holds no rotation"),
         ({"pictures": np.zeros(3)}, "should have images and camera, but has pictures"),
         ({"images": np.array([None])}, "cannot read"),
     ],
@@ -326,7 +341,7 @@ def test_the_real_clevr_scene_has_the_figures_of_its_loader(real_data):
 def test_a_bad_scene_is_refused_with_its_name(arrays, message, tmp_path):
     np.savez(tmp_path / "bad.npz", **arrays)
     with pytest.raises(UserError, match=message) as error:
-        opened(tmp_path).train  # noqa: B018
+        open_data(tmp_path).train  # noqa: B018
     assert "bad.npz" in str(error.value)
 
 
@@ -365,19 +380,19 @@ def test_a_scenes_test_views_stay_out_of_training_and_in_its_world(tmp_path):
     posed.archives(tmp_path / "other", rooms(2))
     cameras = everything(train.parent)[0].cameras
     np.testing.assert_array_equal(everything(test)[0].cameras, cameras[4:])
-    for places in [(train.parent, test), (train, test), (train.parent, tmp_path / "other")]:
-        drawn = opened(*places).train.scenes.draw(0, keyed_rng(0))
-        np.testing.assert_array_equal(drawn.cameras, cameras[:4])
-    assert len(opened(train, test).val.scenes) == 2
+    for paths in [(train.parent, test), (train, test), (train.parent, tmp_path / "other")]:
+        sampled = open_data(*paths).train.scenes.draw(0, keyed_rng(0))
+        np.testing.assert_array_equal(sampled.cameras, cameras[:4])
+    assert len(open_data(train, test).val.scenes) == 2
 
     flat = (y_up @ posed.matrices(scene.cameras)).reshape(6, 16)
     np.savez(tmp_path / "flat.npz", images=scene.images, cameras=flat)
     np.testing.assert_allclose(everything(tmp_path / "flat.npz")[0].cameras, cameras, atol=1e-4)
 
 
-def test_a_small_set_loses_a_scene_whose_pictures_do_not_decode(tmp_path, caplog):
+def test_a_small_dataset_drops_a_scene_whose_images_do_not_decode(tmp_path, caplog):
     records = posed.records_of(rooms(3))
     records.append(posed.record(posed.example([b"junk"] * 2, np.zeros((2, 5)))))
     posed.write(tmp_path / "1-of-1.tfrecord", b"".join(records))
-    assert opened(tmp_path).val.scenes.name(0).endswith("scene 2")
+    assert open_data(tmp_path).val.scenes.name(0).endswith("scene 2")
     assert "scene 3 is not a picture" in caplog.text

@@ -157,7 +157,7 @@ def test_pictures_are_paired_with_their_masks(names, tmp_path, caplog):
     assert [sample["objects"] for sample in samples] == [-1, 2, 2]
     assert samples[1]["masks"][0, ::4, ::4].tolist() == [[2, 0], [1, 1]]
     assert samples[0]["targets"].images.shape == (1, 8, 8, 3)
-    assert "1 picture without a mask" in caplog.text
+    assert "1 image without a mask" in caplog.text
 
 
 def test_hub_pictures_have_masks_only_if_the_label_is_a_picture(tmp_path):
