@@ -1,4 +1,7 @@
-"""Reading stored files without running anything that they hold."""
+"""Readers for untrusted NumPy, PyTorch, text, JSON and YAML files.
+
+None of them runs code from a file, and all of them enforce the limits in `common.file_checks`.
+"""
 
 import codecs
 import gzip
@@ -10,10 +13,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TextIO
 
 import numpy as np
-import torch
 import yaml
 
 from common.errors import UserError, reason
@@ -29,68 +31,96 @@ from common.file_checks import (
     read_error,
 )
 
-# Training code often stores its best score as one. NumPy 1 kept the constructor in another module.
+# torch takes seconds to import and `predict.py --help` needs this module, so it loads on first use.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Checkpoints often hold their best score as a NumPy scalar, so unpickling one is allowed. NumPy 1
+# kept the constructor in another module.
 _make_scalar = np.float64(0).__reduce__()[0]
-_NUMPY_NUMBERS: list[Any] = [
+_NUMPY_SCALAR_GLOBALS: list[Any] = [
     _make_scalar,
     (_make_scalar, "numpy.core.multiarray.scalar"),
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
 ]
-_LAYERS = [
+_TORCH_LAYERS = [
     *("container.Sequential", "container.ModuleList", "activation.ReLU"),
     *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
 ]
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([,;\t]|$)")  # a bad row, not a comment
-_CLOSING_COMMENT = re.compile(r"\s#(\s.*)?$")  # `photo #2.jpg` has none
-# A string, which stays even if it never ends; or a comment.
+_TRAILING_COMMENT = re.compile(r"\s#(\s.*)?$")  # does not match in `photo #2.jpg`
+# Matches a comment, or a string (even an unterminated one) so that its contents are left alone.
 _JSON_COMMENT = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
+def _is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def _check_zip(file: BinaryIO, path: Path) -> bool:
+    """Return whether `file` is a zip archive. Raise if it would expand beyond the limit."""
+    file.seek(0)
+    is_zip = file.read(4) == b"PK\x03\x04"
+    if is_zip:
+        with zipfile.ZipFile(file) as archive:
+            expansion_limit(path).check(sum(entry.file_size for entry in archive.infolist()), path)
+    file.seek(0)
+    return is_zip
+
+
 def read_unpacked(path: Path) -> bytes:
-    """A file's bytes; if it is gzipped, whatever its name, those that it holds."""
+    """Read a file's bytes, decompressing them if it is gzipped, whatever its suffix."""
     if not _is_gzipped(path):
         return path.read_bytes()
     limit, content = expansion_limit(path), BytesIO()
     with gzip.open(path) as file:
-        while piece := file.read(2**20):
-            limit.check(content.tell() + len(piece), path, at_least=True)
-            content.write(piece)
+        while chunk := file.read(2**20):
+            limit.check(content.tell() + len(chunk), path, at_least=True)
+            content.write(chunk)
     return content.getvalue()
 
 
 def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
-    """The array of a `.npy` file, or those of a `.npz`, whatever the suffix says."""
+    """Read the array in a `.npy` file or the arrays in a `.npz` file, whatever the suffix.
+
+    With `mapped`, a `.npy` file is memory-mapped instead of loaded.
+    """
     try:
         with path.open("rb") as file:
-            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):  # NumPy would speak of pickles
+            # For any other file, NumPy gives a misleading error about pickles.
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
                 raise ValueError("it is neither an array nor an archive of them")
-            packed = _check_zip(file, path)
-            stored = np.load(file if packed else path, None if packed else "r", allow_pickle=False)
+            is_zip = _check_zip(file, path)
+            mmap_mode: Literal["r"] | None = None if is_zip else "r"
+            stored = np.load(file if is_zip else path, mmap_mode, allow_pickle=False)
             if isinstance(stored, np.ndarray):
                 return stored if mapped else np.array(stored)
             if not all(name.endswith(".npy") for name in stored.zip.namelist()):
-                raise ValueError("it holds other files")
+                raise ValueError("it holds files that are not arrays")
             return dict(stored)
     except UserError:
         raise
-    except Exception as error:  # zip, zlib and NumPy each have their own
+    except Exception as error:  # zip, zlib and NumPy raise many types of error
         raise read_error(path, error, "a NumPy file") from error
 
 
 def check_stored_size(dataset: Any, path: Path) -> None:
-    """Refuse an HDF5 data set that is far larger than its file, unless it lies in others."""
+    """Reject an HDF5 dataset that is far larger than its file, unless other files store it."""
     if not (dataset.is_virtual or dataset.external) and Path(dataset.file.filename) == path:
         expansion_limit(path).check(dataset.nbytes, path)
 
 
 def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
-    """The tensors and plain values in a `torch.save` file, which may be gzipped, on the CPU."""
+    """Load the tensors and plain values of a `torch.save` file, gzipped or not, onto the CPU."""
+    import torch
+
     try:
         with (
             BytesIO(read_unpacked(path)) if _is_gzipped(path) else path.open("rb") as file,
-            torch.serialization.safe_globals([*_NUMPY_NUMBERS, *also_allowed]),
+            torch.serialization.safe_globals([*_NUMPY_SCALAR_GLOBALS, *also_allowed]),
         ):
             _check_zip(file, path)
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -102,16 +132,18 @@ def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
             f"{path} is not a PyTorch file of tensors and plain values. "
             "Other pickles are not opened, since they can run code."
         ) from error
-    except Exception as error:  # a damaged file can fail in any part of the unpickler
+    except Exception as error:  # a corrupt file can fail in any part of the unpickler
         raise read_error(path, error, "a PyTorch file") from error
 
 
-def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
-    """The parameters of a whole module that `torch.save` pickled, or of a state dict.
+def read_pickled_module(path: Path, class_name: str) -> dict[str, "Tensor"]:
+    """Read the parameters of a whole module that `torch.save` pickled, or of a state dict.
 
-    Its class and torch's plain layers are stood in for by an empty one, so none of their code runs.
+    Empty classes stand in for `class_name` and torch's basic layers, so none of their code runs.
     """
-    names = [class_name, *(f"torch.nn.modules.{name}" for name in _LAYERS)]
+    import torch
+
+    names = [class_name, *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS)]
     stand_ins: list[Any] = [(type("StandIn", (), {}), name) for name in names]
     with torch.serialization.safe_globals([*stand_ins, set]):
         try:
@@ -133,40 +165,57 @@ def read_pickled_module(path: Path, class_name: str) -> dict[str, torch.Tensor]:
     return {name: x.detach() for name, x in parameters(stored, "") if isinstance(x, torch.Tensor)}
 
 
-def _is_gzipped(path: Path) -> bool:
+def _open_text(path: Path) -> TextIO:
+    """Open a text file as UTF-16 if its byte-order mark says so, and otherwise as UTF-8."""
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    # Bytes that are not UTF-8 pass through, so that they still name the same files.
+    return path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
 
 
-def _check_zip(file: BinaryIO, path: Path) -> bool:
-    """Whether this is a zip archive. One that would expand too far is refused."""
-    file.seek(0)
-    if packed := file.read(4) == b"PK\x03\x04":
-        with zipfile.ZipFile(file) as archive:
-            expansion_limit(path).check(sum(entry.file_size for entry in archive.infolist()), path)
-    file.seek(0)
-    return packed
+def _read_text(path: Path, limit: Limit) -> str:
+    """Read a whole text file, unless it is larger than `limit`."""
+    try:
+        limit.check(path.stat().st_size, path)
+        if not path.is_file():
+            raise ValueError("it is not a regular file")
+        with _open_text(path) as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        raise read_error(path, error) from error
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line's number and its stripped text, whatever the line ends. Skips `#` comments."""
+    """Yield each line's number and stripped text, without `#` comments. Any line ending works."""
     check_file_type(path)
     try:
-        with _opened(path) as text:
-            for number, line in enumerate(
-                iter(partial(text.readline, RECORD_LIMIT.most + 1), ""), 1
-            ):
+        with _open_text(path) as text:
+            read_line = partial(text.readline, RECORD_LIMIT.most + 1)  # bounded in memory
+            for number, line in enumerate(iter(read_line, ""), 1):
                 RECORD_LIMIT.check(len(line), f"{path}, line {number}", at_least=True)
                 line = line.strip()
                 if not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
-                    yield number, _CLOSING_COMMENT.sub("", line).rstrip() if "#" in line else line
+                    yield number, _TRAILING_COMMENT.sub("", line).rstrip() if "#" in line else line
     except (OSError, UnicodeError) as error:
         raise read_error(path, error) from error
 
 
+def _without_comment(match: re.Match[str]) -> str:
+    """Replace a match of `_JSON_COMMENT`: a string is kept, and a comment becomes whitespace."""
+    return match[1] or " " + "\n" * match[0].count("\n")  # so that an error names the right line
+
+
+def _check_nesting(content: Any, path: Path) -> None:
+    level, depth = [content], 0
+    while level := [x for x in level if isinstance(x, dict | list)]:
+        depth += 1
+        NESTING_LIMIT.check(depth, path, at_least=True)
+        level = [item for x in level for item in (x.values() if isinstance(x, dict) else x)]
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, which may have comments."""
-    text = _whole(path, JSON_LIMIT)
+    """Read the object in a JSON file, which may have comments."""
+    text = _read_text(path, JSON_LIMIT)
     try:
         try:
             content = json.loads(text)
@@ -182,15 +231,45 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _check_yaml_structure(text: str, path: Path) -> None:
+    """Check nesting depth, alias expansion and duplicate options before any object is built."""
+    anchor_sizes: dict[str | None, int] = {}  # number of values that each anchor stands for
+    stack: list[tuple[str | None, int]] = []  # each open collection's anchor, and values before it
+    top_level: list[Any] = []  # the outermost mapping's keys and values, alternating
+    values = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.NodeEvent):
+            if len(stack) == 1:
+                top_level.append(event)
+            values += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            YAML_VALUES_LIMIT.check(values, path, at_least=True)
+        if isinstance(event, yaml.CollectionStartEvent):
+            if not stack and isinstance(event, yaml.SequenceStartEvent):
+                raise UserError(f"{path} should hold lines of `option: value`.")
+            stack.append((event.anchor, values - 1))
+            NESTING_LIMIT.check(len(stack), path, at_least=True)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = stack.pop()
+            anchor_sizes[anchor] = values - before
+    seen = set()
+    for key in (key for key in top_level[::2] if isinstance(key, yaml.ScalarEvent)):
+        name = key.value.replace("-", "_")
+        if name in seen:
+            line = key.start_mark.line + 1 if key.start_mark else "?"
+            raise UserError(f"{path}, line {line}: {key.value} is given twice. Keep one.")
+        seen.add(name)
+
+
 def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
-    """The mapping in a YAML file. With `as_text` no value is converted, so `0015` stays that."""
+    """Read the mapping in a YAML file. With `as_text`, all values stay strings, even `0015`."""
     check_file_type(path)
-    text = _whole(path, YAML_LIMIT)
+    text = _read_text(path, YAML_LIMIT)
     try:
         try:
-            _check_events(text, path)
+            _check_yaml_structure(text, path)
         except yaml.scanner.ScannerError:  # YAML forbids most tabs
-            _check_events(text := text.expandtabs(4), path)
+            text = text.expandtabs(4)
+            _check_yaml_structure(text, path)
         content = yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -200,59 +279,3 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
     if content and not isinstance(content, dict):
         raise UserError(f"{path} should hold lines of `option: value`.")
     return content or {}
-
-
-def _opened(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Bytes that are not UTF-8 pass through, so that they still name the same files.
-    return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
-
-
-def _whole(path: Path, limit: Limit) -> str:
-    try:
-        limit.check(path.stat().st_size, path)
-        if not path.is_file():
-            raise ValueError("it is not a plain file")
-        with _opened(path) as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        raise read_error(path, error) from error
-
-
-def _without_comment(match: re.Match[str]) -> str:
-    return match[1] or " " + "\n" * match[0].count("\n")  # so that an error names the right line
-
-
-def _check_nesting(content: Any, path: Path) -> None:
-    level, depth = [content], 0
-    while level := [x for x in level if isinstance(x, dict | list)]:
-        NESTING_LIMIT.check(depth := depth + 1, path, at_least=True)
-        level = [item for x in level for item in (x.values() if isinstance(x, dict) else x)]
-
-
-def _check_events(text: str, path: Path) -> None:
-    """Before anything is built: the nesting, what the aliases multiply to, and repeated options."""
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    top: list[Any] = []  # the outermost mapping's keys and values, in turn
-    values = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
-        if isinstance(event, yaml.NodeEvent):
-            top += [event] * (len(opened) == 1)
-            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            YAML_VALUES_LIMIT.check(values, path, at_least=True)
-        if isinstance(event, yaml.CollectionStartEvent):
-            if not opened and isinstance(event, yaml.SequenceStartEvent):
-                raise UserError(f"{path} should hold lines of `option: value`.")
-            opened.append((event.anchor, values - 1))
-            NESTING_LIMIT.check(len(opened), path, at_least=True)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
-    seen = set()
-    for key in (key for key in top[::2] if isinstance(key, yaml.ScalarEvent)):
-        if (name := key.value.replace("-", "_")) in seen:
-            line = key.start_mark.line + 1 if key.start_mark else "?"
-            raise UserError(f"{path}, line {line}: {key.value} is given twice. Keep one.")
-        seen.add(name)
