@@ -1,4 +1,4 @@
-"""The error that a user can act on, and how a command reports it."""
+"""Errors that a user can act on, and how a command exits on an error or a signal."""
 
 import difflib
 import io
@@ -16,31 +16,20 @@ class UserError(Exception):
     """Bad input. The message names the file or flag, what was found, and what to do."""
 
 
-@contextmanager
-def exit_on_user_error() -> Iterator[None]:
-    """End the command with one message, and no traceback, on bad input, Ctrl-C or a signal."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not have a name's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with signal_handlers(set(stop_signals()) - {signal.SIGINT}, _leave):
-            yield
-    except UserError as error:
-        if int(os.environ.get("RANK", "0")) > 0:
-            # Usually every rank meets the same error. The launcher ends this process once
-            # rank 0 has reported it; an error that only this rank met is still printed.
-            time.sleep(5)
-        sys.exit(f"error: {error}")
-    except BrokenPipeError:
-        if not {"-h", "--help"}.intersection(sys.argv):
-            raise
-        os._exit(0)  # as in `--help | head`; a usual exit would try to write the rest
-    except KeyboardInterrupt:
-        print("interrupted: run the same command again to go on", file=sys.stderr)
-        sys.exit(130)
+def reason(error: BaseException) -> str:
+    """The first line of a library's error message, for quoting in a `UserError`."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0].rstrip(".")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest of `choices`, or an empty string if none is close."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those by which a user or a scheduler asks a command to end, as far as the system has them."""
+    """The signals with which a user or a scheduler stops a command, if this system has them."""
     names = ("SIGINT", "SIGUSR1", "SIGHUP", "SIGTERM")
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
@@ -49,8 +38,8 @@ def stop_signals() -> list[signal.Signals]:
 def signal_handlers(
     signals: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]
 ) -> Iterator[None]:
-    """Handle these signals for a while. Under nohup, SIGHUP stays ignored."""
-    before = {
+    """Install `handler` for `signals` within a `with` block. Under nohup, SIGHUP stays ignored."""
+    previous = {
         number: signal.signal(number, handler)
         for number in signals
         if threading.current_thread() is threading.main_thread()
@@ -59,24 +48,35 @@ def signal_handlers(
     try:
         yield
     finally:
-        for number, old in before.items():
+        for number, old in previous.items():
             signal.signal(number, old)
 
 
-def _leave(number: int, frame: FrameType | None) -> None:
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     if os.environ.get("RANK", "0") == "0":
         name = signal.Signals(number).name
-        print(f"stopped by {name}: run the same command again to go on", file=sys.stderr)
+        print(f"stopped by {name}: run the same command again to continue", file=sys.stderr)
     sys.exit(128 + number)
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def reason(error: BaseException) -> str:
-    """The first line of a library's error, to quote in a message of ours."""
-    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return text.splitlines()[0].rstrip(".")
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    """Exit with one message and no traceback on bad input, Ctrl-C or a stop signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not be able to encode a file name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with signal_handlers(set(stop_signals()) - {signal.SIGINT}, _exit_on_signal):
+            yield
+    except UserError as error:
+        if int(os.environ.get("RANK", "0")) > 0:
+            # Usually every rank hits the same error. The launcher ends this process once
+            # rank 0 has reported it; an error that only this rank hit is still printed.
+            time.sleep(5)
+        sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        if not {"-h", "--help"}.intersection(sys.argv):
+            raise
+        os._exit(0)  # as in `--help | head`; a normal exit would try to flush the rest
+    except KeyboardInterrupt:
+        print("interrupted: run the same command again to continue", file=sys.stderr)
+        sys.exit(130)

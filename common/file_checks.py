@@ -1,4 +1,8 @@
-"""How much a file may ask for. Each limit is far above real data."""
+"""Checks on input files: size limits, and detection of files that are not what they claim to be.
+
+The limits are far above any real data, and stop a corrupt or malicious file from exhausting memory.
+The file-type checks recognise Git LFS pointers, HTML error pages and unopened archives.
+"""
 
 import os
 import re
@@ -10,12 +14,12 @@ from typing import NamedTuple
 
 from common.errors import UserError, reason
 
-_EXPANDS_FREELY = 2**29  # bytes
-_TIMES = 200
+_MIN_EXPANSION_LIMIT = 2**29  # bytes that any file may expand to
+_MAX_COMPRESSION_RATIO = 200
 
 _LFS = b"version https://git-lfs."
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error>)", re.I)
-_ARCHIVES = {
+_ARCHIVE_MAGIC = {
     "zip": rb"PK\x03\x04",
     "tar": rb"(?s).{257}ustar",
     "gzip": rb"\x1f\x8b\x08",
@@ -25,26 +29,26 @@ _ARCHIVES = {
     "7z": rb"7z\xbc\xaf\x27\x1c",
     "RAR": rb"Rar!\x1a\x07",
 }
-_READ_GZIPPED = (".pt.gz", ".pth.gz", "ubyte.gz")
-_LOOKED_AT = 500  # files of a folder
+_GZIPPED_SUFFIXES = (".pt.gz", ".pth.gz", "ubyte.gz")
+_MAX_FILES_CHECKED = 500  # files that `wrong_type_hint` looks at
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
 class Limit(NamedTuple):
-    """The most of something."""
+    """An upper limit, `most`, on the quantity that `what` names in error messages."""
 
     most: int
     what: str
 
     def check(self, found: int, where: str | Path, at_least: bool = False) -> None:
-        """Refuse more. `at_least` says that the counting stopped there."""
+        """Raise if `found` is over the limit. `at_least` means that counting stopped early."""
         if found > self.most:
             count = "more" if at_least else f"{found:,}"
             raise UserError(f"{where}: the limit is {self.most:,} {self.what}, and it has {count}.")
 
 
-FRAME_LIMIT = Limit(2**27, "pixels in a picture or a frame")
+FRAME_LIMIT = Limit(2**27, "pixels in an image or a frame")
 RASTER_LIMIT = Limit(2**35, "pixels in a raster")
 MATCHES_LIMIT = Limit(100_000, "matches in a pair")
 MATCH_FILE_LIMIT = Limit(2_000_000, "matches in a file")
@@ -57,13 +61,29 @@ NESTING_LIMIT = Limit(200, "levels of nesting")
 
 
 def expansion_limit(path: Path) -> Limit:
-    """Of what a compressed file holds."""
-    most = max(_EXPANDS_FREELY, _TIMES * path.stat().st_size)
+    """The limit on a compressed file's decompressed size, against decompression bombs."""
+    most = max(_MIN_EXPANSION_LIMIT, _MAX_COMPRESSION_RATIO * path.stat().st_size)
     return Limit(most, "bytes that a file of this size may expand to")
 
 
+def is_hidden(name: str) -> bool:
+    """Whether a name is that of a hidden file or a system file such as `Thumbs.db`."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def _is_supported_archive(path: Path, kind: str) -> bool:
+    """Whether an archive is read as it is: NumPy's and torch's zips, and a few gzipped formats."""
+    if kind != "zip":
+        return kind == "gzip" and path.name.lower().endswith(_GZIPPED_SUFFIXES)
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # it may be corrupt in any way
+        names = archive.namelist()
+        arrays = all(name.endswith(".npy") for name in names) and path.suffix.lower() != ".zip"
+        return arrays or any(name.endswith("/data.pkl") for name in names)
+    return path.suffix.lower() != ".zip"
+
+
 def describe_wrong_type(file: object) -> str | None:
-    """For the path of a Git LFS pointer, a web page or an archive, a message that says so."""
+    """An error message if `file` is a Git LFS pointer, an HTML page or an archive, or else None."""
     try:
         if not (isinstance(file, Path) and file.is_file()):
             return None
@@ -73,33 +93,34 @@ def describe_wrong_type(file: object) -> str | None:
         return None
     if start.startswith(_LFS):
         return (
-            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` where it lies."
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
         )
     if _HTML.match(start):
         return (
-            f"{file} is an HTML page, not the file itself: the download met an error or a login. "
-            "Download it again."
+            f"{file} is an HTML page, not the file itself: the download hit an error or a "
+            "login page. Download it again."
         )
-    kind = next((kind for kind, mark in _ARCHIVES.items() if re.match(mark, start)), None)
-    if kind is None or _is_read_packed(file, kind):
+    kind = next((kind for kind, magic in _ARCHIVE_MAGIC.items() if re.match(magic, start)), None)
+    if kind is None or _is_supported_archive(file, kind):
         return None
-    return f"{file} is an unopened {kind} archive. Unpack it, and name what it holds."
+    return f"{file} is an unopened {kind} archive. Unpack it, and give the path of its contents."
 
 
 def check_file_type(path: Path) -> None:
-    """For a reader that might make some sense of one."""
-    if message := describe_wrong_type(path):
+    """Reject an LFS pointer, an HTML page or an archive before a lenient reader misreads it."""
+    message = describe_wrong_type(path)
+    if message:
         raise UserError(message)
 
 
 def read_error(file: object, error: BaseException, form: str = "") -> UserError:
-    """The error for a file that a library could not read, as `form` if that is given."""
+    """The error for a file that a library could not read. `form` names the expected format."""
     how = f" as {form}" if form else ""
     return UserError(describe_wrong_type(file) or f"cannot read {file}{how}: {reason(error)}.")
 
 
 def wrong_type_hint(path: Path) -> str:
-    """For a place in which nothing was found: a further sentence, if such a file may be why."""
+    """A sentence to add to a "nothing found" error if a file under `path` has the wrong type."""
     files = (
         Path(folder, name)
         for folder, _, names in os.walk(path)
@@ -107,21 +128,7 @@ def wrong_type_hint(path: Path) -> str:
         for name in sorted(names)
         if not is_hidden(name) and not name.lower().endswith((".html", ".htm", ".docx", ".xlsx"))
     )
-    message = next(filter(None, map(describe_wrong_type, [path, *islice(files, _LOOKED_AT)])), None)
+    message = next(
+        filter(None, map(describe_wrong_type, [path, *islice(files, _MAX_FILES_CHECKED)])), None
+    )
     return f" {message}" if message else ""
-
-
-def _is_read_packed(path: Path, kind: str) -> bool:
-    """NumPy's and torch's own files are zip archives, and a few formats are read gzipped."""
-    if kind != "zip":
-        return kind == "gzip" and path.name.lower().endswith(_READ_GZIPPED)
-    with suppress(Exception), zipfile.ZipFile(path) as archive:  # it may be damaged in any way
-        names = archive.namelist()
-        arrays = all(name.endswith(".npy") for name in names) and path.suffix.lower() != ".zip"
-        return arrays or any(name.endswith("/data.pkl") for name in names)
-    return path.suffix.lower() != ".zip"
-
-
-def is_hidden(name: str) -> bool:
-    """Whether a file is hidden, or one that the system leaves in folders."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES

@@ -1,4 +1,4 @@
-"""Whole-or-absent writes, and listing folders as a person would."""
+"""Atomic writes, and listing and walking folders in natural order."""
 
 import errno
 import os
@@ -14,35 +14,63 @@ from common.errors import UserError, reason
 from common.file_checks import NESTING_LIMIT, is_hidden
 
 _NUMBERS = re.compile(r"(\d+)")
-_PAPERS = re.compile(
+_NOT_DATA = re.compile(
     r"^(readme|licen[cs]e|citation)(\.\w+)?$|\.(md|pdf|zip|tar|tgz|tar\.gz)$", re.I
 )
-os.umask(_UMASK := os.umask(0o077))  # it is read by setting it
-_NO_ROOM = 2**16  # bytes
-
-
-def staging_path(path: Path) -> Path:
-    """Where `path` is written before it is published. The suffix stays, as writers read it."""
-    return path.with_name(f".partial-{path.name}")
-
-
-def commit_staged(staged: Path, path: Path) -> None:
-    """Flush a staged file or folder to the disk, then give it its name in one step."""
-    for written in [*staged.rglob("*"), staged]:
-        if written.suffix == ".safetensors":  # its library lets only the owner read it
-            with suppress(OSError):  # some file systems have no modes
-                written.chmod(0o666 & ~_UMASK)
-        _flush(written)
-    staged.replace(path)
-    _flush(path.parent)
+_UMASK = os.umask(0o077)  # the only way to read the umask is to set it
+os.umask(_UMASK)
+_MIN_FREE_BYTES = 2**16  # with less free space than this, a disk counts as full
 
 
 def remove_path(path: Path) -> None:
-    """Delete a file or folder, if it is there."""
+    """Delete a file or folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether an error reports a full disk or quota, by its text: not all are `OSError`s."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+
+
+def write_error(path: Path, error: BaseException) -> UserError:
+    """The `UserError` to raise for a failed write."""
+    folder = next(filter(os.path.exists, [path, *path.absolute().parents]))
+    # torch's errors do not mention a full disk, so check the free space too.
+    if is_disk_full(error) or shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
+        return UserError(
+            f"cannot write {path}: No space left on the disk, or in your quota. "
+            "Make room, and run the same command again."
+        )
+    return UserError(f"cannot write {path}: {reason(error)}.")
+
+
+def staging_path(path: Path) -> Path:
+    """The temporary name under which `path` is written. It keeps the suffix, which writers use."""
+    return path.with_name(f".partial-{path.name}")
+
+
+def _fsync(path: Path) -> None:
+    if os.name == "nt":  # Windows flushes neither folders nor files opened for reading
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def commit_staged(staged: Path, path: Path) -> None:
+    """Flush a staged file or folder to disk, then rename it atomically to `path`."""
+    for written in [*staged.rglob("*"), staged]:
+        if written.suffix == ".safetensors":  # safetensors makes it readable by the owner only
+            with suppress(OSError):  # some file systems have no permissions
+                written.chmod(0o666 & ~_UMASK)
+        _fsync(written)
+    staged.replace(path)
+    _fsync(path.parent)
 
 
 @contextmanager
@@ -61,39 +89,28 @@ def atomic_write(path: Path) -> Iterator[Path]:
         raise write_error(path, error) from error
 
 
-def is_disk_full(error: BaseException) -> bool:
-    """By its text, since not every library raises an `OSError`."""
-    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
-
-
-def write_error(path: Path, error: BaseException) -> UserError:
-    """The error to raise for a write that failed."""
-    folder = next(filter(os.path.exists, [path, *path.absolute().parents]))
-    if is_disk_full(error) or shutil.disk_usage(folder).free < _NO_ROOM:  # torch does not say
-        return UserError(
-            f"cannot write {path}: No space left on the disk, or in your quota. "
-            "Make room, and run the same command again."
-        )
-    return UserError(f"cannot write {path}: {reason(error)}.")
-
-
 def write_text(path: Path, text: str) -> None:
-    """Write or replace a UTF-8 file, whole or not at all."""
+    """Write or replace a UTF-8 file atomically."""
     with atomic_write(path) as staged:
         staged.write_text(text, encoding="utf-8")
 
 
 def require_unused(path: Path, option: str) -> None:
-    """Refuse to write where there is anything but an empty folder."""
+    """Raise unless `path`, the value of the flag `option`, is absent or an empty folder."""
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
         raise UserError(f"{option} {path} already exists. Choose another name, or move it away.")
 
 
 def unused_path(path: Path) -> Path:
-    """`path`, or if that is taken, a name like it."""
+    """`path`, with as many `+` appended as it takes to make a name that is not in use."""
     while path.exists():
         path = path.with_name(f"{path.name}+")
     return path
+
+
+def _name_key(name: str) -> tuple[list[str | int], str]:
+    pieces = _NUMBERS.split(name.casefold())
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
 def natural_key(path: str | Path) -> list[tuple[list[str | int], str]]:
@@ -122,13 +139,13 @@ def walk(
     """Yield `root` and everything under it, depth first, following links but never round a loop.
 
     A folder comes with its entries, which the caller may edit to prune the walk, as in `os.walk`.
-    A file comes with None, as does any path that `is_leaf` accepts, which saves asking the disk.
+    A file comes with None, as does any path that `is_leaf` accepts, which saves a `stat` call.
     With `once`, a folder that several links lead to is visited only the first time.
     """
     visited: set[Path] = set()
-    waiting: list[tuple[Path, tuple[Path, ...]]] = [(root, ())]
-    while waiting:
-        path, ancestors = waiting.pop()
+    stack: list[tuple[Path, tuple[Path, ...]]] = [(root, ())]
+    while stack:
+        path, ancestors = stack.pop()
         if is_leaf(path) or not path.is_dir():
             yield path, None
             continue
@@ -138,29 +155,17 @@ def walk(
         visited.add(real)
         entries, ancestors = list_entries(path), (*ancestors, real)
         yield path, entries
-        waiting += [(entry, ancestors) for entry in reversed(entries)]
+        stack += [(entry, ancestors) for entry in reversed(entries)]
 
 
 def skip_wrapper_folders(folder: Path) -> Path:
-    """Past any folders that hold only another, and papers, as an unpacked archive leaves them."""
+    """Descend through folders that hold only one subfolder, as unpacking an archive leaves them.
+
+    READMEs, licences, other documents and archives beside the subfolder are ignored.
+    """
     while folder.is_dir():
-        entries = [e for e in list_folder(folder) if not _PAPERS.search(e.name) or e.is_dir()]
+        entries = [e for e in list_folder(folder) if not _NOT_DATA.search(e.name) or e.is_dir()]
         if len(entries) != 1 or not entries[0].is_dir():
             break
         folder = entries[0]
     return folder
-
-
-def _name_key(name: str) -> tuple[list[str | int], str]:
-    pieces = _NUMBERS.split(name.casefold())
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
-
-
-def _flush(path: Path) -> None:
-    if os.name == "nt":  # Windows flushes neither folders nor files opened for reading
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

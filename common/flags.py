@@ -1,4 +1,4 @@
-"""Bounds on options, stated in their types."""
+"""Helpers for command-line options, including lower bounds that are declared in their types."""
 
 import math
 from dataclasses import dataclass, fields
@@ -18,29 +18,32 @@ NonNegativeFloat = Annotated[float, _AtLeast(0)]
 
 
 def flag(name: str) -> str:
-    """An option as it is typed."""
+    """The flag for an option's field name: `batch_size` gives `--batch-size`."""
     return "--" + name.replace("_", "-")
 
 
 def height_and_width(sides: tuple[int, ...], option: str) -> tuple[int, int]:
-    """From an option that takes both, or one number for a square."""
+    """(height, width) from an option that takes both, or one number for a square."""
     if len(sides) not in (1, 2):
         raise UserError(f"{flag(option)} takes one number, or a height and a width.")
     return sides[0], sides[-1]
 
 
 def check_bounds(options: Any) -> None:
-    """Refuse a dataclass with an option below the bound that its type states."""
+    """Raise if a field of the dataclass `options` with a bound is below it or is not finite."""
     hints = get_type_hints(type(options), include_extras=True)
     for field in fields(options):
-        least, value = _least(hints[field.name]), getattr(options, field.name)
+        least, value = _lower_bound(hints[field.name]), getattr(options, field.name)
         if least is None or value is None:
             continue
-        if not all(least <= v < math.inf for v in (value if type(value) is tuple else [value])):
+        values = value if type(value) is tuple else [value]
+        if not all(least <= v < math.inf for v in values):
             raise UserError(f"{flag(field.name)} is {value}, but must be {least} or more.")
 
 
-def _least(hint: Any) -> int | None:
+def _lower_bound(hint: Any) -> int | None:
+    """The bound declared anywhere in a type hint, such as `tuple[PositiveInt, ...] | None`."""
     if isinstance(hint, _AtLeast):
         return hint.least
-    return next((least for part in get_args(hint) if (least := _least(part)) is not None), None)
+    bounds = map(_lower_bound, get_args(hint))
+    return next((bound for bound in bounds if bound is not None), None)

@@ -1,4 +1,4 @@
-"""What a command tells its user: log lines and progress bars."""
+"""Console output: log messages and progress bars."""
 
 import logging
 import shutil
@@ -14,28 +14,34 @@ T = TypeVar("T")
 log = logging.getLogger("visionloops")
 
 PREDICT = "visionloops predict" if __name__.startswith("visionloops.") else "python predict.py"
-"""How the user runs `predict.py`: installed, or in a clone or a copy."""
+"""The command that runs `predict.py`, which differs between an installed package and a checkout."""
+
+
+def _is_terminal() -> bool:
+    return sys.stdout.isatty()  # not stderr, which `accelerate launch` turns into a pipe
 
 
 class Formatter(logging.Formatter):
-    """The bare message, marked only if it is a warning or an error."""
+    """Formats the message alone, with the level as a prefix only for warnings and errors."""
 
     def format(self, record: logging.LogRecord) -> str:
-        mark = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return mark + super().format(record).rstrip()
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record).rstrip()
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """Prints warnings and errors to stderr and the rest to stdout, around any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        clear_of_bar = tqdm.external_write_mode() if _watched() else nullcontext()
+        clear_of_bar = tqdm.external_write_mode() if _is_terminal() else nullcontext()
         with suppress(OSError), clear_of_bar:  # a closed pipe must not keep a run from saving
             print(self.format(record), file=stream, flush=True)
 
 
 def print_messages(enabled: bool = True) -> None:
-    """Send `log` to the terminal, or silence it, as all processes but the first do."""
-    console = _Console()
+    """Send `log` to the terminal, or silence it, as every rank but rank 0 does."""
+    console = _ConsoleHandler()
     console.setFormatter(Formatter())
     log.handlers = [console if enabled else logging.NullHandler()]
     log.setLevel(logging.INFO)
@@ -45,7 +51,7 @@ def print_messages(enabled: bool = True) -> None:
 def progress_bar(
     items: Iterable[T], label: str, total: int | None, *, initial: int = 0, show: bool = True
 ) -> "tqdm[T]":
-    """A progress bar that appears after a second. In a file, it is a line now and then."""
+    """A progress bar that appears after a second. Redirected, it prints an occasional line."""
     columns, rows = shutil.get_terminal_size()  # tqdm hides in a terminal that reports no size
     style: dict[str, Any] = {
         "file": sys.stdout,
@@ -53,17 +59,13 @@ def progress_bar(
         "nrows": rows,
         "leave": False,
     }
-    if not _watched():
+    if not _is_terminal():
         line = "{l_bar}{bar}{r_bar}\n"
         style = {"bar_format": line, "position": 0, "mininterval": 30, "maxinterval": 300}
     return tqdm(items, label, total, initial=initial, disable=not show, delay=1, **style)
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 clip`, `1,200 clips`, `2 processes`."""
+    """A count with its noun in the right number: `1 clip`, `1,200 clips`, `2 processes`."""
     plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{plural}"
-
-
-def _watched() -> bool:
-    return sys.stdout.isatty()  # not stderr, which `accelerate launch` turns into a pipe

@@ -1,4 +1,4 @@
-"""Where a model lies: in a model folder, or in one of a run folder's, or on the Hub."""
+"""Finding a saved model: in a model folder, inside a run folder, or on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
@@ -19,27 +19,66 @@ class Storable(Protocol):
     """A model that can be stored as a model folder."""
 
     def save_pretrained(self, path: str | Path) -> None:
-        """Write the folder."""
+        """Write the config and the weights to the folder `path`."""
 
     def save_config(self, folder: Path) -> None:
-        """Write `config.json` alone."""
+        """Write only `config.json` to `folder`."""
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
-    """Where a run's checkpoint of this step belongs."""
+    """The folder for a run's checkpoint at `step`."""
     return run / "checkpoints" / f"step-{step:08d}"
 
 
 def saved_steps(run: Path) -> list[int]:
-    """The steps that a run has checkpoints of, oldest first."""
+    """The steps at which a run has checkpoints, oldest first."""
     names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run.glob("checkpoints/step-*"))
     return sorted(int(name[1]) for name in names if name)
 
 
-def find_model_folder(path: Path) -> Path:
-    """`path` if it holds a model, else its `final/`, its `best/` or its newest checkpoint.
+def check_format(path: Path, found: object, newest: int) -> None:
+    """Raise if a file's format version is missing, or newer than this release supports."""
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} was not written by visionloops: it has no valid format version.")
+    if found > newest:
+        raise UserError(
+            f"{path} has format version {found}, and this release of visionloops reads "
+            f"up to version {newest}. Upgrade to open it."
+        )
 
-    For `hf:NAME`, the folder that the model is downloaded to.
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """Read a model's `config.json`, and check that this release supports its format."""
+    stored = read_json(folder / CONFIG)
+    check_format(folder / CONFIG, stored.get("format_version"), FORMAT_VERSION)
+    return stored
+
+
+def _download(name: str) -> Path:
+    """Download `OWNER/NAME[@REVISION]`. The weights are fetched only if the config is supported."""
+    from huggingface_hub import hf_hub_download
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str, revision: str | None) -> Path:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision)).parent
+        except Exception as error:  # the network and the Hub raise many types of error
+            raise UserError(
+                f"the folder {name} does not exist, and its {file} cannot be downloaded from the "
+                f"Hugging Face Hub: {reason(error)}."
+            ) from error
+
+    folder = fetch(CONFIG, revision or None)
+    read_model_config(folder)
+    # The folder is named after the commit, so the weights come from the config's revision.
+    return fetch(WEIGHTS, folder.name)
+
+
+def find_model_folder(path: Path) -> Path:
+    """Return `path` if it holds a model, or else its `final/`, `best/` or newest checkpoint.
+
+    A path of the form `hf:NAME` is downloaded from the Hub, and its local folder is returned.
     """
     if not path.exists() and path.as_posix().startswith("hf:"):
         return _download(path.as_posix().removeprefix("hf:"))
@@ -59,46 +98,8 @@ def find_model_folder(path: Path) -> Path:
 
 
 def locate_model(name: str | Path) -> Path:
-    """As `find_model_folder`; but `OWNER/NAME`, if there is no folder OWNER, is on the Hub."""
+    """Find a model folder by path, or download `OWNER/NAME` if there is no local folder OWNER."""
     path = Path(name).expanduser()
     if isinstance(name, str) and _HUB_NAME.fullmatch(name) and not path.parent.exists():
         return _download(name)
     return find_model_folder(path)
-
-
-def read_model_config(folder: Path) -> dict[str, Any]:
-    """`config.json`, once it is known to be ours and of a format that this release reads."""
-    stored = read_json(folder / CONFIG)
-    check_format(folder / CONFIG, stored.get("format_version"), FORMAT_VERSION)
-    return stored
-
-
-def check_format(path: Path, found: object, newest: int) -> None:
-    """Refuse a file whose format version this release does not know."""
-    if not isinstance(found, int) or found < 1:
-        raise UserError(f"{path} was not written by visionloops: it has no format version of ours.")
-    if found > newest:
-        raise UserError(
-            f"{path} has format version {found}, and this release of visionloops reads "
-            f"up to version {newest}. Upgrade to open it."
-        )
-
-
-def _download(name: str) -> Path:
-    """`OWNER/NAME`, or `OWNER/NAME@REVISION`. The weights come only if the config is ours."""
-    from huggingface_hub import hf_hub_download
-
-    repository, _, revision = name.partition("@")
-
-    def fetch(file: str, revision: str | None) -> Path:
-        try:
-            return Path(hf_hub_download(repository, file, revision=revision)).parent
-        except Exception as error:  # the network and the Hub each have their own
-            raise UserError(
-                f"the folder {name} does not exist, and its {file} cannot be had from the Hugging "
-                f"Face Hub: {reason(error)}."
-            ) from error
-
-    folder = fetch(CONFIG, revision or None)
-    read_model_config(folder)
-    return fetch(WEIGHTS, folder.name)  # which is the commit, so that the two belong together

@@ -1,4 +1,7 @@
-"""Random draws that depend on a key alone: never on the rank, the worker or a global generator."""
+"""Keyed randomness, and the dataset and batch types that use it.
+
+Random numbers depend only on a key, never on the rank, the worker or a global generator.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -11,68 +14,68 @@ from torch import Tensor
 Key = tuple[int | str, ...]
 
 NoiseSource = Callable[[tuple[int, ...]], Tensor]
-"""Gives standard normal draws of a shape whose first axis is the batch."""
+"""A function that samples standard normal noise of a given shape, whose first axis is the batch."""
 
 
 def keyed_seed(*key: int | str) -> int:
-    """63 bits that depend on every part of the key, and are the same on every machine."""
+    """A 63-bit seed that depends on every part of the key, and is the same on every machine."""
     text = "/".join(map(str, key)).encode(errors="surrogateescape")  # a name may not be UTF-8
     digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def keyed_rng(*key: int | str) -> np.random.Generator:
-    """A NumPy generator of its own for this key."""
+    """A new NumPy generator, seeded from the key."""
     return np.random.default_rng(keyed_seed(*key))
 
 
 class Noise:
-    """A `NoiseSource` with one stream a sample, drawn on the device.
+    """A `NoiseSource` with one generator per sample, on the device.
 
-    A sample gets the same numbers whichever batch or process it lands in.
+    A sample gets the same noise whichever batch or rank it lands in.
     """
 
     def __init__(self, keys: Iterable[Key], device: torch.device) -> None:
         self._device = device
-        self._streams = [torch.Generator(device).manual_seed(keyed_seed(*key)) for key in keys]
+        self._generators = [torch.Generator(device).manual_seed(keyed_seed(*key)) for key in keys]
 
     def __call__(self, shape: tuple[int, ...]) -> Tensor:
-        """The next draws. With k times as many rows as samples, each sample gets k in a run."""
+        """Sample noise. With k times as many rows as samples, each gets k consecutive rows."""
         noise = torch.empty(shape, device=self._device)
-        shares = noise.unflatten(0, (len(self._streams), -1))
-        for share, stream in zip(shares, self._streams, strict=True):
-            share.normal_(generator=stream)
+        per_sample = noise.unflatten(0, (len(self._generators), -1))
+        for rows, generator in zip(per_sample, self._generators, strict=True):
+            rows.normal_(generator=generator)
         return noise
 
 
 def noise_or_default(noise: NoiseSource | None, like: Tensor) -> NoiseSource:
-    """`noise`; or, for a user who gives none, draws from torch's own generator."""
+    """Return `noise`, or if it is None, a source that uses torch's global generator."""
     return noise or (lambda shape: torch.randn(shape, device=like.device))
 
 
 class SeededDataset(Protocol):
-    """A data set. Its `str` says what was found."""
+    """A dataset whose samples take an explicit generator. Its `str` describes the data."""
 
     def __len__(self) -> int: ...
 
     def sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Tensors that depend on the arguments alone: crops and flips must come from `rng`."""
+        """Load a sample, which depends only on the arguments: crops and flips must use `rng`."""
 
     def name(self, index: int) -> str:
-        """What to call a held-out sample in a table of scores."""
+        """The name of a validation sample in a table of per-sample scores."""
 
 
 class BlockShuffle(NamedTuple):
-    """An order that suits a reader which decodes in sequence. A data set may have it as `runs`."""
+    """Shuffling in blocks, for readers that decode sequentially. A dataset sets it as `runs`."""
 
     length: int = 1
-    """Neighbouring samples that stay together."""
+    """Number of consecutive samples in a block."""
     lanes: int = 1
-    """Runs that are read side by side, a sample from each in turn."""
+    """Number of blocks that are interleaved, with one sample taken from each in turn."""
 
 
 class Batch(NamedTuple):
-    """Samples on the device, with the noise that belongs to them."""
+    """A batch of samples on the device, with their noise source and dataset indices."""
 
     data: Any
     noise: Noise

@@ -1,4 +1,4 @@
-"""Data sets named `hf:NAME[:CONFIG]`: whatever the `datasets` library opens."""
+"""Datasets named `hf:NAME[:CONFIG]`, opened with the `datasets` library, and their columns."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from io import BytesIO
@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # the library takes a second to import, so it loads on first 
 
 
 def load_splits(spec: str) -> tuple["Dataset", "Dataset | None"]:
-    """The training split and the held-out one, if there is one, of a Hub name or a local folder."""
+    """Load the training split and any validation split of a Hub dataset or a local folder."""
     import datasets
 
     name, config = spec.removeprefix("hf:"), ""
@@ -28,20 +28,26 @@ def load_splits(spec: str) -> tuple["Dataset", "Dataset | None"]:
             loaded = datasets.load_from_disk(str(folder))  # written by `save_to_disk`
         else:
             loaded = datasets.load_dataset(str(folder) if folder.exists() else name, config or None)
-    except Exception as error:  # the network, the Hub and each file format have their own
+    except Exception as error:  # the network, the Hub and file readers raise many types of error
         raise UserError(f"cannot open {spec}: {reason(error)}.") from error
     splits = {"train": loaded} if isinstance(loaded, datasets.Dataset) else loaded
-    if split := declared_split(splits.items()):
-        return split[0][0], split[1][0] if split[1] else None
+    declared = declared_split(splits.items())
+    if declared:
+        train, val = declared
+        return train[0], val[0] if val else None
     if len(splits) > 1:
         raise UserError(f"{spec} has the splits {', '.join(splits)}, but none is called train.")
     return next(iter(splits.values())), None
 
 
 def named_splits(spec: str) -> dict[str, "Dataset"]:
-    """`train` and `val`, training first; or the one split there is, under an empty name."""
+    """The splits as `train` and `val`, in that order. A lone split is named by an empty string."""
     train, val = load_splits(spec)
     return {"": train} if val is None else {"train": train, "val": val}
+
+
+def _join_names(words: Collection[str], most: int = 20) -> str:
+    return (", ".join(list(words)[:most]) or "none") + (" and more" if len(words) > most else "")
 
 
 def parse_columns(
@@ -60,13 +66,9 @@ def parse_columns(
         if role not in roles or name not in names:
             raise UserError(
                 f"--columns {entry} does not fit {source}. Expected ROLE=NAME, with a role among "
-                f"{_listed(roles)}; its {kind} are {_listed(names)}."
+                f"{_join_names(roles)}; its {kind} are {_join_names(names)}."
             )
     return pairs
-
-
-def _listed(words: Collection[str], most: int = 20) -> str:
-    return (", ".join(list(words)[:most]) or "none") + (" and more" if len(words) > most else "")
 
 
 def find_column(
@@ -75,10 +77,10 @@ def find_column(
     roles: Mapping[str, Callable[[Any], bool]],
     columns: Sequence[str],
 ) -> tuple[str, str]:
-    """The first of `roles` that a column can play, and that column.
+    """Choose the column to read: return the first role that some column fits, and that column.
 
-    A role is a test of a column's feature type. Among several columns that pass, the one named
-    after the role is taken; `columns`, as `role=name`, settles the rest.
+    `roles` maps each role to a test of a column's feature type. If several columns pass, the one
+    named after the role is taken. `columns` holds the `--columns ROLE=NAME` entries, which win.
     """
     listing = f"its columns are {', '.join(features)}"
     chosen = parse_columns(columns, spec, roles, features)
@@ -105,7 +107,7 @@ def find_column(
 
 
 def cell_file(cell: dict[str, Any] | None) -> Path | BinaryIO:
-    """A cell holds the file's bytes, or names a local file, or one in a repository or archive."""
+    """The file in an undecoded cell: its bytes, a local path, or a repository or archive URL."""
     if cell is None or cell["bytes"] is not None:
         return BytesIO(cell["bytes"] if cell else b"")
     if "://" not in cell["path"]:

@@ -1,4 +1,4 @@
-"""Files beyond the limits are refused by a process that has little memory and time to spare."""
+"""Files beyond the size limits are rejected by a process with little memory and CPU time."""
 
 import gzip
 import io
@@ -35,11 +35,13 @@ from models import VRNN, VRNNConfig
 from tests.support import rasters, scenes
 from tests.support.running import ROOT
 
-SPARE_MEMORY, SPARE_SECONDS = 2**30, 60  # of the processor, so a busy machine does not count
+SPARE_MEMORY, SPARE_SECONDS = 2**30, 60  # CPU time, so a busy machine does not count
 CASES = {}
 
 
 def case(name, read, message):
+    """Register a test file: the decorated function writes it, and `read` must raise `message`."""
+
     def add(write):
         CASES[name] = write, read, message
         return write
@@ -63,9 +65,9 @@ def png(side):
     return lambda path: path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
 
 
-case("large.png", read_image, "pixels in a picture")(png(12_000))
-case("huge.png", read_image, "pixels in a picture")(png(90_000))
-case("mask.png", lambda path: read_labels(path, "mask"), "pixels in a picture")(png(90_000))
+case("large.png", read_image, "pixels in an image")(png(12_000))
+case("huge.png", read_image, "pixels in an image")(png(90_000))
+case("mask.png", lambda path: read_labels(path, "mask"), "pixels in an image")(png(90_000))
 case("tile.png", lambda path: scan_raster(path, False), "may expand to")(png(90_000))
 
 
@@ -76,12 +78,12 @@ def _(path):
         rasterio.open(path, "w", "GTiff", 10**6, 10**6, 1, dtype="uint8", **blocks).close()
 
 
-@case("large.y4m", VideoFile, "pixels in a picture or a frame")
+@case("large.y4m", VideoFile, "pixels in an image or a frame")
 def _(path):
     path.write_bytes(b"YUV4MPEG2 W12000 H12000 F25:1 C420\nFRAME\n")
 
 
-@case("frames.npy", array_sources, "pixels in a picture or a frame")
+@case("frames.npy", array_sources, "pixels in an image or a frame")
 def _(path):
     np.lib.format.open_memmap(path, "w+", "u1", (2, 20_000, 20_000))
 
@@ -190,7 +192,7 @@ if __name__ == "__main__":
 
     with rasters.gdal_env():  # so that its libraries are loaded
         process = psutil.Process()
-    # Unlike the address space, this leaves out a file that is only mapped.
+    # Unlike the address space, this does not count memory-mapped files.
     caps = {resource.RLIMIT_DATA: process.memory_info().data + SPARE_MEMORY}
     caps[resource.RLIMIT_CPU] = int(sum(process.cpu_times()[:2])) + SPARE_SECONDS
     for kind, cap in caps.items():

@@ -1,4 +1,4 @@
-"""Text as editors save it, and names that must stay text."""
+"""Text files in any encoding or style are read alike, and file names are never interpreted."""
 
 import json
 import os
@@ -38,9 +38,8 @@ def from_yaml(path, text, script="train_vae"):
 
 
 def test_an_edited_config_gives_the_same_options(edit, tmp_path):
-    clean = from_yaml(
-        path := tmp_path / "a.yaml", "lr: 1e-4\nbatch-size: 6\nsize:\n  - 32\n  - 48\n"
-    )
+    path = tmp_path / "a.yaml"
+    clean = from_yaml(path, "lr: 1e-4\nbatch-size: 6\nsize:\n  - 32\n  - 48\n")
     assert (clean.lr, clean.batch_size, clean.size) == (0.0001, 6, (32, 48))
     edit(path)
     assert options("train_vae", "--config", path) == clean
@@ -59,7 +58,8 @@ def test_edited_colmap_files_and_pair_lists_give_the_same_pairs(edit, tmp_path):
 def test_edited_camera_json_gives_the_same_poses(edit, tmp_path):
     frames = [{"file_path": 'a//#"b.png', "transform_matrix": np.eye(4).tolist()}]
     text = "// cameras\n/* of\nmine */" + json.dumps({"frames": frames}, indent=1)
-    (path := tmp_path / "transforms.json").write_text(text)
+    path = tmp_path / "transforms.json"
+    path.write_text(text)
     edit(path)
     assert read_frames(path)[0].path.name == '#"b.png'
     assert np.array_equal(stack_poses(read_frames(path)), np.eye(4)[None, :3])
@@ -115,8 +115,9 @@ def test_a_name_stays_text_in_the_printed_command_and_in_tensorboard(tmp_path, m
     assert "&lt;b&gt;bold" in html and html.count("<") == 4  # one block of code
 
 
-def test_the_job_script_passes_its_words_on_unchanged(tmp_path):
-    (srun := tmp_path / "srun").write_text('#!/bin/sh\nshift\nexec "$@"\n')
+def test_the_job_script_passes_its_arguments_on_unchanged(tmp_path):
+    srun = tmp_path / "srun"
+    srun.write_text('#!/bin/sh\nshift\nexec "$@"\n')
     srun.chmod(0o755)
     slurm = {f"SLURM_{name}": "1" for name in ("JOB_ID", "NTASKS", "NNODES")}
     words = ["-c", "import json, sys; print(json.dumps(sys.argv[1:]))", HOSTILE, "*", ""]

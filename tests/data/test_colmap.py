@@ -1,3 +1,5 @@
+"""Reading COLMAP reconstructions: camera models, poses, folder layouts and bad files."""
+
 import numpy as np
 import pytest
 
@@ -20,7 +22,7 @@ LENSES = {
 
 
 def colmap_pixels(model, lens, points):
-    """The lens models, from their equations."""
+    """Project normalised points to pixels, straight from the equations of COLMAP's models."""
     k1, k2, k3, k4, k5, k6 = (lens.get(f"k{i}", 0) for i in range(1, 7))
     p1, p2 = lens.get("p1", 0), lens.get("p2", 0)
     (u, v), r2 = points.T, np.square(points).sum(1)
@@ -39,9 +41,8 @@ def colmap_pixels(model, lens, points):
 def test_a_camera_model_is_undistorted(tmp_path, model, binary):
     values, focals = list(LENSES[model].values()), 1 if "f" in LENSES[model] else 2
     parameters = [*values[:focals], 161, 118, *values[focals:]]
-    camera = read_reconstruction(write_model(tmp_path, NAMES, (model, parameters), binary))[
-        0
-    ].camera
+    views = read_reconstruction(write_model(tmp_path, NAMES, (model, parameters), binary))
+    camera = views[0].camera
     points = np.random.default_rng(0).uniform(-0.55, 0.55, (50, 2))
     pixels = colmap_pixels(model, LENSES[model], points) - 0.5
     assert camera.normalise(pixels) == pytest.approx(points, abs=1e-6)
@@ -90,7 +91,7 @@ def test_the_reconstruction_and_its_images_are_found(tmp_path, place):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_an_unknown_camera_model_is_refused_with_the_cure(tmp_path, binary):
+def test_an_unknown_camera_model_is_refused_with_advice(tmp_path, binary):
     with pytest.raises(UserError, match="image_undistorter"):
         read_reconstruction(write_model(tmp_path, NAMES, ("FOV", [1, 1, 1, 1, 1]), binary))
 
@@ -113,7 +114,7 @@ def test_a_bad_line_is_named(tmp_path, file, old, new, message):
         read_reconstruction(tmp_path)
 
 
-def test_a_cut_binary_file_is_refused_wherever_it_ends(tmp_path):
+def test_a_truncated_binary_file_is_refused_wherever_it_ends(tmp_path):
     path = write_model(tmp_path, NAMES, binary=True, points=[[1], [2], [3]]) / "images.bin"
     whole = path.read_bytes()
     for length in range(0, len(whole), 7):

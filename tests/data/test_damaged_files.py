@@ -1,4 +1,4 @@
-"""Seeded damage to what our own parsers read gives a result or a `UserError`, and nothing else."""
+"""Seeded fuzzing of our own parsers: a corrupt file may raise `UserError`, but nothing else."""
 
 import random
 from functools import partial
@@ -25,7 +25,7 @@ from tests.support.parity_cases import Case
 
 
 def damaged(content, count):
-    """Cut, with bytes changed, with a stretch dropped, or with a huge number put in."""
+    """Yield corrupt copies: truncated, with bytes changed or dropped, or with odd text inserted."""
     rng = random.Random(len(content))
     for number in range(count):
         at = rng.randrange(len(content) if number % 8 < 4 else min(len(content), 120))
@@ -36,7 +36,7 @@ def damaged(content, count):
 
 
 def refusals(path, contents, read):
-    """How many of `contents` are refused. Each refusal must name the file or its folder."""
+    """Count how many of `contents` are rejected. Each error must name the file or its folder."""
     count = 0
     for content in contents:
         path.write_bytes(content)
@@ -66,7 +66,7 @@ def test_colmap(name, tmp_path):
 def test_tfrecords(checksums_hold, tmp_path):
     example = posed.example([posed.encoded(x) for x in media.drifting(2, (4, 4))], np.ones((2, 5)))
     contents = damaged(posed.record(example), 200)
-    if checksums_hold:  # so that the damage reaches the parser of the message
+    if checksums_hold:  # so that the corruption reaches the protobuf parser
         contents = map(posed.record, damaged(example, 200))
     count = 0
     for number, content in enumerate(contents):
@@ -103,7 +103,7 @@ def test_the_tensors_of_a_checkpoint(name, tmp_path, monkeypatch):
     shapes = {key: shape for key, (shape, _, _) in case.manifest["weights"].items()}
     dataset = case.config.get("dataset") if name == "spade-seg" else {"name": "nrw"}
     (tmp_path / "config.yml").write_text(yaml.safe_dump({"dataset": dataset}))
-    # What has passed every check is not built, since that takes long at the papers' sizes.
+    # Skip building a model that passes every check, which is slow at the papers' sizes.
     monkeypatch.setattr(Pretrained, "from_weights", lambda *_: None)
 
     def file(shapes):
@@ -118,6 +118,7 @@ def test_the_tensors_of_a_checkpoint(name, tmp_path, monkeypatch):
         for change in (lambda shape: [], lambda shape: [0] * len(shape), lambda s: s[::-1]):
             yield file({key: change(shape) for key, shape in shapes.items()})
 
-    read = partial(IMPORTERS[name], path := tmp_path / "weights.pt")
+    path = tmp_path / "weights.pt"
+    read = partial(IMPORTERS[name], path)
     assert refusals(path, [file(shapes)], read) == 0
     assert refusals(path, altered(), read) >= 8

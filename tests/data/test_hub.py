@@ -1,3 +1,5 @@
+"""Reading `hf:` datasets: splits, columns and error messages."""
+
 import datasets
 import numpy as np
 import pytest
@@ -72,13 +74,13 @@ def test_lists_of_frames_saved_to_disk_are_read(tmp_path):
         ([Image.new("RGB", (99, 80))], datasets.Image(), "still images of 99x80"),
     ],
 )
-def test_a_data_set_without_clips_is_refused(column, feature, message, tmp_path):
+def test_a_dataset_without_clips_is_refused(column, feature, message, tmp_path):
     write_parquet(tmp_path, "train", {"x": column}, {"x": feature})
     with pytest.raises(UserError, match=message):
         _ = open_hub(tmp_path).train
 
 
-def test_a_data_set_that_does_not_open_is_named(tmp_path):
+def test_a_dataset_that_does_not_open_is_named(tmp_path):
     for place, message in [(tmp_path, "cannot open hf:"), (tmp_path / "no", "does not exist")]:
         with pytest.raises(UserError, match=message):
             _ = open_hub(place).train

@@ -1,4 +1,4 @@
-"""Folders as people keep them give what the clean ones do, in every task's reader."""
+"""Every task's reader gives the same data from a messy folder as from a clean one."""
 
 import gzip
 import os
@@ -43,7 +43,8 @@ def pairs(data):
 
 def tiles(data):
     found = LandData(data, None, ("labels", "image"), SceneOptions((16,), val_crop=0))
-    parts = found.train(encoding := found.encoding()), found.val(encoding, None)
+    encoding = found.encoding()
+    parts = found.train(encoding), found.val(encoding, None)
     rng = np.random.default_rng(0)
     return [
         [{k: v.tolist() for k, v in x.sample(i, rng).items()} for i in range(len(x))] for x in parts
@@ -92,7 +93,7 @@ LAYOUTS = {
     "scene files": (with_rooms(posed.scene_files), views),
     "scene archives": (with_rooms(posed.archives), views),
     "NeRF": (with_rooms(posed.nerf_folders), views),
-    "pictures": (write_frames, lambda data: views(data, posed=False)),
+    "images": (write_frames, lambda data: views(data, posed=False)),
 }
 
 
@@ -112,7 +113,7 @@ def files(root):
     return sorted(path for path in root.rglob("*") if path.is_file())
 
 
-def odd_letters(root):
+def unusual_characters(root):
     return root.rename(root.with_name("мои данные [v2] (копия) 数据 100% $HOME"))
 
 
@@ -122,7 +123,7 @@ def not_utf8(root):
 
 def upper_case(root):
     for file in files(root):
-        if not {"sparse", "a"} & set(file.relative_to(root).parts):  # which COLMAP's files name
+        if not {"sparse", "a"} & set(file.relative_to(root).parts):  # COLMAP lists these by name
             suffixes = "".join(file.suffixes)
             file.rename(file.with_name(file.name.removesuffix(suffixes) + suffixes.upper()))
 
@@ -151,7 +152,8 @@ def links(root):
 
 def wrapped(name, beside="README.md"):
     def wrap(root):
-        (outer := root.with_name("download")).mkdir()
+        outer = root.with_name("download")
+        outer.mkdir()
         (outer / beside).write_text("A data set.")
         root.rename(outer / name)
         return outer
@@ -173,9 +175,12 @@ def read_only(root):
 
 
 MESSES = {
-    **{mess.__name__: mess for mess in (odd_letters, upper_case, padded, hidden_files, links)},
+    **{
+        mess.__name__: mess
+        for mess in (unusual_characters, upper_case, padded, hidden_files, links)
+    },
     "read only": read_only,
-    "wrapped in a telling name": wrapped("test_landcover"),
+    "wrapped in a misleading name": wrapped("test_landcover"),
     "wrapped beside notes": wrapped("train_data", "info.txt"),
     "wrapped as masks": wrapped("segmentation"),
     "Train and Valid": splits("Train", "Valid"),
@@ -201,7 +206,7 @@ def test_a_tilde_and_a_trailing_slash_name_the_same_run(monkeypatch, tmp_path):
     assert typed.out == tmp_path / "run"
 
 
-@pytest.mark.parametrize("mess", [odd_letters, not_utf8])
+@pytest.mark.parametrize("mess", [unusual_characters, not_utf8])
 def test_a_run_on_oddly_named_data_resumes_and_predicts(mess, tmp_path):
     write_videos(tmp_path / "data", 0)
     data, out = mess(tmp_path / "data"), tmp_path / "my [run] №1"
@@ -229,7 +234,7 @@ def as_tar(file):
         archive.add(inner, "file.bin")
 
 
-IMPOSTORS = {
+WRONG_FILE_TYPES = {
     "Git LFS pointer": lambda file: file.write_bytes(POINTER),
     "HTML page": lambda file: file.write_bytes(PAGE),
     "unopened zip archive": as_zip,
@@ -237,12 +242,12 @@ IMPOSTORS = {
 }
 
 
-@pytest.mark.parametrize("kind", IMPOSTORS)
+@pytest.mark.parametrize("kind", WRONG_FILE_TYPES)
 def test_files_that_are_not_the_data_are_called_what_they_are(clean, kind, tmp_path):
     source, read, _, _ = clean
     root = shutil.copytree(source, tmp_path / "data")
     for file in files(root):
-        IMPOSTORS[kind](file)
+        WRONG_FILE_TYPES[kind](file)
     with pytest.raises(UserError, match=kind):
         read(str(root))
 
@@ -257,13 +262,14 @@ def test_an_archive_of_the_data_is_called_that(read, form, kind, tmp_path):
             read(str(named))
 
 
-@pytest.mark.parametrize("kind", IMPOSTORS)
+@pytest.mark.parametrize("kind", WRONG_FILE_TYPES)
 def test_files_that_are_not_the_weights_are_called_what_they_are(kind, tmp_path):
     VRNN(VRNNConfig(size=(16, 16), width=4)).save_pretrained(tmp_path / "model")
     torch.save({}, tmp_path / "00001.pth")
-    media.save_idx(digits := tmp_path / "train-images-idx3-ubyte.gz", np.ones((2, 4, 4), "u1"))
+    digits = tmp_path / "train-images-idx3-ubyte.gz"
+    media.save_idx(digits, np.ones((2, 4, 4), "u1"))
     for file in (tmp_path / "00001.pth", tmp_path / "model" / "model.safetensors", digits):
-        IMPOSTORS[kind](file)
+        WRONG_FILE_TYPES[kind](file)
     for flags in [("--init-from", "00001.pth"), ("--init-from", "model"), ("--data", digits.name)]:
         with pytest.raises(UserError, match=kind):
             call("train_vae", flags[0], tmp_path / flags[1], "--out", tmp_path / "run")
@@ -271,7 +277,7 @@ def test_files_that_are_not_the_weights_are_called_what_they_are(kind, tmp_path)
         predict.main([str(tmp_path / "00001.pth")])
 
 
-def test_a_damaged_file_of_a_packed_format_is_not_called_an_archive(tmp_path):
+def test_a_corrupt_file_of_a_compressed_format_is_not_called_an_archive(tmp_path):
     content = posed.saved({"weight": torch.ones(100)})
     posed.write(tmp_path / "a.pth", content[:-50])
     posed.write(tmp_path / "b.pt.gz", gzip.compress(content)[:-50])

@@ -1,4 +1,4 @@
-"""Pictures, masks and arrays in the forms that programs save them in."""
+"""Images, masks and arrays in the many forms that other programs save them in."""
 
 import h5py
 import numpy as np
@@ -47,8 +47,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_of_a_picture_gives_its_pixels_as_a_picture_and_as_a_raster(name, tmp_path):
-    FORMS[name](Image.fromarray(RGB), path := tmp_path / name)
+def test_every_form_of_an_image_gives_its_pixels_as_an_image_and_as_a_raster(name, tmp_path):
+    path = tmp_path / name
+    FORMS[name](Image.fromarray(RGB), path)
     np.testing.assert_allclose(read_image(path), RGB.astype(int), atol=2)
     with open_raster(path) as file:
         values, valid = file.read(Box(0, 0, *file.dataset.shape))
@@ -72,8 +73,9 @@ def test_grey_of_any_depth_gives_the_same_levels(name, values, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".gif", ".webp", ".png"])
-def test_an_animation_in_place_of_a_picture_is_named(suffix, tmp_path, caplog):
-    animated(Image.fromarray(RGB), path := tmp_path / f"a{suffix}")
+def test_an_animation_in_place_of_an_image_is_named(suffix, tmp_path, caplog):
+    path = tmp_path / f"a{suffix}"
+    animated(Image.fromarray(RGB), path)
     assert np.array_equal(read_image(path), RGB)
     assert "is animated: its first frame is taken" in caplog.text
 
@@ -83,7 +85,7 @@ def test_an_animated_gif_is_a_clip(tmp_path):
     assert np.array_equal([*single_source(tmp_path / "a.gif").frames()], [RGB, 0 * RGB])
 
 
-def test_pictures_of_mixed_sizes_and_kinds_are_fitted(tmp_path):
+def test_images_of_mixed_sizes_and_kinds_are_fitted(tmp_path):
     flat = Image.new("RGB", (16, 16), (90, 90, 90))
     for name, size, mode in [("a.png", (40, 20), "L"), ("b.gif", (9, 30), "RGB")]:
         flat.resize(size).convert(mode).save(tmp_path / name)
@@ -94,7 +96,7 @@ def test_pictures_of_mixed_sizes_and_kinds_are_fitted(tmp_path):
 
 
 def drawn(colours, shift=0, scale=1):
-    """A disc and a triangle, drawn large and reduced if `scale` is over 1."""
+    """A mask of a disc and a triangle. A `scale` over 1 supersamples it, softening the edges."""
     image = Image.new(
         "RGB" if isinstance(colours[0], tuple) else "L", (96 * scale,) * 2, colours[0]
     )
@@ -104,7 +106,7 @@ def drawn(colours, shift=0, scale=1):
     return image.resize((96, 96), Image.Resampling.LANCZOS)
 
 
-PAINTS = {"colours": [(0, 0, 0), (226, 169, 41), (132, 41, 246)], "greys": [0, 128, 255]}
+PALETTES = {"colours": [(0, 0, 0), (226, 169, 41), (132, 41, 246)], "greys": [0, 128, 255]}
 
 
 def soft_mask(path, colours, shift=0):
@@ -117,7 +119,7 @@ def soft_mask(path, colours, shift=0):
 
 
 def agreement(found, truth):
-    """The share of pixels that are right, once each found class is given its commonest true one."""
+    """Pixel accuracy, after mapping each found class to its most common ground-truth class."""
     return sum(np.bincount(truth[found == n]).max() for n in np.unique(found)) / truth.size
 
 
@@ -127,10 +129,10 @@ def land(root, **options):
     return LandData(str(root), None, ("labels", "image"), SceneOptions((96,), **options))
 
 
-@pytest.mark.parametrize("paint", PAINTS)
+@pytest.mark.parametrize("palette", PALETTES)
 @pytest.mark.parametrize("suffix", [".png", ".jpg"])
-def test_soft_edges_leave_the_classes_that_were_drawn(paint, suffix, tmp_path, caplog):
-    masks = [soft_mask(tmp_path / f"masks/{n}{suffix}", PAINTS[paint], n) for n in range(4)]
+def test_soft_edges_leave_the_classes_that_were_drawn(palette, suffix, tmp_path, caplog):
+    masks = [soft_mask(tmp_path / f"masks/{n}{suffix}", PALETTES[palette], n) for n in range(4)]
     assert len(Image.open(masks[0]).getcolors(2**16)) > 50
     truth = np.asarray(drawn([0, 1, 2]))
 
@@ -173,7 +175,7 @@ def test_a_jpeg_with_a_thin_or_a_faint_class_is_refused(part, grey, tmp_path):
     mask = np.array(drawn([0, 255, 255]))
     mask[part] = grey
     Image.fromarray(mask).save(tmp_path / "a.jpg", quality=95)
-    with pytest.raises(UserError, match="beyond mending"):
+    with pytest.raises(UserError, match="beyond repair"):
         read_labels(tmp_path / "a.jpg", "mask")
 
 
@@ -219,7 +221,7 @@ def test_many_small_objects_are_not_taken_for_blends(tmp_path):
 
 
 def test_thin_and_small_classes_of_a_sharp_mask_stay():
-    mask = np.array(drawn(PAINTS["greys"]))
+    mask = np.array(drawn(PALETTES["greys"]))
     for number in range(8):
         mask[2, 60 + 4 * number :][:2] = mask[70 + 2 * number, 4:12] = 10 + 9 * number
     assert sharpen_mask(mask[..., None], lossy=False) is None

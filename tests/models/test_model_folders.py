@@ -117,7 +117,7 @@ predict.main(["lab/tiny", "clip.npy", "--out", "future.gif"])
 call("train_vae", "--init-from", "hf:lab/tiny", "--steps", 1, "--out", "run")
 assert VRNN.from_pretrained("run").config.size == (16, 16)
 call("train_vae", "--init-from", "hf:lab/tiny", "--eval-only", "--val-samples", 2, "--out", "score")
-for name, message in [("lab/none", "cannot be had from"), ("lab/other", "not written by"),
+for name, message in [("lab/none", "cannot be downloaded from"), ("lab/other", "not written by"),
                       ("hub/typo", "does not exist. Name a run")]:
     with pytest.raises(UserError, match=message):
         VRNN.from_pretrained(name)

@@ -128,7 +128,7 @@ def test_a_scene_is_matched_once_and_again_when_it_changes(scene, caplog):
     for _ in range(2):  # the warning also comes from the cache
         caplog.clear()
         assert len(opened(None, scene).val) == 2
-        assert "1.png is not a picture" in caplog.text
+        assert "1.png is not an image" in caplog.text
 
 
 def test_resized_images_keep_their_calibration_and_others_are_skipped(scene, caplog):

@@ -395,4 +395,4 @@ def test_a_small_dataset_drops_a_scene_whose_images_do_not_decode(tmp_path, capl
     records.append(posed.record(posed.example([b"junk"] * 2, np.zeros((2, 5)))))
     posed.write(tmp_path / "1-of-1.tfrecord", b"".join(records))
     assert open_data(tmp_path).val.scenes.name(0).endswith("scene 2")
-    assert "scene 3 is not a picture" in caplog.text
+    assert "scene 3 is not an image" in caplog.text
