@@ -1,4 +1,7 @@
-"""Crops of scenes. A sample maps each layer's name to its tensor, and `valid` to a mask."""
+"""Datasets of crops from land-cover tiles: random for training, and on a grid for validation.
+
+A sample maps each layer's name to its tensor, and `valid` to the mask of pixels that have data.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +23,12 @@ from data.land.scaling import read_scaled
 from data.land.scan import RasterInfo, RasterPool
 from data.splits import ConcatIndex
 
-_AREA = 1000 * 1000  # pixels that give one crop an epoch, as a tile of GeoNRW does
-_CROP_TRIES = 20  # for a crop that is mostly data
+_PIXELS_PER_CROP = 1000 * 1000  # an epoch has one crop per this area, that of a GeoNRW tile
+_CROP_TRIES = 20  # attempts to find a crop in which at least half of the pixels are valid
 
 
 class TileRegion(NamedTuple):
-    """A scene's files, and the part of them that may be used."""
+    """A tile's files, by layer, and the region of them that crops may come from."""
 
     name: str
     files: dict[str, RasterInfo]
@@ -34,21 +37,21 @@ class TileRegion(NamedTuple):
 
 @dataclass
 class Crops:
-    """What training and held-out crops share."""
+    """Base class that reads and resizes crops, for both training and validation."""
 
     origin: str
     places: Sequence[TileRegion]
     encoding: LandEncoding
     crop: tuple[int, int]
     size: tuple[int, int]
-    """What a crop is resized to."""
+    """Height and width that each crop is resized to."""
 
     def read(self, place: TileRegion, top: int, left: int) -> dict[str, Tensor]:
-        """`labels` is (height, width) of uint8, and the other layers (channels, height, width)."""
+        """Read a crop. `labels` is uint8 (height, width); others are (channels, height, width)."""
         box, sample, masks = Box(top, left, *self.crop), {}, []
         with gdal_env():
-            for layer, surveyed in place.files.items():
-                file = self._pool[surveyed]
+            for layer, info in place.files.items():
+                file = self._pool[info]
                 if layer == "labels":
                     values = self._legend.read(file, box)[0]
                     valid = values != NO_CLASS
@@ -57,9 +60,9 @@ class Crops:
                 sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
                 masks.append(valid)
         sample["valid"] = torch.from_numpy(np.all(masks, axis=0))
-        return (
-            sample if self.size == self.crop else {k: self._resized(x) for k, x in sample.items()}
-        )
+        if self.size == self.crop:
+            return sample
+        return {k: self._resize(x) for k, x in sample.items()}
 
     @cached_property
     def _pool(self) -> RasterPool:
@@ -69,17 +72,17 @@ class Crops:
     def _legend(self) -> ClassLegend:
         return ClassLegend(self.encoding.classes)
 
-    def _resized(self, x: Tensor) -> Tensor:
+    def _resize(self, x: Tensor) -> Tensor:
         if x.dtype == torch.uint8:
             return F.interpolate(x[None, None], self.size, mode="nearest-exact")[0, 0]
-        if x.dtype == torch.bool:  # a pixel that no-data has bled into has none either
-            return self._resized((~x).float()[None])[0] == 0
+        if x.dtype == torch.bool:  # a pixel is invalid if any invalid pixel contributes to it
+            return self._resize((~x).float()[None])[0] == 0
         return F.interpolate(x[None], self.size, mode="bilinear", antialias=True)[0]
 
 
 @dataclass
 class RandomCrops(Crops):
-    """An epoch has a crop of each scene, and more of a large one."""
+    """Random crops for training. An epoch has one from each tile, and more from a large one."""
 
     flip: bool
 
@@ -92,50 +95,46 @@ class RandomCrops(Crops):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the scenes, the classes or a scaling."""
+        """A hash that changes with the tiles, the classes or the scalings."""
         ranges = (f"{x:.3g}" for s in self.encoding.scalings for x in (*s.low, *s.high))
         values = (value for land in self.encoding.classes for value in land.values)
-        return f"{keyed_seed(*(place.name for place in self.places), *values, *ranges):x}"
+        return f"{keyed_seed(*(region.name for region in self.places), *values, *ranges):x}"
 
     def sample(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
-        """Layers of 8 bits stay so unless they are resized: see `as_floats`."""
-        place, tried = self._place(index), []
+        """Sample a crop. 8-bit layers stay uint8 unless they are resized: see `as_floats`."""
+        region, attempts = self._region(index), []
         for _ in range(_CROP_TRIES):
-            top = place.box.top + rng.integers(place.box.height - self.crop[0] + 1)
-            left = place.box.left + rng.integers(place.box.width - self.crop[1] + 1)
-            tried.append(self.read(place, int(top), int(left)))
-            if tried[-1]["valid"].numpy().mean() >= 0.5:
+            top = region.box.top + rng.integers(region.box.height - self.crop[0] + 1)
+            left = region.box.left + rng.integers(region.box.width - self.crop[1] + 1)
+            attempts.append(self.read(region, int(top), int(left)))
+            if attempts[-1]["valid"].numpy().mean() >= 0.5:
                 break
-        sample = max(tried, key=lambda crop: np.count_nonzero(crop["valid"].numpy()))
+        sample = max(attempts, key=lambda crop: np.count_nonzero(crop["valid"].numpy()))
         for layer, scaling in self.encoding.by_layer.items():
             if layer in sample and scaling.is_bytes and self.size == self.crop:
                 sample[layer] = torch.from_numpy(np.rint(255 * sample[layer].numpy()).astype("u1"))
-        return (
-            {k: x.flip(-1) for k, x in sample.items()}
-            if self.flip and rng.random() < 0.5
-            else sample
-        )
+        if self.flip and rng.random() < 0.5:
+            return {k: x.flip(-1) for k, x in sample.items()}
+        return sample
 
     def name(self, index: int) -> str:
-        return self._place(index).name
+        return self._region(index).name
 
-    def _place(self, index: int) -> TileRegion:
+    def _region(self, index: int) -> TileRegion:
         return self.places[self._index.locate(index)[0]]
 
     @cached_property
     def _index(self) -> ConcatIndex:
-        counts = (
-            max(1, round(place.box.height * place.box.width / _AREA)) for place in self.places
-        )
-        return ConcatIndex(counts)
+        areas = (region.box.height * region.box.width for region in self.places)
+        return ConcatIndex(max(1, round(area / _PIXELS_PER_CROP)) for area in areas)
 
 
 @dataclass
 class GridCrops(Crops):
-    """Fixed crops, for scoring."""
+    """Fixed crops on a grid, for validation."""
 
     stride: tuple[int, int] | None
-    """None for the centre of each scene."""
+    """Vertical and horizontal pixels between crops, or None for one centre crop per tile."""
 
     def __len__(self) -> int:
         return len(self._corners)
@@ -148,23 +147,28 @@ class GridCrops(Crops):
         return self.read(*self._corners[index])
 
     def name(self, index: int) -> str:
-        place, top, left = self._corners[index]
-        return f"{place.name} at x={left} y={top}"
+        region, top, left = self._corners[index]
+        return f"{region.name} at x={left} y={top}"
 
     def example(self, layers: Sequence[str]) -> list[str | Path]:
-        """A scene's files, as `predict.py` takes them."""
+        """The first tile's files, as command-line arguments for `predict.py`."""
         first, *others = sorted(layers, key=lambda layer: layer != "labels")
         files = self.places[0].files
         return [files[first].path, *(x for k in others for x in (f"--{k}", files[k].path))]
 
     @cached_property
     def _corners(self) -> list[tuple[TileRegion, int, int]]:
+        """The region, top and left of every crop."""
+
         def offsets(box: Box, axis: int) -> Sequence[int]:
-            start, room = box[axis], box[2 + axis] - self.crop[axis]
+            start, slack = box[axis], box[2 + axis] - self.crop[axis]
             if self.stride is None:
-                return [start + round(room / 2)]
-            return range(start, start + room + 1, self.stride[axis])
+                return [start + round(slack / 2)]
+            return range(start, start + slack + 1, self.stride[axis])
 
         return [
-            (p, y, x) for p in self.places for y in offsets(p.box, 0) for x in offsets(p.box, 1)
+            (region, y, x)
+            for region in self.places
+            for y in offsets(region.box, 0)
+            for x in offsets(region.box, 1)
         ]

@@ -1,4 +1,4 @@
-"""Label maps and rasters as pictures."""
+"""Rendering label maps and rasters as RGB images, with a legend of the classes."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from common.land import NO_CLASS, LandClass, LandEncoding, hex_to_rgb
 
-_LINE = 20
+_LINE_HEIGHT = 20
 _GAP = 6
 
 
 def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
-    """A batch of one layer as (batch, 3, height, width) in 0..1."""
+    """Render a batch of one layer as RGB: (batch, 3, height, width) in 0..1."""
     if layer == "labels":
         colours = torch.ones(NO_CLASS + 1, 3)
         colours[: len(encoding.classes)] = (
@@ -24,24 +24,24 @@ def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
     if layer == "dem":
         x = x - x.amin((1, 2, 3), keepdim=True)
         x = x / x.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
-    if x.shape[1] == 2:  # VV and VH, of which the second is much the weaker
+    if x.shape[1] == 2:  # radar's VV and VH polarisations; VH is much weaker, so it is brightened
         x = torch.stack([x[:, 1] + 0.25, x[:, 0], x[:, 1] + 0.25], dim=1)
     return x[:, :3].expand(-1, 3, -1, -1).clamp(0, 1)
 
 
 def add_legend(picture: Image.Image, classes: Sequence[LandClass]) -> Image.Image:
-    """The picture, with each class's colour and name under it."""
-    font, places, x, y = ImageFont.load_default(13), [], _GAP, picture.height
+    """Return the image with a legend of class colours and names below it."""
+    font, positions, x, y = ImageFont.load_default(13), [], _GAP, picture.height
     for land in classes:
-        width = _LINE + int(font.getlength(land.name)) + 2 * _GAP
+        width = _LINE_HEIGHT + int(font.getlength(land.name)) + 2 * _GAP
         if x > _GAP and x + width > picture.width:
-            x, y = _GAP, y + _LINE
-        places.append((x, y))
+            x, y = _GAP, y + _LINE_HEIGHT
+        positions.append((x, y))
         x += width
-    canvas = Image.new("RGB", (picture.width, y + _LINE * bool(classes)), "white")
+    canvas = Image.new("RGB", (picture.width, y + _LINE_HEIGHT * bool(classes)), "white")
     canvas.paste(picture)
     draw = ImageDraw.Draw(canvas)
-    for land, (x, y) in zip(classes, places, strict=True):
+    for land, (x, y) in zip(classes, positions, strict=True):
         draw.rectangle((x, y, x + 14, y + 14), fill=land.colour, outline="grey")
-        draw.text((x + _LINE, y), land.name, fill="black", font=font)
+        draw.text((x + _LINE_HEIGHT, y), land.name, fill="black", font=font)
     return canvas

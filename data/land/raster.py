@@ -1,4 +1,4 @@
-"""Windows of GeoTIFF, JPEG 2000, PNG and JPEG files, and of NumPy arrays."""
+"""Windowed reading of GeoTIFF, JPEG 2000, PNG, JPEG and NumPy rasters, through GDAL."""
 
 import math
 import warnings
@@ -30,16 +30,16 @@ RASTER_SUFFIXES = {
     ".npy",
 }
 COLOUR = 1 << 40
-"""Added to 0xRRGGBB, it makes the code of a colour. A grey's code is its level, like a number's."""
-_UNTAGGED_GAP = -9999.0  # this and less is no-data, even if the file does not say so
+"""A colour's integer code is `COLOUR` + 0xRRGGBB. The code of a grey or a number is its value."""
+_UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 
-_PHOTOGRAPHS = ("JPEG", "PNG", "WEBP", "GTiff")
-_LARGEST_PHOTOGRAPH = 80_000_000  # pixels that Pillow opens without a warning
+_EXIF_DRIVERS = ("JPEG", "PNG", "WEBP", "GTiff")
+_MAX_PILLOW_PIXELS = 80_000_000  # Pillow opens this many pixels without a warning
 
 
 class Box(NamedTuple):
-    """A window, in pixels."""
+    """A window of a raster, in pixels."""
 
     top: int
     left: int
@@ -48,23 +48,73 @@ class Box(NamedTuple):
 
 
 class Header(NamedTuple):
-    """What a file holds, and where it lies."""
+    """A raster's size, data type and georeferencing."""
 
     height: int
     width: int
     bands: int
-    """Without an alpha band. A palette counts as three."""
+    """Number of bands, not counting alpha. A colour table counts as three."""
     dtype: str
     transform: Sequence[float]
-    """Empty without a CRS."""
+    """The six coefficients of the affine geotransform, or empty if there is no CRS."""
     epsg: int | None
 
 
-class RasterFile:
-    """An open file.
+def colour_codes(rgb: np.ndarray) -> np.ndarray:
+    """Convert (3, ...) RGB values to one integer code per pixel: see `COLOUR`."""
+    red, green, blue = rgb.astype(np.int64)
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
-    `palette` says that its colour table is its content, and not just its look. `alpha` says that a
-    band which is tagged as alpha is one; with None, that is found out.
+
+def covering_boxes(height: int, width: int, side: int) -> list[Box]:
+    """Windows of at most `side` x `side` pixels that cover a raster, row by row."""
+    return [
+        Box(top, left, min(side, height - top), min(side, width - left))
+        for top in range(0, height, side)
+        for left in range(0, width, side)
+    ]
+
+
+def spread_indices(size: int, count: int) -> list[int]:
+    """Up to `count` indices spread over `range(size)`.
+
+    The steps follow the golden ratio, so they do not line up with the columns of any grid.
+    """
+    if size <= count:
+        return list(range(size))
+    return np.unique((np.arange(count) * 0.6180339887 % 1 * size).astype(int)).tolist()
+
+
+@contextmanager
+def gdal_env() -> Iterator[Any]:
+    """Yield `rasterio`, with a bounded cache, no sidecar files and no georeferencing warnings."""
+    import rasterio
+
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
+    with rasterio.Env(
+        GDAL_CACHEMAX=_CACHE_BYTES,
+        GDAL_DISABLE_READDIR_ON_OPEN="TRUE",
+        GDAL_TIFF_INTERNAL_MASK=True,
+    ):
+        yield rasterio
+
+
+@contextmanager
+def _report_read_errors(path: Path) -> Iterator[None]:
+    from rasterio.errors import RasterioError
+
+    try:
+        yield
+    except (OSError, ValueError, TypeError, EOFError, RasterioError) as error:
+        raise UserError(f"cannot read {path}: {reason(error.__cause__ or error)}.") from error
+
+
+class RasterFile:
+    """An open raster, which is read in windows.
+
+    `palette` means that the colours in its colour table are the data, and not only for display.
+    `alpha` says whether a band tagged as alpha is a mask; with None, its values decide.
     """
 
     def __init__(self, path: Path, dataset: Any, palette: bool, alpha: bool | None) -> None:
@@ -87,108 +137,158 @@ class RasterFile:
 
     @property
     def header(self) -> Header:
-        """Its size, type and place."""
+        """The raster's size, data type and georeferencing."""
         data = self.dataset
-        place = (list(data.transform)[:6], data.crs.to_epsg()) if data.crs else ([], None)
-        return Header(data.height, data.width, self.bands, data.dtypes[0], *place)
+        georeference = (list(data.transform)[:6], data.crs.to_epsg()) if data.crs else ([], None)
+        return Header(data.height, data.width, self.bands, data.dtypes[0], *georeference)
 
     def read(self, box: Box, bands: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
-        """(bands, height, width) as stored, and where all of those have data."""
+        """Read a window as unscaled (bands, height, width), with the mask of its valid pixels."""
         if not self.table:
             return self._read(box, bands)
         numbers, valid = self._read(box, ())
-        return self._looked_up(numbers[0])[[band - 1 for band in bands or (1, 2, 3)]], valid
+        return self._apply_colour_table(numbers[0])[
+            [band - 1 for band in bands or (1, 2, 3)]
+        ], valid
 
     def read_codes(self, box: Box, by_colour: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A label map's numbers or colours, (height, width), and where it has data."""
+        """Read a window of a label map as (height, width) codes, with the mask of valid pixels."""
         values, valid = self._read(box, ())
         if self.table and (by_colour or self.palette):
-            values = self._looked_up(values[0])
+            values = self._apply_colour_table(values[0])
         if len(values) not in (1, 3):
             raise UserError(f"{self.path} has {len(values)} bands. A label map has one, or RGB.")
         if values.dtype.kind == "f":
             values = np.where(np.isfinite(values), values, -1).clip(-(2**31), 2**31)
-            if len(odd := values[valid & (values % 1 != 0)]):
-                raise UserError(f"{self.path} has the value {odd[0]:g}. Classes are whole numbers.")
+            fractional = values[valid & (values % 1 != 0)]
+            if len(fractional):
+                raise UserError(
+                    f"{self.path} has the value {fractional[0]:g}. Classes are whole numbers."
+                )
         return colour_codes(values) if len(values) == 3 else values[0].astype(np.int64), valid
 
     def _read(self, box: Box, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         window = (box.top, box.top + box.height), (box.left, box.left + box.width)
         bands = list(bands or self._bands)
-        with _reading(self.path):
+        with _report_read_errors(self.path):
             values = self.dataset.read(bands, window=window)
             valid = np.ones(values.shape[1:], bool)
             if self._masked:
                 masks = self.dataset.read_masks(bands, window=window) > 0
-                # One band at its no-data value is only a dark pixel, unless that value is far out.
+                # A no-data value of 0 or 255 occurs in real colours, so all bands must have it.
                 valid = masks.any(axis=0) if self.dataset.nodata in (0, 255) else masks.all(axis=0)
         if values.dtype.kind != "u":
-            valid &= (np.isfinite(values) & (values > _UNTAGGED_GAP)).all(axis=0)
+            valid &= (np.isfinite(values) & (values > _UNTAGGED_NODATA)).all(axis=0)
         return values, valid
 
     def _is_mask(self, band: int) -> bool:
-        """GDAL tags any fourth 8-bit band as alpha, though it is often infrared."""
+        """Whether a band is a real alpha mask. GDAL tags any fourth 8-bit band, even infrared."""
         if self.dataset.driver in ("PNG", "WEBP"):
             return True
-        cover = covering_boxes(self.dataset.height, self.dataset.width, 128)
-        with _reading(self.path):
+        boxes = covering_boxes(self.dataset.height, self.dataset.width, 128)
+        with _report_read_errors(self.path):
             values = np.concatenate(
                 [
                     self.dataset.read(band, window=((y, y + height), (x, x + width))).ravel()
-                    for y, x, height, width in (cover[i] for i in spread_indices(len(cover), 32))
+                    for y, x, height, width in (boxes[i] for i in spread_indices(len(boxes), 32))
                 ]
             )
         return bool(np.isin(values, (0, 255, 65535)).mean() > 0.9)
 
-    def _looked_up(self, numbers: np.ndarray) -> np.ndarray:
+    def _apply_colour_table(self, numbers: np.ndarray) -> np.ndarray:
         colours = np.array([self.table[i][:3] for i in range(len(self.table))], np.uint8)
         return np.moveaxis(colours.take(numbers, axis=0, mode="clip"), -1, 0)
 
 
-def colour_codes(rgb: np.ndarray) -> np.ndarray:
-    """From (3, ...) levels."""
-    red, green, blue = rgb.astype(np.int64)
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+def check_size(dataset: Any, path: Path) -> None:
+    """Reject a raster that is too large. A GeoTIFF is read in blocks; others are decoded whole."""
+    RASTER_LIMIT.check(dataset.height * dataset.width, path)
+    if dataset.driver == "GTiff":
+        height, width = dataset.block_shapes[0] if dataset.count else (0, 0)
+        FRAME_LIMIT.check(height * width // 8, f"a block of {path}")
+    elif dataset.driver != "VRT":
+        expansion_limit(path).check(dataset.height * dataset.width * dataset.count, path)
 
 
-def covering_boxes(height: int, width: int, side: int) -> list[Box]:
-    """Windows that cover a raster, row by row."""
-    return [
-        Box(top, left, min(side, height - top), min(side, width - left))
-        for top in range(0, height, side)
-        for left in range(0, width, side)
-    ]
-
-
-def spread_indices(size: int, count: int) -> list[int]:
-    """Up to `count` of `range(size)`, in golden steps, which fall in with no number of columns."""
-    if size <= count:
-        return list(range(size))
-    return np.unique((np.arange(count) * 0.6180339887 % 1 * size).astype(int)).tolist()
-
-
-@contextmanager
-def gdal_env() -> Iterator[Any]:
-    """rasterio, with bounded memory and no side files. A raster need not be on a map."""
-    import rasterio
-
-    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
-    with rasterio.Env(
-        GDAL_CACHEMAX=_CACHE_BYTES,
-        GDAL_DISABLE_READDIR_ON_OPEN="TRUE",
-        GDAL_TIFF_INTERNAL_MASK=True,
+def _has_exif_rotation(dataset: Any, path: Path) -> bool:
+    """Whether the EXIF header says to rotate or mirror the image. No pixels are decoded."""
+    pillow_can_open = dataset.driver != "GTiff" or (
+        dataset.count <= 4 and dataset.dtypes[0] == "uint8"
+    )
+    if (
+        dataset.driver not in _EXIF_DRIVERS
+        or not pillow_can_open
+        or math.prod(dataset.shape) > _MAX_PILLOW_PIXELS
     ):
-        yield rasterio
+        return False
+    with suppress(OSError, ValueError, SyntaxError):
+        with Image.open(path) as image:
+            tags = image.getexif() if "exif" in image.info or image.format == "TIFF" else {}
+        return tags.get(ExifTags.Base.Orientation) in range(2, 9)
+    return False
+
+
+def as_displayed(rasterio: Any, stack: ExitStack, dataset: Any, path: Path) -> Any:
+    """Return `dataset`, or a copy as a viewer would show it if GDAL would misread the image.
+
+    That applies to CMYK, animated and EXIF-rotated images that are not georeferenced.
+    """
+    is_cmyk = dataset.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") in ("CMYK", "YCbCrK")
+    georeferenced = dataset.crs or not dataset.transform.is_identity
+    animated = dataset.driver == "GIF" and dataset.count > 1  # GDAL makes a band of each frame
+    if georeferenced or not (is_cmyk or animated or _has_exif_rotation(dataset, path)):
+        return dataset
+    with open_image(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        png = BytesIO()
+        (image.convert("RGB") if is_cmyk else image).save(png, "PNG", compress_level=1)
+    memory = stack.enter_context(rasterio.MemoryFile(png.getvalue()))
+    return stack.enter_context(memory.open())
+
+
+def _restore_uint8(rgb: np.ndarray) -> np.ndarray:
+    """Convert floats to uint8 if they are exactly 8-bit levels. Other floats are measurements."""
+    with suppress(ValueError):
+        if rgb.dtype.kind == "f" and rgb.size:
+            levels = as_bytes(rgb)
+            if any(np.allclose(rgb * scale, levels, atol=1e-3, rtol=0) for scale in (1, 255)):
+                return levels
+    return rgb
+
+
+def array_raster(rasterio: Any, stack: ExitStack, path: Path) -> Any:
+    """Open a `.npy` file as an in-memory raster. The shorter outer axis of three is the bands."""
+    array = read_arrays(path)
+    if not isinstance(array, np.ndarray):
+        raise ValueError("it is an archive of arrays")
+    array = array[None] if array.ndim == 2 else array
+    if array.ndim != 3:
+        raise ValueError(f"its shape is {array.shape}, which is not that of one image")
+    array = np.moveaxis(array, -1, 0) if array.shape[2] < array.shape[0] else array
+    array = _restore_uint8(array) if len(array) == 3 else array
+    array = array.astype(
+        {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
+    )
+    count, height, width = array.shape
+    memory = stack.enter_context(rasterio.MemoryFile())
+    with memory.open(
+        "GTiff", width, height, count, dtype=array.dtype, photometric="MINISBLACK"
+    ) as new:
+        new.write(array)
+    return stack.enter_context(memory.open())
 
 
 @contextmanager
 def open_raster(
     path: Path, palette: bool | None = None, alpha: bool | None = None
 ) -> Iterator[RasterFile]:
-    """In a GeoTIFF, a colour table is by default a look. Elsewhere its order means nothing."""
+    """Open and check a raster. `palette` and `alpha` are described in `RasterFile`.
+
+    By default a GeoTIFF's colour table is only for display. In a PNG, BMP or GIF the colours are
+    the data, since the order of the table is arbitrary.
+    """
     with gdal_env() as rasterio, ExitStack() as stack:
-        with _reading(path):
+        with _report_read_errors(path):
             if path.suffix.lower() == ".npy":
                 dataset = array_raster(rasterio, stack, path)
             else:
@@ -204,88 +304,8 @@ def open_raster(
 
 
 def open_file(path: Path, palette: bool, alpha: bool) -> RasterFile:
-    """A raster that has been surveyed. Call this within `gdal()`, and close its `dataset`."""
+    """Open a raster that has been scanned. Call this in `gdal_env()`, and close its `dataset`."""
     import rasterio
 
-    with _reading(path):
+    with _report_read_errors(path):
         return RasterFile(path, rasterio.open(path), palette, alpha)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    from rasterio.errors import RasterioError
-
-    try:
-        yield
-    except (OSError, ValueError, TypeError, EOFError, RasterioError) as error:
-        raise UserError(f"cannot read {path}: {reason(error.__cause__ or error)}.") from error
-
-
-def check_size(dataset: Any, path: Path) -> None:
-    """A GeoTIFF is read by its blocks. Any other format is unpacked whole, once."""
-    RASTER_LIMIT.check(dataset.height * dataset.width, path)
-    if dataset.driver == "GTiff":
-        height, width = dataset.block_shapes[0] if dataset.count else (0, 0)
-        FRAME_LIMIT.check(height * width // 8, f"a block of {path}")
-    elif dataset.driver != "VRT":
-        expansion_limit(path).check(dataset.height * dataset.width * dataset.count, path)
-
-
-def as_displayed(rasterio: Any, stack: ExitStack, dataset: Any, path: Path) -> Any:
-    """`dataset`; or for a picture off the map that GDAL misreads, what a viewer shows."""
-    inked = dataset.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") in ("CMYK", "YCbCrK")
-    placed = dataset.crs or not dataset.transform.is_identity
-    animated = dataset.driver == "GIF" and dataset.count > 1  # GDAL makes a band of each frame
-    if placed or not (inked or animated or _is_turned(dataset, path)):
-        return dataset
-    with open_image(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        (image.convert("RGB") if inked else image).save(shown := BytesIO(), "PNG", compress_level=1)
-    return stack.enter_context(stack.enter_context(rasterio.MemoryFile(shown.getvalue())).open())
-
-
-def array_raster(rasterio: Any, stack: ExitStack, path: Path) -> Any:
-    """Of three axes, the shorter of the outer two is that of the bands."""
-    if not isinstance(array := read_arrays(path), np.ndarray):
-        raise ValueError("it is an archive of arrays")
-    array = array[None] if array.ndim == 2 else array
-    if array.ndim != 3:
-        raise ValueError(f"its shape is {array.shape}, and not that of one picture")
-    array = np.moveaxis(array, -1, 0) if array.shape[2] < array.shape[0] else array
-    array = _as_stored(array) if len(array) == 3 else array
-    array = array.astype(
-        {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
-    )
-    count, height, width = array.shape
-    memory = stack.enter_context(rasterio.MemoryFile())
-    with memory.open(
-        "GTiff", width, height, count, dtype=array.dtype, photometric="MINISBLACK"
-    ) as new:
-        new.write(array)
-    return stack.enter_context(memory.open())
-
-
-def _as_stored(rgb: np.ndarray) -> np.ndarray:
-    """Floats that are exactly 8-bit levels were those. Any others are measurements."""
-    with suppress(ValueError):
-        if rgb.dtype.kind == "f" and rgb.size:
-            levels = as_bytes(rgb)
-            if any(np.allclose(rgb * scale, levels, atol=1e-3, rtol=0) for scale in (1, 255)):
-                return levels
-    return rgb
-
-
-def _is_turned(dataset: Any, path: Path) -> bool:
-    """As the header has it: nothing is decoded."""
-    usual = dataset.driver != "GTiff" or (dataset.count <= 4 and dataset.dtypes[0] == "uint8")
-    if (
-        dataset.driver not in _PHOTOGRAPHS
-        or not usual
-        or math.prod(dataset.shape) > _LARGEST_PHOTOGRAPH
-    ):
-        return False
-    with suppress(OSError, ValueError, SyntaxError):
-        with Image.open(path) as image:
-            tags = image.getexif() if "exif" in image.info or image.format == "TIFF" else {}
-        return tags.get(ExifTags.Base.Orientation) in range(2, 9)
-    return False

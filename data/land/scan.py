@@ -1,7 +1,7 @@
-"""What is found out about a raster once: its header, its classes, and a copy that is quick to read.
+"""Scanning each raster once, and caching its header, its label counts and a copy for fast reads.
 
-An entry is a JSON file. Beside it lies a tiled GeoTIFF, if the file's own format cannot give a
-window without decoding all that comes before it.
+A cache entry is a JSON file. A tiled GeoTIFF is stored beside it if the raster's own format has no
+random access to windows, or if it is a label map that had to be repaired.
 """
 
 import json
@@ -40,107 +40,40 @@ from data.soft_edges import (
     sharpen_mask,
 )
 
-_VERSION = 3  # part of the key: raise it when the same file would give another entry
-_MOST_CODES = 1000
-_MOST_MENDED = 2**24  # pixels
-
-_MOST_OPEN = 160  # macOS allows a process 256 files
+_VERSION = 3  # part of the cache key: increase it whenever the contents of an entry change
+_MAX_CODES = 1000
+_MAX_REPAIR_PIXELS = 2**24
+_MAX_OPEN_FILES = 160  # macOS allows a process 256 open files
 
 
 @dataclass
 class RasterInfo:
-    """A file that is known to be readable."""
+    """The result of scanning a readable raster. Only a label map has its values counted."""
 
     path: Path
     readable: Path
-    """The file itself, or its copy."""
+    """The file to read: the raster itself, or its cached copy."""
     header: Header
     palette: bool
     alpha: bool
     counts: dict[int, int]
-    """Of a label map: the pixels that have each code."""
+    """Number of pixels with each code in a label map."""
     colours: dict[int, int]
-    """Of a label map with a colour table: the code of each code's colour."""
+    """The colour code of each value, if a label map has a colour table."""
     nodata: int | None
-    """Of a label map of numbers: the one that marks no-data, if any."""
+    """The value that marks no-data in a label map of numbers, if any."""
     solid: list[int]
-    """Of a label map: the codes that fill a patch somewhere."""
+    """The codes of a label map that fill at least one 3x3 patch."""
     sloping: dict[int, int]
-    """Of a label map: the pixels of each code that lie between a lower and a higher one."""
+    """Number of each code's pixels that are blends: between a lower and a higher neighbour."""
     mended: bool
-    """Whether it is a label map whose soft edges the copy has sharpened."""
+    """Whether this is a label map whose soft edges were repaired in the cached copy."""
     blank: bool
-    """Whether it is an array of zeros or no-data alone, which fits any units."""
+    """Whether this is a NumPy array of only zeros or no-data, which is valid in any units."""
 
     def open(self) -> AbstractContextManager[RasterFile]:
-        """For reading windows."""
+        """Open the raster, or its cached copy, for reading windows."""
         return open_raster(self.readable, self.palette, self.alpha)
-
-
-def scan_raster(path: Path, labels: bool, alpha: bool = True) -> RasterInfo:
-    """From the cache, which is filled first if need be. Without `alpha`, no band is a mask."""
-    key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
-    entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
-    return load_or_build(
-        entry,
-        partial(_load, path),
-        lambda staged: staged.write_text(json.dumps(_scan(path, entry, labels, alpha))),
-    )
-
-
-def _load(path: Path, entry: Path) -> RasterInfo:
-    stored = read_json(entry)
-    readable = entry.with_suffix(".tif") if stored["copied"] else path
-    if not readable.exists():
-        raise FileNotFoundError(f"{readable} is missing")
-    counts, colours = dict(stored["counts"]), dict(stored["colours"])
-    header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
-    stored["sloping"] = dict(stored["sloping"])
-    rest = (stored[key] for key in ("nodata", "solid", "sloping", "mended", "blank"))
-    return RasterInfo(path, readable, header, palette, alpha, counts, colours, *rest)
-
-
-def _scan(path: Path, entry: Path, labels: bool, alpha: bool) -> dict[str, Any]:
-    counts: Counter[int] = Counter()
-    sloping: Counter[int] = Counter()
-    solid: set[int] = set()
-    with ExitStack() as stack:
-        file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
-        copy = entry.with_suffix(".tif")
-        if copied := file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy":
-            _copy(file, copy)
-        header, nodata = file.header, file.dataset.nodata
-        if mended := labels and _mend(file, copy):
-            copied, file = True, stack.enter_context(open_raster(copy, palette=False))
-        windows = covering_boxes(header.height, header.width, 1024)
-        if not (labels or copied):
-            file.read(windows[-1])  # a download that was cut short fails here, not in training
-        for box in windows if labels else []:
-            codes, valid = file.read_codes(box, by_colour=False)
-            counts.update(count_values(codes[valid]))
-            sloping.update(count_values(edge_blends(codes)))
-            solid.update(np.unique(patch_interiors(codes)).tolist())
-            if len(counts) > _MOST_CODES:
-                raise UserError(
-                    f"{path} has over {_MOST_CODES} values, which is no label map. "
-                    "Smooth resizing and lossy compression blur classes."
-                )
-        shown = [] if file.palette else [code for code in counts if code in file.table]
-        return {
-            "header": header,
-            "palette": file.palette,
-            "alpha": file.alpha,
-            "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
-            "copied": copied,
-            "mended": mended,
-            "solid": sorted(solid),
-            "sloping": sorted(sloping.items()),
-            "blank": path.suffix.lower() == ".npy" and _is_blank(file),
-            "counts": sorted(counts.items()),
-            "colours": [
-                (code, int(colour_codes(np.array(file.table[code][:3])))) for code in shown
-            ],
-        }
 
 
 def _is_blank(file: RasterFile) -> bool:
@@ -148,31 +81,7 @@ def _is_blank(file: RasterFile) -> bool:
     return not values[:, valid].any()
 
 
-def _mend(file: RasterFile, copy: Path) -> bool:
-    """Write a label map with soft edges anew, if it has those and they can be mended."""
-    height, width, bands, dtype, *_ = file.header
-    lossy, mended = file.path.suffix.lower() in (".jpg", ".jpeg"), None
-    lossy |= file.dataset.driver == "JPEG"
-    if dtype == "uint8" and bands in (1, 3) and not file.table and height * width <= _MOST_MENDED:
-        values, valid = file.read(Box(0, 0, height, width))
-        # Pillow smooths a JPEG's halved chroma, where GDAL leaves steps.
-        pixels = read_image(file.path) if lossy else np.moveaxis(values, 0, -1)
-        if valid.all() and pixels.shape == (height, width, bands):
-            mended = sharpen_mask(pixels, lossy)
-    if mended is None:
-        if lossy:
-            raise UserError(f"{file.path} {JPEG_MASK_ADVICE}")
-        return False
-    with (
-        gdal_env() as rasterio,
-        atomic_write(copy) as staged,
-        rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
-    ):
-        new.write(np.moveaxis(mended, -1, 0))
-    return True
-
-
-def _copy(file: RasterFile, copy: Path) -> None:
+def _copy_to_geotiff(file: RasterFile, copy: Path) -> None:
     from rasterio import shutil
 
     with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(copy) as staged:
@@ -190,16 +99,110 @@ def _copy(file: RasterFile, copy: Path) -> None:
             raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
 
 
-class RasterPool:
-    """The files that were last used. Read them within `gdal()`, which bounds its cache."""
+def _repair_mask(file: RasterFile, copy: Path) -> bool:
+    """Write a sharpened copy of a label map with soft edges. Return whether one was written."""
+    height, width, bands, dtype, *_ = file.header
+    lossy = file.path.suffix.lower() in (".jpg", ".jpeg") or file.dataset.driver == "JPEG"
+    grey_or_rgb = dtype == "uint8" and bands in (1, 3) and not file.table
+    repaired = None
+    if grey_or_rgb and height * width <= _MAX_REPAIR_PIXELS:
+        values, valid = file.read(Box(0, 0, height, width))
+        # Pillow interpolates a JPEG's subsampled chroma, whereas GDAL leaves it blocky.
+        pixels = read_image(file.path) if lossy else np.moveaxis(values, 0, -1)
+        if valid.all() and pixels.shape == (height, width, bands):
+            repaired = sharpen_mask(pixels, lossy)
+    if repaired is None:
+        if lossy:
+            raise UserError(f"{file.path} {JPEG_MASK_ADVICE}")
+        return False
+    with (
+        gdal_env() as rasterio,
+        atomic_write(copy) as staged,
+        rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
+    ):
+        new.write(np.moveaxis(repaired, -1, 0))
+    return True
 
-    def __init__(self) -> None:
-        self._open = OpenFiles(_MOST_OPEN, _close)
 
-    def __getitem__(self, surveyed: RasterInfo) -> RasterFile:
-        path = surveyed.readable
-        return self._open.get(path, lambda: open_file(path, surveyed.palette, surveyed.alpha))
+def _scan(path: Path, entry: Path, labels: bool, alpha: bool) -> dict[str, Any]:
+    """Scan a raster and return its cache entry. Any copy is written beside `entry`."""
+    counts: Counter[int] = Counter()
+    blends: Counter[int] = Counter()
+    solid: set[int] = set()
+    with ExitStack() as stack:
+        file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
+        copy = entry.with_suffix(".tif")
+        copied = file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy"
+        if copied:
+            _copy_to_geotiff(file, copy)
+        header, nodata = file.header, file.dataset.nodata
+        repaired = labels and _repair_mask(file, copy)
+        if repaired:
+            copied, file = True, stack.enter_context(open_raster(copy, palette=False))
+        windows = covering_boxes(header.height, header.width, 1024)
+        if not (labels or copied):
+            file.read(windows[-1])  # a truncated download fails here, not in training
+        for box in windows if labels else []:
+            codes, valid = file.read_codes(box, by_colour=False)
+            counts.update(count_values(codes[valid]))
+            blends.update(count_values(edge_blends(codes)))
+            solid.update(np.unique(patch_interiors(codes)).tolist())
+            if len(counts) > _MAX_CODES:
+                raise UserError(
+                    f"{path} has over {_MAX_CODES} values, too many for a label map. "
+                    "Smooth resizing and lossy compression blur classes."
+                )
+        in_table = [] if file.palette else [code for code in counts if code in file.table]
+        return {
+            "header": header,
+            "palette": file.palette,
+            "alpha": file.alpha,
+            "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
+            "copied": copied,
+            "mended": repaired,
+            "solid": sorted(solid),
+            "sloping": sorted(blends.items()),
+            "blank": path.suffix.lower() == ".npy" and _is_blank(file),
+            "counts": sorted(counts.items()),
+            "colours": [
+                (code, int(colour_codes(np.array(file.table[code][:3])))) for code in in_table
+            ],
+        }
+
+
+def _load_entry(path: Path, entry: Path) -> RasterInfo:
+    stored = read_json(entry)
+    readable = entry.with_suffix(".tif") if stored["copied"] else path
+    if not readable.exists():
+        raise FileNotFoundError(f"{readable} is missing")
+    counts, colours = dict(stored["counts"]), dict(stored["colours"])
+    header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
+    stored["sloping"] = dict(stored["sloping"])
+    rest = (stored[key] for key in ("nodata", "solid", "sloping", "mended", "blank"))
+    return RasterInfo(path, readable, header, palette, alpha, counts, colours, *rest)
+
+
+def scan_raster(path: Path, labels: bool, alpha: bool = True) -> RasterInfo:
+    """Scan a raster, or load the result from the cache. Without `alpha`, no band is a mask."""
+    key = f"{keyed_seed(_VERSION, file_stamp(path), labels, alpha):016x}"
+    entry = cache_root() / "rasters" / key[-2:] / f"{key}.json"
+    return load_or_build(
+        entry,
+        partial(_load_entry, path),
+        lambda staged: staged.write_text(json.dumps(_scan(path, entry, labels, alpha))),
+    )
 
 
 def _close(file: RasterFile) -> None:
     file.dataset.close()
+
+
+class RasterPool:
+    """An LRU cache of open rasters. Read them within `gdal_env()`, which bounds GDAL's cache."""
+
+    def __init__(self) -> None:
+        self._open = OpenFiles(_MAX_OPEN_FILES, _close)
+
+    def __getitem__(self, info: RasterInfo) -> RasterFile:
+        path = info.readable
+        return self._open.get(path, lambda: open_file(path, info.palette, info.alpha))

@@ -1,4 +1,4 @@
-"""Writes a raster window by window, in the place of another."""
+"""Writing a raster window by window, with the georeferencing of another."""
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -14,7 +14,52 @@ from common.private_apis import gdal_error_class
 from data.land.raster import Box, gdal_env
 
 OutputWindow = tuple[Box, np.ndarray, np.ndarray]
-"""Where it goes, its (bands, height, width) values, and where those have data."""
+"""A window's position, its (bands, height, width) values, and the mask of its valid pixels."""
+
+
+def _write_geotiff(
+    rasterio: Any,
+    path: Path,
+    like: Any,
+    windows: Iterable[OutputWindow],
+    colours: Mapping[int, tuple[int, ...]] | None,
+    nodata: float | None,
+) -> None:
+    windows = iter(windows)
+    first = next(windows)
+    bands, dtype = len(first[1]), first[1].dtype
+    georeference = {"crs": like.crs, "rpcs": like.rpcs}
+    georeference |= {} if like.transform.is_identity else {"transform": like.transform}
+    georeference |= {"gcps": like.gcps[0], "crs": like.gcps[1]} if like.gcps[0] else {}
+    # GDAL would take a fourth 8-bit band, such as infrared, for transparency.
+    photometric = (
+        "PALETTE" if colours else "RGB" if (bands, dtype) == (3, "uint8") else "MINISBLACK"
+    )
+    layout = {
+        "photometric": photometric,
+        "tiled": True,
+        "compress": "deflate",
+        "bigtiff": "IF_SAFER",
+    }
+    with rasterio.open(
+        path,
+        "w",
+        "GTiff",
+        like.width,
+        like.height,
+        bands,
+        dtype=dtype,
+        nodata=nodata,
+        **georeference,
+        **layout,
+    ) as file:
+        if colours:
+            file.write_colormap(1, colours)
+        for box, values, valid in chain([first], windows):
+            window = rasterio.windows.Window(box.left, box.top, box.width, box.height)
+            file.write(np.where(valid, values, nodata or 0).astype(dtype), window=window)
+            if nodata is None:
+                file.write_mask(valid, window=window)
 
 
 def write_raster(
@@ -24,9 +69,9 @@ def write_raster(
     colours: Mapping[int, tuple[int, ...]] | None = None,
     nodata: float | None = None,
 ) -> None:
-    """A GeoTIFF or a PNG with the size of the data set `like`, whole or not at all.
+    """Atomically write a GeoTIFF or a PNG with the size of the rasterio dataset `like`.
 
-    Pixels without data get `nodata`. Without such a value they get 0, and the file has a mask.
+    Invalid pixels are set to `nodata`. If that is None they are set to 0, and the file gets a mask.
     """
     with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(path) as staged:
         from rasterio import shutil
@@ -42,42 +87,4 @@ def write_raster(
         except gdal_error_class() as error:
             raise OSError(str(error)) from error
     if like.crs:
-        log.warning("a PNG has no place on the map: write a .tif to keep that")
-
-
-def _write_geotiff(
-    rasterio: Any,
-    path: Path,
-    like: Any,
-    windows: Iterable[OutputWindow],
-    colours: Mapping[int, tuple[int, ...]] | None,
-    nodata: float | None,
-) -> None:
-    windows = iter(windows)
-    first = next(windows)
-    bands, dtype = len(first[1]), first[1].dtype
-    place = {"crs": like.crs, "rpcs": like.rpcs}
-    place |= {} if like.transform.is_identity else {"transform": like.transform}
-    place |= {"gcps": like.gcps[0], "crs": like.gcps[1]} if like.gcps[0] else {}
-    # GDAL would take a fourth 8-bit band, such as infrared, for transparency.
-    look = "PALETTE" if colours else "RGB" if (bands, dtype) == (3, "uint8") else "MINISBLACK"
-    layout = {"photometric": look, "tiled": True, "compress": "deflate", "bigtiff": "IF_SAFER"}
-    with rasterio.open(
-        path,
-        "w",
-        "GTiff",
-        like.width,
-        like.height,
-        bands,
-        dtype=dtype,
-        nodata=nodata,
-        **place,
-        **layout,
-    ) as file:
-        if colours:
-            file.write_colormap(1, colours)
-        for box, values, valid in chain([first], windows):
-            window = rasterio.windows.Window(box.left, box.top, box.width, box.height)
-            file.write(np.where(valid, values, nodata or 0).astype(dtype), window=window)
-            if nodata is None:
-                file.write_mask(valid, window=window)
+        log.warning("a PNG is not georeferenced: write a .tif to keep the coordinates")

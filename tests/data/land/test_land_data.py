@@ -1,4 +1,4 @@
-"""Scenes of land cover: layouts, classes, scalings, no-data and crops."""
+"""Land-cover data: layouts, classes, scalings, no-data and crops."""
 
 import shutil
 import subprocess
@@ -59,9 +59,9 @@ def test_every_kind_of_mask_gives_the_same_classes(tmp_path, kind, caplog):
     for i, sample in enumerate([first(train), first(train, 1), first(val)]):
         assert sample["labels"].tolist() == classes(i).tolist()
         assert sample["valid"].all()
-    shares = np.bincount(np.ravel([classes(0), classes(1)])) / (2 * 48 * 64)
-    assert [land.share for land in encoding.classes] == pytest.approx(shares)
-    assert f"{shares[1]:.2%}" in caplog.text
+    fractions = np.bincount(np.ravel([classes(0), classes(1)])) / (2 * 48 * 64)
+    assert [land.share for land in encoding.classes] == pytest.approx(fractions)
+    assert f"{fractions[1]:.2%}" in caplog.text
     assert len({land.colour for land in encoding.classes}) == 3
 
 
@@ -74,7 +74,7 @@ def test_black_and_white_masks_agree_in_any_depth(tmp_path):
     assert first(train, 1)["labels"].tolist() == (classes(1) > 0).tolist()
 
 
-def test_a_geotiffs_colour_table_is_kept_and_classes_can_be_named_and_joined(tmp_path):
+def test_a_geotiffs_colour_table_is_kept_and_classes_can_be_named_and_merged(tmp_path):
     table = {0: (1, 2, 3), 1: (200, 0, 0), 2: (0, 99, 0)}
     for i in range(2):
         write(tmp_path / f"{i}_mask.tif", classes(i), table)
@@ -175,9 +175,9 @@ def test_a_scene_that_cannot_be_used_is_named_and_counted(tmp_path, caplog):
     )
     write(tmp_path / "masks/4.tif", classes() / 2)
     assert names(opened(tmp_path)[1]) == ["5", "6", "7", "8"]
-    told = ["0.tif has no labels file", "1.tif is 65x48", "cannot read", "lies 20 pixels from"]
-    told += ["4.tif has the value 0.5", "skipped 5 of the 9 scenes"]
-    assert [words for words in told if words not in caplog.text] == []
+    expected = ["0.tif has no labels file", "1.tif is 65x48", "cannot read", "lies 20 pixels from"]
+    expected += ["4.tif has the value 0.5", "skipped 5 of the 9 scenes"]
+    assert [words for words in expected if words not in caplog.text] == []
     with pytest.raises(UserError, match="no scene is left"):
         opened(tmp_path, crop=(128,))
     with pytest.raises(UserError, match="has no dem files; it has image, labels"):
@@ -210,7 +210,7 @@ def test_a_blurred_mask_is_refused(tmp_path):
     ("dtype", "gap", "nodata"),
     [("uint16", 0, 0), ("int16", -5, -5), ("int16", -9999, None), ("float32", np.nan, None)],
 )
-def test_wide_images_are_scaled_by_their_data_and_not_by_their_gaps(tmp_path, dtype, gap, nodata):
+def test_high_bit_depth_images_are_scaled_by_valid_pixels_only(tmp_path, dtype, gap, nodata):
     images = [(looks(classes(i), 5).astype(dtype) * 20 + 1000) for i in range(3)]
     for i, image in enumerate(images):
         image[:, :10] = gap
@@ -315,7 +315,7 @@ def test_the_real_dfc2020_patches_have_the_published_counts_and_means(real_data)
         assert found.tolist() == pytest.approx(means, abs=1e-6)
 
 
-def test_a_hub_data_set_is_read_by_its_columns(tmp_path):
+def test_a_hub_dataset_is_read_by_its_columns(tmp_path):
     rows = {
         "image": [Image.fromarray(np.moveaxis(looks(classes(i)), 0, -1)) for i in range(3)],
         "annotation": [Image.fromarray(classes(i)) for i in range(3)],
@@ -334,7 +334,7 @@ def test_a_hub_data_set_is_read_by_its_columns(tmp_path):
 
 READ_A_HUGE_SCENE = """
 import resource, sys, numpy as np, rasterio, scipy.ndimage
-from data.land_data import LandData, SceneOptions
+from data.land.dataset import LandData, SceneOptions
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 data = LandData(sys.argv[1], None, ("labels", "image"), SceneOptions())
 train = data.train(data.encoding())
@@ -362,4 +362,4 @@ def test_a_scene_of_20000_pixels_a_side_is_never_loaded_whole(tmp_path):
     command = [sys.executable, "-c", READ_A_HUGE_SCENE, tmp_path]
     crops, megabytes = map(int, subprocess.check_output(command, cwd=ROOT).split())
     assert crops == 356
-    assert megabytes < 300  # the mask alone has 400, and the image 2,400
+    assert megabytes < 300  # the mask alone is 400 MB, and the image 2,400 MB
