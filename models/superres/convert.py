@@ -14,6 +14,7 @@ from models.superres.flow import PretrainedFlow
 from models.superres.vsrnet import VSRNet, VSRNetConfig
 
 _FLOW_PREFIX = "FlowNetSD_network."
+# (pattern, replacement) rules, applied in order to each of the original's keys.
 _FLOWNET_RENAMES = [
     (r"^conv0", "stem"),
     (r"^conv(\d)\.0", lambda m: f"encoder.{int(m[1]) - 1}.0"),
@@ -35,13 +36,16 @@ _TEST_SHIFT = 2  # pixels
 
 
 def load_vsrnet(path: Path) -> VSRNet:
-    """One of our model or run folders, or a state dict of the original."""
+    """Load a model folder, a run folder, or a state dict file of the original VSRNet."""
     return import_vsrnet(path) if path.is_file() else VSRNet.from_pretrained(path)
 
 
 @checkpoint_importer("the original VSRNet")
 def import_vsrnet(path: str | Path) -> VSRNet:
-    """The original saves nothing; this reads the `state_dict()` of a user who added that."""
+    """Import a saved `state_dict()` of the original VSRNet.
+
+    The original writes no checkpoints, so such a file comes from a user who added saving to it.
+    """
     path = Path(path).expanduser()
     stored = read_state_dict(path)
     flow = {
@@ -52,11 +56,13 @@ def import_vsrnet(path: str | Path) -> VSRNet:
     if not ({"extract.weight", "fuse.weight"} <= weights.keys() and flow):
         hint = " It looks like FlowNet2-SD: give it as --flow." if "conv0.0.bias" in stored else ""
         raise UserError(f"{path} is not a state dict of the original VSRNet.{hint}")
-    for norm in ("extract_norm", "fuse_norm"):  # torch had no such counter in the original's day
+    for norm in ("extract_norm", "fuse_norm"):  # the original's PyTorch predates this counter
         weights.setdefault(f"{norm}.num_batches_tracked", torch.tensor(0))
 
-    first, (second, joined) = len(weights["extract.weight"]), weights["fuse.weight"].shape[:2]
-    config = VSRNetConfig(joined // first, (first, second), head="sigmoid", flow="flownet")
+    # The fusion layer takes the features of all frames, so its shape gives the window's length.
+    first = len(weights["extract.weight"])
+    second, concatenated = weights["fuse.weight"].shape[:2]
+    config = VSRNetConfig(concatenated // first, (first, second), head="sigmoid", flow="flownet")
     with torch.device("meta"):
         check_state_dict(path, weights, VSRNet(config), "the original VSRNet")
     return VSRNet.from_weights(config, weights)
@@ -64,7 +70,7 @@ def import_vsrnet(path: str | Path) -> VSRNet:
 
 @checkpoint_importer("FlowNet2-SD")
 def import_flownet(path: str | Path, divisor: float = 20.0) -> PretrainedFlow:
-    """The network in `FlowNet2-SD_checkpoint.pth.tar`. See `check_flow_unit` for `divisor`."""
+    """Import `FlowNet2-SD_checkpoint.pth.tar`. `check_flow_unit` verifies the `divisor`."""
     path = Path(path).expanduser()
     weights = _flow_weights(read_state_dict(path), "network.")
     with torch.device("meta"):
@@ -75,9 +81,10 @@ def import_flownet(path: str | Path, divisor: float = 20.0) -> PretrainedFlow:
 
 
 def check_flow_unit(flow: PretrainedFlow, insist: bool = False) -> None:
-    """Shift a texture by 2 pixels and see whether the network, over its divisor, says so.
+    """Check that `flow`, with its divisor, measures a known 2-pixel shift as 2 pixels.
 
-    The sources disagree on the unit of the published weights. With `insist`, a miss only warns.
+    Sources disagree on the unit of the published weights' output. A mismatch raises a `UserError`,
+    or only logs a warning if `insist` is true.
     """
     noise = torch.rand(1, 3, 24, 24, generator=torch.Generator().manual_seed(0))
     texture = F.interpolate(noise, size=(192, 192), mode="bicubic")[0].clamp(0, 1)
@@ -90,16 +97,17 @@ def check_flow_unit(flow: PretrainedFlow, insist: bool = False) -> None:
         log.info(f"{found}, with the divisor {flow.divisor:g}")
         return
     if insist:
-        log.warning(f"{found}; going on with --flow-divisor {flow.divisor:g} as told")
-    elif backward < 0 < forward and 0.5 < -backward / forward < 2:
-        fitting = flow.divisor * (forward - backward) / (2 * _TEST_SHIFT)
-        raise UserError(f"{found}, so its unit is another. Add --flow-divisor {fitting:.3g}.")
+        log.warning(f"{found}; continuing with --flow-divisor {flow.divisor:g} as requested")
+    elif backward < 0 < forward and 0.5 < -backward / forward < 2:  # right direction, wrong scale
+        divisor = flow.divisor * (forward - backward) / (2 * _TEST_SHIFT)
+        raise UserError(f"{found}, so its unit is different. Add --flow-divisor {divisor:.3g}.")
     else:
         raise UserError(
             f"{found}, so it does not seem to be trained. Use --flow dis or self-supervised, "
-            f"or insist on it with --flow-divisor {flow.divisor:g}."
+            f"or use it anyway with --flow-divisor {flow.divisor:g}."
         )
 
 
 def _flow_weights(stored: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Rename FlowNet2-SD's keys to ours, and put `prefix` before each."""
     return {prefix + name: tensor for name, tensor in rename_keys(stored, _FLOWNET_RENAMES).items()}

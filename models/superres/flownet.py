@@ -1,4 +1,4 @@
-"""FlowNet2-SD, the small-displacement network of Ilg et al. (CVPR 2017)."""
+"""FlowNet2-SD, the small-displacement optical flow network of Ilg et al. (CVPR 2017)."""
 
 from itertools import pairwise
 
@@ -8,16 +8,17 @@ from torch import Tensor, nn
 from models.fast_paths import Conv2d
 
 MULTIPLE = 64
-"""What the sides of the input must be multiples of."""
+"""The input's height and width must be multiples of this."""
 
-_WIDTH_FACTORS = (2, 2, 4, 8, 8, 16)  # of the stages at 1/2, 1/4, ..., 1/64 of the size
+# Channels of the encoder stages at 1/2, 1/4, ..., 1/64 resolution, as multiples of the width.
+_WIDTH_FACTORS = (2, 2, 4, 8, 8, 16)
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     return Conv2d(inputs, outputs, 3, stride, padding=1)
 
 
-def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
+def _upconv(inputs: int, outputs: int) -> nn.ConvTranspose2d:
     return nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1)
 
 
@@ -26,23 +27,26 @@ def _activation() -> nn.Module:
 
 
 class RefinementBlock(nn.Module):
-    """Doubles the size of the features and of the flow, and predicts the flow anew."""
+    """One decoder level: it upsamples the features and the flow 2x, and predicts a finer flow."""
 
     def __init__(self, inputs: int, skip: int, width: int) -> None:
         super().__init__()
         self.outputs = skip + width + 2
-        self.features = nn.Sequential(_doubling(inputs, width), _activation())
-        self.flow = _doubling(2, 2)
+        self.features = nn.Sequential(_upconv(inputs, width), _activation())
+        self.flow = _upconv(2, 2)
         self.mix = _conv(self.outputs, width)
         self.predict = _conv(width, 2)
 
     def forward(self, x: Tensor, flow: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
-        x = torch.cat([skip, self.features(x), self.flow(flow)], dim=1)
-        return x, self.predict(self.mix(x))
+        x = torch.cat([skip, self.features(x), self.flow(flow)], dim=1)  # (B, outputs, 2h, 2w)
+        return x, self.predict(self.mix(x))  # the flow is (B, 2, 2h, 2w)
 
 
 class FlowNetSD(nn.Module):
-    """Optical flow from the first picture of a pair to the second. The published width is 64."""
+    """Estimates the optical flow from the first image of a pair to the second.
+
+    `width` is the number of channels of the first layer. The published network has 64.
+    """
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()
@@ -62,24 +66,30 @@ class FlowNetSD(nn.Module):
         self.decoder = nn.ModuleList()
         inputs = widths[-1]
         for skip, factor in zip(widths[-2:0:-1], (8, 4, 2, 1), strict=True):
-            self.decoder.append(level := RefinementBlock(inputs, skip, width * factor))
+            level = RefinementBlock(inputs, skip, width * factor)
+            self.decoder.append(level)
             inputs = level.outputs
 
-        # For training from scratch, which the original never does: it starts at no motion.
+        # Initialise for training from scratch, which the original never does: the flow starts at 0.
         for name, parameter in self.named_parameters():
             if name.endswith(("bias", "predict.weight")):
                 nn.init.zeros_(parameter)
-            else:  # stored as the maps are, so that no call copies it
-                drawn = nn.init.kaiming_normal_(torch.empty(parameter.shape), a=0.1)
-                parameter.data = drawn.contiguous(memory_format=torch.channels_last)
+            else:  # channels-last like the feature maps, so that no call has to copy the weight
+                weight = nn.init.kaiming_normal_(torch.empty(parameter.shape), a=0.1)
+                parameter.data = weight.contiguous(memory_format=torch.channels_last)
 
     def forward(self, pairs: Tensor) -> list[Tensor]:
-        """From (batch, 6, height, width), the raw flows at 1/4, 1/8, ..., 1/64 of the size."""
-        x, skips = self.stem(pairs.contiguous(memory_format=torch.channels_last)), []
+        """Map (B, 6, H, W) image pairs to raw flows at 1/4, 1/8, ..., 1/64 of the resolution."""
+        # The contracting part: each of six stages halves the resolution.
+        x = self.stem(pairs.contiguous(memory_format=torch.channels_last))  # (B, width, H, W)
+        skips = []
         for stage in self.encoder:
-            skips.append(x := stage(x))
-        flows = [self.predict(x)]
+            x = stage(x)
+            skips.append(x)
+
+        # The expanding part: coarse-to-fine refinement, with skip connections from 1/32 to 1/4.
+        flows = [self.predict(x)]  # (B, 2, H/64, W/64)
         for level, skip in zip(self.decoder, skips[-2:0:-1], strict=True):
             x, flow = level(x, flows[-1], skip)
             flows.append(flow)
-        return flows[::-1]
+        return flows[::-1]  # the finest, (B, 2, H/4, W/4), comes first

@@ -1,7 +1,11 @@
-"""VSRNet with motion compensation (Makansi, Ilg and Brox, GCPR 2017): video at 4 times the size."""
+"""VSRNet (Makansi et al., GCPR 2017) upscales video 4x by fusing motion-compensated frames.
+
+The paper is "End-to-End Learning of Video Super-Resolution with Motion Compensation", by Makansi,
+Ilg and Brox. In the shape comments, B is the batch size, T the number of frames in a window, (h, w)
+the low-resolution (LR) size, and (H, W) = (4h, 4w) the high-resolution (HR) size.
+"""
 
 from dataclasses import dataclass
-from functools import reduce
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -26,25 +30,29 @@ from models.superres.resampling import (
 Head = Literal["residual", "sigmoid"]
 Flow = Literal["none", "dis", "self-supervised", "flownet"]
 
-_REACH = 2  # low-resolution pixels that the three convolutions see to each side
+_RADIUS = 2  # radius of the three convolutions' receptive field, in LR pixels
 
 
 @dataclass(frozen=True)
 class VSRNetConfig:
-    """The network, and how its inputs were made. The default widths are the original's."""
+    """VSRNet's architecture and the degradation it was trained on, with the original's widths."""
 
     frames: int = 3
-    """The window: an odd number of frames, whose centre is enlarged."""
+    """Number of frames in a window. It is odd, and the centre frame is the one upscaled."""
     widths: tuple[int, int] = (64, 32)
+    """Channels of each frame's features, and of the fused features."""
     head: Head = "residual"
-    """A correction to the bicubic enlargement, or the original's luma through a sigmoid."""
+    """`residual` corrects bicubic upscaling. `sigmoid` predicts the luma, as in the original."""
     flow: Flow = "none"
+    """The optical flow estimator that aligns the frames. `flownet` is a frozen FlowNet2-SD."""
     flow_width: int = 64
+    """Channels of the flow network's first layer."""
     flow_divisor: float = 20.0
-    """Turns the output of a pretrained `flownet` into pixels."""
+    """The output of a pretrained `flownet` is divided by this to give pixels."""
     shrink: Downsampling = "block"
-    """With `rounded`, how training made small frames of sharp ones. The network uses neither."""
+    """How the HR frames were downsampled in training. The network itself does not use this."""
     rounded: bool = False
+    """Whether the LR frames were rounded to 8 bits in training. The network does not use this."""
 
     def __post_init__(self) -> None:
         if self.frames < 1 or self.frames % 2 == 0:
@@ -52,18 +60,19 @@ class VSRNetConfig:
 
 
 class VSRNetOutput(NamedTuple):
-    """What a pass gives."""
+    """The result of VSRNet's forward pass."""
 
     luma: Tensor
-    """Of the centre frame, (batch, 1, height, width), not clamped."""
+    """The HR luma of the centre frame, (B, 1, H, W), not clamped."""
     flow_loss: Tensor | None
+    """The self-supervised flow's loss, or None without such a flow or without `flow_pairs`."""
 
 
 class VSRNet(Pretrained):
-    """Aligns a window's frames with its centre, and fuses their luma with three convolutions.
+    """Aligns a window's frames with its centre frame, and fuses their luma with three convolutions.
 
-    It takes only low-resolution RGB windows, (batch, time, 3, height, width) in 0..1. Calling the
-    model is the training pass; `upscale` gives colour frames of any size.
+    The input is always LR: RGB windows of shape (B, T, 3, h, w) in 0..1. `forward` is the training
+    pass and predicts luma only. For inference, `upscale` returns RGB frames and takes any size.
     """
 
     task = "superres"
@@ -94,70 +103,87 @@ class VSRNet(Pretrained):
             self.flow = PretrainedFlow(config.flow_width, config.flow_divisor)
 
     def forward(self, windows: Tensor, flow_pairs: Tensor | None = None) -> VSRNetOutput:
-        """With `flow_pairs`, small frames in twos, also the loss of a self-supervised flow."""
-        self._check(windows)
-        # Half precision would misplace a warp's samples by up to a pixel.
+        """Predict the HR luma of each window's centre frame.
+
+        With `flow_pairs`, LR frames of shape (B, 2, 3, h, w), a self-supervised flow's loss is
+        returned too.
+        """
+        self._check_input(windows)
+        # Motion compensation. Half precision would misplace the warp's samples by up to a pixel.
         with torch.autocast(windows.device.type, enabled=False):
-            aligned = self.align(windows)
+            aligned = self.align(windows)  # (B, T, 1, H, W)
             flow_loss = None
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
                 flow_loss = self.flow.loss(upscale(flow_pairs))
 
-        # A convolution of the frames' joined features is the sum of one for each frame.
-        shares = self.fuse.weight.chunk(self.config.frames, dim=1)
-        x = reduce(Tensor.add_, map(self._fuse_frame, aligned.unbind(1), shares))
+        # Feature extraction and fusion. A convolution of the frames' concatenated features equals
+        # the sum of one convolution per frame, so the concatenation is never formed.
+        weights = self.fuse.weight.chunk(self.config.frames, dim=1)
+        frames = aligned.unbind(1)  # T of (B, 1, H, W)
+        x = self._fuse_frame(frames[0], weights[0])  # (B, widths[1], H, W)
+        for frame, weight in zip(frames[1:], weights[1:], strict=True):
+            x.add_(self._fuse_frame(frame, weight))
         x = F.leaky_relu(self.fuse_norm(x), 0.1, inplace=True)
-        x = self.to_luma(x).float()
+
+        # Reconstruction.
+        x = self.to_luma(x).float()  # (B, 1, H, W)
         if self.config.head == "sigmoid":
             return VSRNetOutput(x.sigmoid(), flow_loss)
-        return VSRNetOutput(upscale(luma(_centre(windows)), "bicubic") + 0.1 * x, flow_loss)
+        bicubic = upscale(luma(_centre(windows)), "bicubic")
+        return VSRNetOutput(bicubic + 0.1 * x, flow_loss)
 
     @torch.no_grad()
     def align(self, windows: Tensor) -> Tensor:
-        """Each frame's luma, enlarged bilinearly and warped onto the centre frame."""
-        blurred = upscale(luma(windows))
+        """Upscale each frame's luma bilinearly, and warp it onto the centre frame."""
+        upscaled = upscale(luma(windows))  # (B, T, 1, H, W)
         if self.flow is None:
-            return blurred
-        warped = warp(centre_and_neighbours(blurred)[1], self.flow(upscale(windows)))
-        before, after = warped.chunk(2, dim=1)
-        return torch.cat([before, _centre(blurred)[:, None], after], dim=1)
+            return upscaled
+        _, neighbours = centre_and_neighbours(upscaled)  # (B, T-1, 1, H, W)
+        flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
+        before, after = warp(neighbours, flow).chunk(2, dim=1)
+        return torch.cat([before, _centre(upscaled)[:, None], after], dim=1)  # (B, T, 1, H, W)
 
     @torch.no_grad()
     def upscale(self, windows: Tensor, tile: int = 256) -> Tensor:
-        """The centre frames in RGB, (batch, 3, 4 * height, 4 * width). Call `eval()` first."""
+        """Super-resolve the centre frames to RGB, of shape (B, 3, H, W). Call `eval()` first."""
         return self.in_colour(windows, self.upscale_luma(windows, tile))
 
     @torch.no_grad()
     def upscale_luma(self, windows: Tensor, tile: int = 256) -> Tensor:
-        """The luma alone, worked out `tile` small pixels square at a time, to bound the memory."""
-        self._check(windows)
-        # The outer pixels are repeated, since the convolutions' zeros would leave a rim.
-        padded = pad_edges(windows, *[_REACH] * 4)
+        """Super-resolve the luma only, in tiles of `tile` LR pixels a side to bound memory."""
+        self._check_input(windows)
+        # Replicate the edge pixels, since the convolutions' zero padding would leave a visible rim.
+        padded = pad_edges(windows, *[_RADIUS] * 4)
         height, width = padded.shape[-2:]
-        # Without flow this overlap makes tiling exact. Flow wants to see further, but has no limit.
-        overlap = _REACH + 2 if self.flow is None else 16
+        # Without flow, this overlap makes tiling exact. No overlap does so with flow, which has no
+        # fixed receptive field, so it gets a wider one.
+        overlap = _RADIUS + 2 if self.flow is None else 16
         result = padded.new_empty(len(padded), 1, SCALE * height, SCALE * width)
-        for (rows, row_view), (columns, column_view) in product(
+        for (rows, input_rows), (columns, input_columns) in product(
             _tiles(height, tile, overlap), _tiles(width, tile, overlap)
         ):
-            large = self(padded[..., row_view, column_view]).luma
-            kept = large[..., _scaled(rows, row_view.start), _scaled(columns, column_view.start)]
-            result[..., _scaled(rows), _scaled(columns)] = kept
-        return crop_border(result, SCALE * _REACH)
+            hr = self(padded[..., input_rows, input_columns]).luma
+            kept = hr[..., _to_hr(rows, input_rows.start), _to_hr(columns, input_columns.start)]
+            result[..., _to_hr(rows), _to_hr(columns)] = kept
+        return crop_border(result, SCALE * _RADIUS)  # (B, 1, H, W)
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:
-        """An enlarged luma with the chroma of the centre frames, as RGB clamped to 0..1."""
+        """Combine the HR luma `brightness` with the centre frames' chroma, as RGB in 0..1."""
         mode = "bicubic" if self.config.head == "residual" else "bilinear"
         rgb = upscale(_centre(windows), mode)
-        # Adding one value to R, G and B changes Y alone: this equals a trip through YCbCr.
+        # Adding one value to R, G and B changes Y alone: this equals a YCbCr round trip.
         return (rgb + (brightness - luma(rgb))).clamp(0, 1)
 
-    def _fuse_frame(self, plane: Tensor, weight: Tensor) -> Tensor:
-        """As in the original, each frame has batch statistics of its own."""
-        features = self.extract_norm(self.extract(_channels_last(plane)))
+    def _fuse_frame(self, frame: Tensor, weight: Tensor) -> Tensor:
+        """Extract one frame's features, and apply its slice `weight` of the fusion convolution.
+
+        As in the original, each frame is normalised with its own batch statistics.
+        """
+        features = self.extract_norm(self.extract(_channels_last(frame)))  # (B, widths[0], H, W)
         return F.conv2d(F.leaky_relu(features, 0.1, inplace=True), weight, padding=2)
 
-    def _check(self, windows: Tensor) -> None:
+    def _check_input(self, windows: Tensor) -> None:
+        """Raise a `UserError` unless `windows` has the shape and dtype that the model takes."""
         frames = self.config.frames
         if (
             windows.ndim != 5
@@ -174,17 +200,21 @@ def _centre(windows: Tensor) -> Tensor:
     return windows[:, windows.shape[1] // 2]
 
 
-def _channels_last(plane: Tensor) -> Tensor:
-    """With one channel both layouts are the same bytes; the strides decide what the output gets."""
-    return plane[:, 0].contiguous()[..., None].movedim(-1, 1)
+def _channels_last(frame: Tensor) -> Tensor:
+    """Give a one-channel image channels-last strides, so that a convolution's output has them too.
+
+    With one channel both layouts have the same bytes, and only the strides tell them apart.
+    """
+    return frame[:, 0].contiguous()[..., None].movedim(-1, 1)
 
 
 def _tiles(length: int, tile: int, overlap: int) -> list[tuple[slice, slice]]:
-    """Nearly equal parts of an axis, each with the wider view that it is worked out from."""
-    count = -(-length // tile)
+    """Split an axis into nearly equal tiles. Each is (its slice, the same slice with overlap)."""
+    count = -(-length // tile)  # rounded up
     edges = [(i * length // count, (i + 1) * length // count) for i in range(count)]
     return [(slice(a, b), slice(max(0, a - overlap), b + overlap)) for a, b in edges]
 
 
-def _scaled(part: slice, origin: int = 0) -> slice:
+def _to_hr(part: slice, origin: int = 0) -> slice:
+    """Convert a slice of LR pixels to HR pixels, counted from the LR position `origin`."""
     return slice(SCALE * (part.start - origin), SCALE * (part.stop - origin))

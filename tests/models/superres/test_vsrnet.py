@@ -1,3 +1,5 @@
+"""VSRNet, its flow estimators and its resampling, with random weights."""
+
 from dataclasses import replace
 
 import pytest
@@ -14,7 +16,8 @@ TINY = VSRNetConfig(widths=(4, 4), flow_width=2)
 FLOWS = ["none", "dis", "self-supervised", "flownet"]
 
 
-def shaken(**changes):
+def perturbed(**changes):
+    """A tiny VSRNet with noise on its weights, so that zero-initialised layers take part."""
     torch.manual_seed(0)
     model = VSRNet(replace(TINY, **changes))
     for parameter in model.parameters():
@@ -34,44 +37,44 @@ def test_the_original_has_as_many_parameters():
 
 
 def test_a_new_residual_model_is_bicubic():
-    small = torch.rand(2, 3, 3, 9, 11)
-    bicubic = upscale(small[:, 1], "bicubic").clamp(0, 1)
-    torch.testing.assert_close(VSRNet(TINY).eval().upscale(small), bicubic, atol=1e-5, rtol=0)
+    lr = torch.rand(2, 3, 3, 9, 11)
+    bicubic = upscale(lr[:, 1], "bicubic").clamp(0, 1)
+    torch.testing.assert_close(VSRNet(TINY).eval().upscale(lr), bicubic, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("size", [(1, 1), (5, 70), (23, 17)])
 def test_any_size_comes_out_four_times_as_large(flow, size):
-    large = shaken(flow=flow, frames=5).upscale(torch.rand(2, 5, 3, *size), tile=40)
-    assert large.shape == (2, 3, 4 * size[0], 4 * size[1])
-    assert large.isfinite().all()
+    upscaled = perturbed(flow=flow, frames=5).upscale(torch.rand(2, 5, 3, *size), tile=40)
+    assert upscaled.shape == (2, 3, 4 * size[0], 4 * size[1])
+    assert upscaled.isfinite().all()
 
 
 @pytest.mark.parametrize("head", ["residual", "sigmoid"])
 def test_tiles_leave_no_seams_and_change_nothing_inside(head):
-    model, small = shaken(head=head), torch.rand(1, 3, 3, 30, 41)
-    whole = model.upscale_luma(small)
-    torch.testing.assert_close(model.upscale_luma(small, tile=7), whole)
-    torch.testing.assert_close(crop_border(whole, 12), crop_border(model(small).luma, 12))
+    model, lr = perturbed(head=head), torch.rand(1, 3, 3, 30, 41)
+    whole = model.upscale_luma(lr)
+    torch.testing.assert_close(model.upscale_luma(lr, tile=7), whole)
+    torch.testing.assert_close(crop_border(whole, 12), crop_border(model(lr).luma, 12))
 
 
 def test_a_flat_frame_gets_no_rim():
-    large = shaken().upscale(torch.full((1, 3, 3, 12, 12), 0.5))
-    assert large.max() - large.min() < 1e-5
+    upscaled = perturbed().upscale(torch.full((1, 3, 3, 12, 12), 0.5))
+    assert upscaled.max() - upscaled.min() < 1e-5
 
 
 def test_dis_finds_the_motion_and_aligns_the_frames():
     torch.manual_seed(0)
-    sharp = moving(3)
-    flow = crop_border(DISFlow()(sharp), 16).mean(dim=(-2, -1))
+    hr = moving(3)
+    flow = crop_border(DISFlow()(hr), 16).mean(dim=(-2, -1))
     torch.testing.assert_close(flow, torch.tensor([[[-3.0, 0], [3, 0]]]), atol=0.2, rtol=0)
     with_flow, without = (
-        crop_border(shaken(flow=f).align(downsample(sharp)), 16) for f in ("dis", "none")
+        crop_border(perturbed(flow=f).align(downsample(hr)), 16) for f in ("dis", "none")
     )
     assert with_flow.std(dim=1).mean() < 0.3 * without.std(dim=1).mean()
 
 
-def test_the_self_supervised_loss_teaches_a_flow():
+def test_the_self_supervised_loss_trains_a_flow():
     torch.manual_seed(0)
     flow = SelfSupervisedFlow(width=4)
     optimizer = torch.optim.Adam(flow.parameters(), 2e-3)
@@ -85,11 +88,11 @@ def test_the_self_supervised_loss_teaches_a_flow():
 
 
 def test_the_warp_and_the_flow_stay_in_float32_under_autocast():
-    model, small, seen = shaken(flow="self-supervised"), torch.rand(1, 3, 3, 8, 240), []
+    model, lr, seen = perturbed(flow="self-supervised"), torch.rand(1, 3, 3, 8, 240), []
     model.extract.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    model(small)
+    model(lr)
     with torch.autocast("cpu", torch.bfloat16):
-        assert model(small).luma.dtype == torch.float32
+        assert model(lr).luma.dtype == torch.float32
     assert torch.equal(torch.cat(seen[:3]), torch.cat(seen[3:]))
 
 
@@ -100,24 +103,22 @@ def test_the_warp_follows_each_batchs_shape_and_clamps_at_the_edge():
         torch.testing.assert_close(warp(x, flow), (x + 1.5).clamp(max=width - 1))
 
 
-def test_shrinking_by_blocks_by_bicubic_and_with_rounding():
-    sharp = torch.rand(2, 3, 3, 16, 24)
-    torch.testing.assert_close(
-        downsample(sharp)[..., 1, 2], sharp[..., 4:8, 8:12].mean(dim=(-2, -1))
-    )
-    assert downsample(sharp, "bicubic").std() < downsample(sharp).std()  # its kernel is wider
-    levels = 255 * downsample(sharp, "bicubic", rounded=True)
+def test_downsampling_by_blocks_by_bicubic_and_with_rounding():
+    hr = torch.rand(2, 3, 3, 16, 24)
+    torch.testing.assert_close(downsample(hr)[..., 1, 2], hr[..., 4:8, 8:12].mean(dim=(-2, -1)))
+    assert downsample(hr, "bicubic").std() < downsample(hr).std()  # its kernel is wider
+    levels = 255 * downsample(hr, "bicubic", rounded=True)
     torch.testing.assert_close(levels, levels.round())
     assert luma(torch.ones(3, 1, 1)).item() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 def test_a_model_folder_gives_the_model_back(flow, tmp_path):
-    model, small = shaken(flow=flow, shrink="bicubic", rounded=True), torch.rand(1, 3, 3, 8, 8)
+    model, lr = perturbed(flow=flow, shrink="bicubic", rounded=True), torch.rand(1, 3, 3, 8, 8)
     model.save_pretrained(tmp_path)
     loaded = VSRNet.from_pretrained(tmp_path)
     assert loaded.config == model.config
-    assert torch.equal(loaded.upscale(small), model.upscale(small))
+    assert torch.equal(loaded.upscale(lr), model.upscale(lr))
 
 
 class ScaledFlow(DISFlow):
@@ -141,7 +142,7 @@ def test_the_unit_of_an_imported_flow_is_checked(caplog):
     with pytest.raises(UserError, match="does not seem to be trained"):
         check_flow_unit(ScaledFlow(0))
     check_flow_unit(ScaledFlow(0), insist=True)
-    assert "as told" in caplog.text
+    assert "as requested" in caplog.text
 
 
 def test_the_importers_refuse_other_networks(tmp_path):

@@ -1,3 +1,5 @@
+"""VSRNet and FlowNet2-SD reproduce the originals' outputs from the originals' weights."""
+
 import pytest
 import torch
 from torch.nn.utils import get_total_norm
@@ -66,18 +68,18 @@ def test_flownet_matches_the_original(tmp_path):
 def test_vsrnet_matches_the_original(name, prefix, tmp_path):
     case = Case(name)
     model = load_vsrnet(case.checkpoint(tmp_path, prefix))
-    sharp, middle = frames_of(case), case.config["frames"] // 2
-    small, target = downsample(sharp), luma(sharp[:, middle])
-    if name == "vsrnet":  # the original's leak and its divisor, put back from outside
-        model.flow.register_forward_pre_hook(lambda *_: (sharp,))
+    hr, middle = frames_of(case), case.config["frames"] // 2
+    lr, target = downsample(hr), luma(hr[:, middle])
+    if name == "vsrnet":  # the original computes flow from the HR frames, and divides by 16
+        model.flow.register_forward_pre_hook(lambda *_: (hr,))
         model.flow.divisor = 16
 
-    aligned, prediction = model.align(small), model(small).luma
-    case.check("flow_pixels", model.flow(upscale(small))[..., ::5, ::5])
+    aligned, prediction = model.align(lr), model(lr).luma
+    case.check("flow_pixels", model.flow(upscale(lr))[..., ::5, ::5])
     case.check("aligned", aligned[:, :, 0, ::5, ::5])
     case.check("eval_prediction", prediction[..., ::3, ::3])
-    case.check("eval_rgb", model.in_colour(small, prediction)[..., ::5, ::5])
-    trained = model.train()(small).luma
+    case.check("eval_rgb", model.in_colour(lr, prediction)[..., ::5, ::5])
+    trained = model.train()(lr).luma
     case.check("train_prediction", trained[..., ::3, ::3])
     for original in ("conv1", "conv2"):
         for buffer in ("running_mean", "running_var"):
