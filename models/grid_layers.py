@@ -1,6 +1,7 @@
-"""The layers of the scene models. A map is (batch, height, width, channels).
+"""Channels-last layers for GQN, JUMP and the slot models' decoder.
 
-With the channels last, a convolution whose kernel equals its stride is one matrix product.
+Every feature map here is (B, H, W, C). In that layout, a convolution whose kernel size equals its
+stride is a single matrix product.
 """
 
 import math
@@ -14,13 +15,25 @@ from models.fast_paths import Conv2d
 from models.layers import Gaussian
 
 Sides = int | tuple[int, int]
+"""A size or stride: one number for both axes, or (height, width)."""
+
+
+def _tap_mask(side: int, kernel: int, like: Tensor) -> Tensor:
+    """A (side, kernel) mask: 1 where a position's tap lies on the map, 0 where it is padding."""
+    taps = torch.arange(kernel, device=like.device) - kernel // 2
+    reached = torch.arange(side, device=like.device)[:, None] + taps
+    return ((reached >= 0) & (reached < side)).to(like.dtype)
 
 
 class Conv(Conv2d):
-    """With a stride, a convolution of whole patches; without, one that pads unless told not to.
+    """A channels-last convolution.
 
-    A convolution is a sum over its input channels, so one on joined maps may be kept as several.
-    `joined` is then the number of channels in all, by which PyTorch would initialise it.
+    With a `stride` above 1, the kernel size equals the stride, so the patches do not overlap.
+    Otherwise it is `kernel`, and the input is zero-padded to keep its size if `padded` is true.
+
+    A convolution is a sum over its input channels, so one on concatenated inputs can be split into
+    a `Conv` for each input. `joined` is then the total number of input channels, which gives each
+    part the initialisation that PyTorch would give the whole.
     """
 
     def __init__(
@@ -41,63 +54,69 @@ class Conv(Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel_size != self.stride:
-            return super().forward(x.movedim(-1, 1)).movedim(1, -1)
+            return super().forward(x.movedim(-1, 1)).movedim(1, -1)  # (B, H', W', C_out)
+        # The patches do not overlap, so the convolution is a linear layer on each of them.
         p, q = self.kernel_size
         patches = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=p, q=q)
         return F.linear(patches, self.weight.movedim(1, -1).flatten(1), self.bias)
 
     def tiled(self, x: Tensor, size: tuple[int, int]) -> Tensor:
-        """The result on a map of `size` that is (batch, channels) `x` everywhere; it may be 1x1.
+        """Convolve the (B, C_in) vectors `x` as if they were tiled over a map of `size`.
 
-        Each tap's product is the same at every position, and counts wherever it meets no padding.
+        Each kernel tap gives the same product at every position, and counts wherever it does not
+        fall on padding. Without padding the output is constant, and is returned as a 1x1 map.
         """
         if self.padding == (0, 0):
-            return F.linear(x, self.weight.sum(dim=(2, 3)), self.bias)[:, None, None]
-        taps = torch.einsum("bi,oipq->bpqo", x, self.weight)
-        rows, columns = (_inside(side, self.kernel_size[0], taps) for side in size)
-        result = torch.einsum("bpqo,hp,wq->bhwo", taps, rows, columns)
+            summed = self.weight.sum(dim=(2, 3))  # (C_out, C_in)
+            return F.linear(x, summed, self.bias)[:, None, None]  # (B, 1, 1, C_out)
+        taps = torch.einsum("bi,oipq->bpqo", x, self.weight)  # (B, kernel, kernel, C_out)
+        rows, columns = (_tap_mask(side, self.kernel_size[0], taps) for side in size)
+        result = torch.einsum("bpqo,hp,wq->bhwo", taps, rows, columns)  # (B, H, W, C_out)
         return result if self.bias is None else result + self.bias
 
 
+def upsample(x: Tensor, weight: Tensor) -> Tensor:
+    """Apply a transposed convolution whose stride is its kernel size, as one matrix product.
+
+    `x` is (B, H, W, C_in), `weight` is (C_in, C_out, p, q), and the result is (B, H*p, W*q, C_out).
+    """
+    _, _, p, q = weight.shape
+    return rearrange(x @ weight.flatten(1), "b h w (c p q) -> b (h p) (w q) c", p=p, q=q)
+
+
 class Upsample(nn.ConvTranspose2d):
-    """Makes a patch of each position."""
+    """A channels-last transposed convolution whose kernel size equals its stride."""
 
     def __init__(self, inputs: int, outputs: int, stride: Sides, bias: bool = True) -> None:
         super().__init__(inputs, outputs, stride, stride, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        result = upsample(x, self.weight)
+        result = upsample(x, self.weight)  # (B, H*stride, W*stride, C_out)
         return result if self.bias is None else result + self.bias
 
 
-def upsample(x: Tensor, weight: Tensor) -> Tensor:
-    """A transposed convolution whose stride is its kernel. `weight` is (in, out, p, q)."""
-    _, _, p, q = weight.shape
-    return rearrange(x @ weight.flatten(1), "b h w (c p q) -> b (h p) (w q) c", p=p, q=q)
-
-
 def up_down_matrix(up: Upsample, down: Conv) -> Tensor:
-    """The matrix by which `down` after `up`, without their biases, multiplies each position."""
+    """The (C_in, C_out) matrix that equals `down(up(x))` at each position, ignoring the biases.
+
+    The two layers must have the same stride.
+    """
     return up.weight.flatten(1) @ down.weight.flatten(1).T
 
 
 def lstm_step(gates: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The next hidden and cell states, from the forget, input, output and state terms."""
+    """One LSTM update, which returns the next hidden and cell states, each (..., C).
+
+    `gates` is (..., 4*C): the pre-activations of the forget, input and output gates and of the
+    candidate state. A `cell` of None stands for zeros.
+    """
     width = gates.shape[-1] // 4
-    switches, state = gates.float().split([3 * width, width], dim=-1)
-    forget, admit, output = switches.sigmoid().chunk(3, dim=-1)
-    fresh = admit * state.tanh()
-    cell = fresh if cell is None else torch.addcmul(fresh, forget, cell)
-    return output * cell.tanh(), cell
+    logits, candidate = gates.float().split([3 * width, width], dim=-1)
+    forget_gate, input_gate, output_gate = logits.sigmoid().chunk(3, dim=-1)
+    update = input_gate * candidate.tanh()
+    cell = update if cell is None else torch.addcmul(update, forget_gate, cell)
+    return output_gate * cell.tanh(), cell
 
 
 def gaussian_head(head: Conv, hidden: Tensor) -> Gaussian:
-    """A head's means and log-variances, in float32 under any precision."""
+    """Apply `head` and split its channels into means and log-variances, always in float32."""
     return Gaussian(*head(hidden).float().chunk(2, dim=-1))
-
-
-def _inside(side: int, kernel: int, like: Tensor) -> Tensor:
-    """(position, tap): 1 where the tap lies on the map."""
-    taps = torch.arange(kernel, device=like.device) - kernel // 2
-    reached = torch.arange(side, device=like.device)[:, None] + taps
-    return ((reached >= 0) & (reached < side)).to(like.dtype)

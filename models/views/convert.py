@@ -19,16 +19,16 @@ from models.views.jump import JUMP, JUMPConfig
 
 Weights = dict[str, Tensor]
 
-# Applied in order to each of the original's names.
-_PYRAMID = [
+# (pattern, replacement) rules, applied in order to each of the original's keys.
+_PYRAMID_RENAMES = [
     (r"^(phi|m_theta)\.net\.0", "encoder.from_image"),
     (r"^(phi|m_theta)\.net\.(\d)", lambda match: f"encoder.layers.{int(match[2]) // 2 - 1}"),
 ]
-_TOWER = {1: "from_image", 2: "first_skip", 3: "first_in", 4: "first_out"}
-_TOWER |= {5: "skip", 6: "inner", 7: "second_out", 8: "last"}
-_GQN = [
-    *_PYRAMID,
-    (r"^phi\.conv(\d)", lambda match: f"encoder.{_TOWER.get(int(match[1]))}"),
+_TOWER_LAYERS = {1: "from_image", 2: "first_skip", 3: "first_in", 4: "first_out"}
+_TOWER_LAYERS |= {5: "skip", 6: "inner", 7: "second_out", 8: "last"}
+_GQN_RENAMES = [
+    *_PYRAMID_RENAMES,
+    (r"^phi\.conv(\d)", lambda match: f"encoder.{_TOWER_LAYERS.get(int(match[1]))}"),
     (r"_core\.(?=\D)", "_core.0."),
     (r"^inference_core", "inference"),
     (r"^generation_core", "generator"),
@@ -41,8 +41,8 @@ _GQN = [
     (r"^eta_e", "posterior"),
     (r"^eta_g", "to_image"),
 ]
-_JUMP = [
-    *_PYRAMID,
+_JUMP_RENAMES = [
+    *_PYRAMID_RENAMES,
     (r"conv1", "read_scene"),
     (r"conv2", "head"),
     (r"^m_gamma\.conv", "m_gamma.read"),
@@ -56,50 +56,59 @@ _JUMP = [
 def load_view_model(
     path: Path, encoder: Encoder | None = None, layers: int | None = None
 ) -> GQN | JUMP:
-    """One of our model or run folders, or a checkpoint file of an original."""
+    """Load a model folder, a run folder, or a checkpoint file of the original GQN or JUMP."""
     if not path.is_file():
         return (JUMP if stored_class(path) == "JUMP" else GQN).from_pretrained(path)
     weights = read_state_dict(path)
     if "m_gamma.conv.weight" in weights:
-        return _jump(path, weights, layers)
-    return _gqn(path, weights, encoder, layers)
+        return _convert_jump(path, weights, layers)
+    return _convert_gqn(path, weights, encoder, layers)
 
 
 def import_gqn(path: str | Path, encoder: Encoder | None = None, layers: int | None = None) -> GQN:
-    """The model in an original `model-final.pt`, or in a file of the sketch fork.
+    """Import the original GQN's `model-final.pt`, or a checkpoint of the sketch fork.
 
-    Tower and pool have the same weights, and shared cores do not tell the number of layers, so
-    those must be named.
+    The tower and pool encoders have the same weights, so `encoder` must say which it is. Shared
+    cores do not reveal the number of layers, so such a checkpoint also needs `layers`.
     """
     path = Path(path).expanduser()
-    return _gqn(path, read_state_dict(path), encoder, layers)
+    return _convert_gqn(path, read_state_dict(path), encoder, layers)
 
 
 def import_jump(path: str | Path, layers: int | None = None) -> JUMP:
-    """The model in an original `model-final.pt`. By default it has the layers of its preset."""
+    """Import the original JUMP's `model-final.pt`. `layers` defaults to that of its preset."""
     path = Path(path).expanduser()
-    return _jump(path, read_state_dict(path), layers)
+    return _convert_jump(path, read_state_dict(path), layers)
 
 
 @checkpoint_importer("the original GQN")
-def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | None) -> GQN:
+def _convert_gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | None) -> GQN:
+    """Build a GQN from the original's state dict `stored`, which was read from `path`."""
     if "eta_g.weight" not in stored:
         raise UserError(f"{path} is not a checkpoint of the original GQN or JUMP.")
-    cores = {match[1] for name in stored if (match := re.match(r"generation_core\.(\d+)", name))}
+    # Unshared cores are numbered by layer. Shared ones have no number, which leaves this empty.
+    matches = (re.match(r"generation_core\.(\d+)", name) for name in stored)
+    cores = {match[1] for match in matches if match}
     if "phi.net.0.weight" in stored:
         encoder = "pyramid"
     elif encoder not in ("tower", "pool"):
-        raise UserError(f"{path} does not say which it has: add --encoder tower or --encoder pool.")
-    if not (layers := len(cores) or layers):
-        raise UserError(f"{path} has shared cores, and does not say how often: add --layers.")
+        raise UserError(
+            f"{path} does not record its encoder: add --encoder tower or --encoder pool."
+        )
+    layers = len(cores) or layers
+    if not layers:
+        raise UserError(
+            f"{path} has shared cores, so its number of layers is unknown: add --layers."
+        )
 
-    weights = rename_keys(stored, _GQN)
+    weights = rename_keys(stored, _GQN_RENAMES)
     channels = len(weights["to_image.weight"])
     entries = len(weights["generator.0.spread_viewpoint.weight"])
     config = GQNConfig(
         channels=channels,
         context_channels=channels,
-        viewpoint="yaw-twice" if entries == 8 else "cos-sin",  # the fork, with its slip
+        # The sketch fork has 8 entries, and a bug that encodes the yaw twice.
+        viewpoint="yaw-twice" if entries == 8 else "cos-sin",
         camera_entries=entries - 2,
         encoder=encoder,
         layers=layers,
@@ -110,15 +119,17 @@ def _gqn(path: Path, stored: Weights, encoder: Encoder | None, layers: int | Non
 
     with torch.device("meta"):
         model = GQN(config)
-    # The tower's spread_scene is never used, and a first layer's states are all zero.
-    idle = weights.keys() - model.state_dict().keys()
-    idle = {name for name in idle if re.search(r"spread_scene|\.0\.(from_state|read_canvas)", name)}
-    weights = {name: tensor for name, tensor in weights.items() if name not in idle}
+    # Drop the weights that have no effect: the tower's spread_scene, and those that multiply
+    # the first layer's all-zero states.
+    extra = weights.keys() - model.state_dict().keys()
+    unused = {key for key in extra if re.search(r"spread_scene|\.0\.(from_state|read_canvas)", key)}
+    weights = {name: tensor for name, tensor in weights.items() if name not in unused}
     check_state_dict(path, weights, model, "the original GQN")
     return GQN.from_weights(config, weights)
 
 
 def _split_gqn(weights: Weights, config: GQNConfig, cores: int) -> None:
+    """Split each of GQN's convolutions on concatenated inputs into one per input, in place."""
     entries, scene, width = config.viewpoint_size, config.encoder_widths[-1], config.width
     if config.encoder == "pyramid":
         _split_first_layer(weights, entries)
@@ -126,18 +137,20 @@ def _split_gqn(weights: Weights, config: GQNConfig, cores: int) -> None:
         _join(weights, "encoder", ["skip", "inner"], "second_in")
         parts = [("second_in", scene), ("from_viewpoint", entries)]
         _split(weights, "encoder", "second_in", parts, "second_in")
-    given = [("from_viewpoint", entries), ("from_scene", scene)]
+    # Each LSTM's inputs, in the order in which the original concatenates them.
+    shared = [("from_viewpoint", entries), ("from_scene", scene)]
     for core in range(cores):
-        seen = [("from_state", config.inference_width), ("from_own", config.channels), *given]
-        seen += [("from_state", width + config.canvas_width)]
-        _split_cell(weights, f"inference.{core}", seen, "from_viewpoint")
-        drawn = [("from_state", width), *given, ("from_own", config.latent)]
-        _split_cell(weights, f"generator.{core}", drawn, "from_viewpoint")
+        inputs = [("from_state", config.inference_width), ("from_own", config.channels), *shared]
+        inputs += [("from_state", width + config.canvas_width)]
+        _split_cell(weights, f"inference.{core}", inputs, "from_viewpoint")
+        inputs = [("from_state", width), *shared, ("from_own", config.latent)]
+        _split_cell(weights, f"generator.{core}", inputs, "from_viewpoint")
 
 
 @checkpoint_importer("the original JUMP")
-def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
-    weights = rename_keys(stored, _JUMP)
+def _convert_jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
+    """Build a JUMP from the original's state dict `stored`, which was read from `path`."""
+    weights = rename_keys(stored, _JUMP_RENAMES)
     canvas, channels, _, _ = weights["to_image.weight"].shape
     width, _, stride, _ = weights["renderer.paint.weight"].shape
     entries = weights["encoder.from_image.weight"].shape[1] - channels
@@ -145,7 +158,7 @@ def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
         channels=channels,
         context_channels=channels,
         camera_entries=entries,
-        layers=layers or (4 if entries == 1 else 6),
+        layers=layers or (4 if entries == 1 else 6),  # the Narratives preset, or the default
         width=width,
         inference_width=weights["prior.head.weight"].shape[1],
         canvas_width=canvas,
@@ -167,18 +180,20 @@ def _jump(path: Path, stored: Weights, layers: int | None) -> JUMP:
 
 
 def _split_first_layer(weights: Weights, entries: int) -> None:
+    """Split the pyramid's first convolution into its viewpoint and image terms, in place."""
     channels = weights["encoder.from_image.weight"].shape[1] - entries
     parts = [("from_viewpoint", entries), ("from_image", channels)]
     _split(weights, "encoder", "from_image", parts, "from_image")
 
 
 def _split_cell(weights: Weights, module: str, parts: list[tuple[str, int]], biased: str) -> None:
-    """The original has a convolution for each gate; we have one for each input."""
+    """Regroup an LSTM's weights: the original has a convolution per gate, and we one per input."""
     _join(weights, module, [f"core.{g}" for g in ("forget", "input", "output", "state")], "gates")
     _split(weights, module, "gates", parts, biased)
 
 
 def _join(weights: Weights, module: str, layers: list[str], joined: str) -> None:
+    """Merge `layers`, which share an input, into one layer `joined` with all their outputs."""
     for kind in ("weight", "bias"):
         parts = [weights.pop(f"{module}.{layer}.{kind}") for layer in layers]
         weights[f"{module}.{joined}.{kind}"] = torch.cat(parts)
@@ -187,7 +202,10 @@ def _join(weights: Weights, module: str, layers: list[str], joined: str) -> None
 def _split(
     weights: Weights, module: str, layer: str, parts: list[tuple[str, int]], biased: str
 ) -> None:
-    """Share a layer's input channels, in order, among the layers that `parts` names."""
+    """Split a layer's input channels, in order, among the (name, channels) pairs of `parts`.
+
+    A name that appears twice gets both slices. The layer named `biased` gets the bias.
+    """
     weights[f"{module}.{biased}.bias"] = weights.pop(f"{module}.{layer}.bias")
     names, channels = zip(*parts, strict=True)
     pieces = weights.pop(f"{module}.{layer}.weight").split(list(channels), dim=1)

@@ -1,4 +1,8 @@
-"""Encoders of one posed picture. Each takes a map of pixels and (batch, entries) viewpoints."""
+"""The representation networks of GQN and JUMP, which encode one posed image.
+
+Each takes (N, H, W, C) images and (N, P) viewpoints, and returns a channels-last feature map. The
+last layer has no activation.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,7 +14,10 @@ from models.grid_layers import Conv, Sides
 
 
 class Pyramid(nn.Module):
-    """Plain convolutions on [viewpoint, image]. Layers without a stride have `kernel`."""
+    """The pyramid encoder: a stack of convolutions on the image and its tiled viewpoint.
+
+    The first layers have `strides`, each with an equal kernel size. Any later ones have `kernel`.
+    """
 
     def __init__(
         self,
@@ -31,14 +38,15 @@ class Pyramid(nn.Module):
         )
 
     def forward(self, images: Tensor, viewpoints: Tensor) -> Tensor:
+        # One convolution on the concatenated [viewpoint, image], as a sum of two terms.
         x = self.from_image(images) + self.from_viewpoint.tiled(viewpoints, (1, 1))
         for layer in self.layers:
             x = layer(F.relu(x))
-        return x
+        return x  # (N, H/s, W/s, widths[-1]), where s is the product of the strides
 
 
 class Tower(nn.Module):
-    """Two residual blocks that end at a quarter of the size. The viewpoint joins between them."""
+    """The tower encoder: two residual blocks, with the viewpoint concatenated between them."""
 
     def __init__(self, channels: int, entries: int, width: int) -> None:
         super().__init__()
@@ -46,15 +54,20 @@ class Tower(nn.Module):
         self.from_image = Conv(channels, width, stride=2)
         self.first_skip = Conv(width, width, stride=2)
         self.first_in, self.first_out = Conv(width, half, 3), Conv(half, width, stride=2)
-        # The second block's skip and first layer read the same map: one call serves both.
+        # The second block's skip and first convolutions share an input, so they are merged.
         self.second_in = Conv(width, width + half, 3, joined=joined)
         self.from_viewpoint = Conv(entries, width + half, 3, bias=False, joined=joined)
         self.second_out = Conv(half, width, 3)
         self.last = Conv(width, width)
 
     def forward(self, images: Tensor, viewpoints: Tensor) -> Tensor:
-        x = F.relu(self.from_image(images))
-        x = F.relu(self.first_out(F.relu(self.first_in(x)))) + F.relu(self.first_skip(x))
+        x = F.relu(self.from_image(images))  # (N, H/2, W/2, R)
+
+        # The first residual block halves the resolution again.
+        residual = F.relu(self.first_out(F.relu(self.first_in(x))))  # (N, H/4, W/4, R)
+        x = residual + F.relu(self.first_skip(x))
+
+        # The second residual block takes the concatenated [features, viewpoint].
         both = self.second_in(x) + self.from_viewpoint.tiled(viewpoints, (x.shape[1], x.shape[2]))
-        skip, inner = F.relu(both).split(x.shape[-1], dim=-1)
-        return self.last(F.relu(self.second_out(inner)) + skip)
+        skip, inner = F.relu(both).split(x.shape[-1], dim=-1)  # R and R/2 channels
+        return self.last(F.relu(self.second_out(inner)) + skip)  # (N, H/4, W/4, R)

@@ -1,4 +1,9 @@
-"""The Generative Query Network (Eslami et al., Science 2018). Each query has its own latent."""
+"""The Generative Query Network (Eslami et al., Science 2018) renders a scene from new cameras.
+
+Each query has its own latents. In the paper's notation, r is the scene representation, v the query
+viewpoint, x the query image, z a latent, u the canvas, and h_g and h_e the hidden states of the
+generator and inference cores. Shapes use the letters of models/views/base.py, and N = B*Q.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,53 +23,60 @@ from models.views.encoders import Pyramid, Tower
 
 Encoder = Literal["pyramid", "tower", "pool"]
 LazyTensor = Callable[[], Tensor]
-"""Gives a tensor, which until then need not exist."""
+"""A function that returns a tensor, so that computing the tensor can be deferred."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GQNConfig(ViewModelConfig):
-    """The defaults are the original's."""
+    """GQN's architecture. The defaults are the original's."""
 
     encoder: Encoder = "pool"
+    """The representation network. `pool` is `tower` followed by global average pooling."""
     shared_core: bool = False
+    """Whether all layers share one generator core and one inference core."""
     tile: bool = False
+    """Tile a 1x1 scene representation over the grid. The original learns an upsampling instead."""
     viewpoint_width: int | None = None
+    """Channels of the upsampled query viewpoint. None keeps the size of the viewpoint vector."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shrinks = math.prod(self.encoder_strides) if self.encoder == "pyramid" else 4
-        self.require_multiple(shrinks, "the encoder")
+        downsampling = math.prod(self.encoder_strides) if self.encoder == "pyramid" else 4
+        self.require_multiple(downsampling, "the encoder")
 
 
 class Core(nn.Module):
-    """A convolutional LSTM that is told of the query's viewpoint and of the scene.
+    """Base class of GQN's two convolutional LSTMs, which are both conditioned on v and r.
 
-    Its gates are one convolution on all of its inputs, kept as a term for each. The terms that
-    are the same in every layer are then worked out once by a core that the layers share.
+    The gates are one convolution on the concatenated inputs, stored as a separate term for each
+    input. A core that all layers share can then compute the terms that never change only once.
+
+    `own` is the number of channels of the core's own input (x or z), and `state` that of its
+    recurrent inputs. `first` marks a core that only the first layer uses.
     """
 
     def __init__(self, config: GQNConfig, width: int, own: int, state: int, first: bool) -> None:
         super().__init__()
         self.config = config
         entries, scene = config.viewpoint_size, config.encoder_widths[-1]
-        spread = config.viewpoint_width or entries
-        joined = own + state + spread + scene
+        upsampled = config.viewpoint_width or entries
+        joined = own + state + upsampled + scene
 
         def term(inputs: int, bias: bool = False) -> Conv:
             return Conv(inputs, 4 * width, config.kernel, bias=bias, joined=joined)
 
-        self.spread_viewpoint = Upsample(entries, spread, config.grid, bias=False)
+        self.spread_viewpoint = Upsample(entries, upsampled, config.grid, bias=False)
         if not (config.tile or config.encoder == "tower"):
             self.spread_scene = Upsample(scene, scene, config.grid, bias=False)
-        self.from_viewpoint, self.from_scene = term(spread, bias=True), term(scene)
+        self.from_viewpoint, self.from_scene = term(upsampled, bias=True), term(scene)
         self.from_own = term(own)
-        if not first:  # the first layer's states are zero, so these weights would never count
+        if not first:  # the first layer's states are zero, so these weights would have no effect
             self.from_state = term(state)
 
     def fixed_gates(self, viewpoint: Tensor, scene: Tensor) -> Tensor:
-        """The terms of the viewpoint and of the scene."""
+        """The gate terms of the (N, 1, 1, P) viewpoint and of the scene: (N, h, w, 4*width)."""
         gates: Tensor = self.from_viewpoint(self.spread_viewpoint(viewpoint))
-        if self.config.encoder == "tower":
+        if self.config.encoder == "tower":  # r is already (N, h, w, R); otherwise it is 1x1
             return gates + self.from_scene(scene)
         if self.config.tile:
             return gates + self.from_scene.tiled(scene.flatten(1), self.config.grid)
@@ -72,7 +84,7 @@ class Core(nn.Module):
 
 
 class InferenceCore(Core):
-    """Its own input is the query's picture. It also sees the generator's state and canvas."""
+    """The posterior's LSTM. It sees the query image, the generator's state and the canvas."""
 
     def __init__(self, config: GQNConfig, first: bool) -> None:
         width, canvas, stride = config.inference_width, config.canvas_width, config.stride
@@ -82,7 +94,7 @@ class InferenceCore(Core):
             self.read_canvas = Conv(canvas, canvas, stride=stride, bias=False)
 
     def shown_gates(self, viewpoint: Tensor, scene: Tensor, image: Tensor) -> Tensor:
-        """The terms that no layer changes."""
+        """The gate terms of x, v and r, which are the same in every layer."""
         gates: Tensor = self.from_own(self.read_image(image))
         return gates + self.fixed_gates(viewpoint, scene)
 
@@ -94,15 +106,19 @@ class InferenceCore(Core):
         hidden: Tensor,
         cell: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """The next hidden and cell states. The first layer has no canvas, and reads no state."""
+        """Return the next hidden and cell states, each (N, h, w, inference_width).
+
+        `shown` gives `shown_gates`, `canvas` gives the downsampled u, and `generator` is h_g. In
+        the first layer `canvas` is None, and the states are zero and are not read.
+        """
         if canvas is None:
             return lstm_step(shown(), None)
-        state = torch.cat([hidden, generator, canvas()], dim=-1)
+        state = torch.cat([hidden, generator, canvas()], dim=-1)  # [h_e, h_g, u]
         return lstm_step(shown() + self.from_state(state), cell)
 
 
 class GeneratorCore(Core):
-    """Its own input is the latent. It adds to the canvas, and never reads it."""
+    """The generator's LSTM. It takes the latent and adds to the canvas, which it never reads."""
 
     def __init__(self, config: GQNConfig, first: bool) -> None:
         super().__init__(config, config.width, config.latent, config.width, first)
@@ -111,45 +127,54 @@ class GeneratorCore(Core):
     def forward(
         self, fixed: LazyTensor, latent: Tensor, hidden: Tensor, cell: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The next hidden and cell states."""
-        gates = fixed() + self.from_own(latent)
+        """Return the next hidden and cell states, each (N, h, w, width).
+
+        `fixed` gives `fixed_gates`. In the first layer `cell` is None, and `hidden` is not read.
+        """
+        gates = fixed() + self.from_own(latent)  # (N, h, w, 4*width)
         return lstm_step(gates if cell is None else gates + self.from_state(hidden), cell)
 
 
 class Canvas:
-    """The sum of what the generators paint, which is never formed.
+    """The canvas u, which is the sum of the generator's upsampled hidden states, kept implicit.
 
-    It is linear in their hidden states, so each reading of it is a product of those with small
-    matrices. A core that paints several times is linear in the sum of its states.
+    The canvas is linear in those states, so a convolution of it equals the states times a small
+    matrix, and the full-resolution tensor is never formed. For a shared core, only the sum of its
+    states is needed.
     """
 
     def __init__(self) -> None:
-        self._hidden: dict[Upsample, Tensor] = {}
-        self._matrices: dict[tuple[Upsample, Conv], Tensor] = {}
+        self._hidden: dict[Upsample, Tensor] = {}  # the summed states of each generator core
+        self._matrices: dict[tuple[Upsample, Conv], Tensor] = {}  # a cache of `up_down_matrix`
 
     def add(self, paint: Upsample, hidden: Tensor) -> None:
-        """Add `paint(hidden)`."""
+        """Add `paint(hidden)` to the canvas."""
         self._hidden[paint] = self._hidden[paint] + hidden if paint in self._hidden else hidden
 
     def reading(self, reader: Conv) -> LazyTensor:
-        """`reader(canvas)` as it is now, for a reader with the painting's stride and no bias."""
+        """Return a function that computes `reader(canvas)` for the canvas as it is now.
+
+        `reader` must have no bias, and the same stride as the layers that painted the canvas.
+        """
         for paint in self._hidden:
             if (paint, reader) not in self._matrices:
                 self._matrices[paint, reader] = up_down_matrix(paint, reader)
         matrices = [self._matrices[paint, reader] for paint in self._hidden]
         states = [*self._hidden.values()]
-        return lambda: torch.cat(states, dim=-1) @ torch.cat(matrices)
+        return lambda: torch.cat(states, dim=-1) @ torch.cat(matrices)  # (N, h, w, canvas_width)
 
     def image(self, head: Conv) -> Tensor:
-        """`head(canvas)`, for a 1x1 convolution."""
-        colours = head.weight.flatten(1)
+        """Compute `head(canvas)` for a 1x1 convolution `head`, giving (N, H, W, C) images."""
+        # Fold the head into each upsampling layer's weight.
+        colours = head.weight.flatten(1)  # (C, canvas_width)
         weight = torch.cat([torch.einsum("icpq,oc->iopq", p.weight, colours) for p in self._hidden])
+        states = torch.cat([*self._hidden.values()], dim=-1)  # (N, h, w, cores*width)
         assert head.bias is not None
-        return upsample(torch.cat([*self._hidden.values()], dim=-1), weight).float() + head.bias
+        return upsample(states, weight).float() + head.bias
 
 
 class GQN(ViewModel):
-    """An encoder of posed pictures, and a recurrent latent model of the picture at a query."""
+    """A representation network for posed images, and a recurrent latent model of a query image."""
 
     config_class = GQNConfig
     config: GQNConfig
@@ -157,61 +182,79 @@ class GQN(ViewModel):
     def __init__(self, config: GQNConfig) -> None:
         super().__init__()
         self.config = config
-        given, widths = (config.context_channels, config.viewpoint_size), config.encoder_widths
+        inputs, widths = (config.context_channels, config.viewpoint_size), config.encoder_widths
         self.encoder: Pyramid | Tower
-        if config.encoder == "pyramid":  # the layer after the strides takes in all that is left
+        if config.encoder == "pyramid":  # the layer after the strides reduces the map to 1x1
             height, width = (side // math.prod(config.encoder_strides) for side in config.size)
-            self.encoder = Pyramid(*given, widths, [*config.encoder_strides, (height, width)])
+            self.encoder = Pyramid(*inputs, widths, [*config.encoder_strides, (height, width)])
         else:
-            self.encoder = Tower(*given, widths[-1])
+            self.encoder = Tower(*inputs, widths[-1])
 
         shared = config.shared_core and config.layers > 1
-        firsts = [False] if shared else [layer == 0 for layer in range(config.layers)]
-        self.inference = nn.ModuleList(InferenceCore(config, first) for first in firsts)
-        self.generator = nn.ModuleList(GeneratorCore(config, first) for first in firsts)
+        is_first = [False] if shared else [layer == 0 for layer in range(config.layers)]
+        self.inference = nn.ModuleList(InferenceCore(config, first) for first in is_first)
+        self.generator = nn.ModuleList(GeneratorCore(config, first) for first in is_first)
         self.prior = Conv(config.width, 2 * config.latent, config.kernel)
         self.posterior = Conv(config.inference_width, 2 * config.latent, config.kernel)
         self.to_image = Conv(config.canvas_width, config.channels)
 
     def represent(self, context: Views) -> Tensor:
-        scene = F.relu(self._encode(self.encoder, context)).sum(dim=1)
+        scene = F.relu(self._encode(self.encoder, context)).sum(dim=1)  # r: (B, H', W', R)
+        # The tower keeps a map on the LSTMs' grid. The other encoders give one vector per scene.
         size = self.config.grid if self.config.encoder == "tower" else (1, 1)
         if scene.shape[1:3] == size:
             return scene
-        return F.adaptive_avg_pool2d(scene.movedim(-1, 1), size).movedim(1, -1)
+        return F.adaptive_avg_pool2d(scene.movedim(-1, 1), size).movedim(1, -1)  # (B, *size, R)
 
     def _render(
         self, scene: Tensor, cameras: Tensor, noise: NoiseSource, targets: Views | None
     ) -> Rendering:
-        scene = scene.repeat_interleave(cameras.shape[1], dim=0)  # a row a query, from here on
-        viewpoint = self.viewpoints(cameras).flatten(0, 1)[:, None, None]
-        image = None if targets is None else targets.pixels.flatten(0, 1).movedim(1, -1)
+        # Queries are independent, so they are folded into the batch: N = B*Q.
+        scene = scene.repeat_interleave(cameras.shape[1], dim=0)  # r: (N, h, w, R) or (N, 1, 1, R)
+        viewpoint = self.viewpoints(cameras).flatten(0, 1)[:, None, None]  # v: (N, 1, 1, P)
+        image = None
+        if targets is not None:
+            image = targets.pixels.flatten(0, 1).movedim(1, -1)  # x: (N, H, W, C)
 
-        hidden, cell = scene.new_zeros(len(scene), *self.config.grid, self.config.width), None
-        seen, seen_cell = hidden, None  # the inference core's states, unread in the first layer
+        h_g = scene.new_zeros(len(scene), *self.config.grid, self.config.width)  # (N, h, w, width)
+        h_e = h_g  # a placeholder, which the first layer does not read
+        c_g, c_e = None, None
         canvas, priors, posteriors = Canvas(), [], []
-        for layer, draw in enumerate(self._draws(noise, len(scene))):
-            if layer < len(self.generator):  # a new pair of cores
+        for layer, eps in enumerate(self._layer_noise(noise, len(scene))):
+            if layer < len(self.generator):  # shared cores are set up in the first layer only
                 generator = cast(GeneratorCore, self.generator[layer])
                 inference = cast(InferenceCore, self.inference[layer])
-                fixed = self._term(generator.fixed_gates, viewpoint, scene)
+                fixed = self._lazy_gates(generator.fixed_gates, viewpoint, scene)
                 if image is not None:
-                    shown = self._term(inference.shown_gates, viewpoint, scene, image)
+                    shown = self._lazy_gates(inference.shown_gates, viewpoint, scene, image)
 
-            priors.append(latent := gaussian_head(self.prior, hidden))
+            # The prior, from the generator's state before this layer's update.
+            distribution = gaussian_head(self.prior, h_g)  # (N, h, w, Z)
+            priors.append(distribution)
+
+            # In training, the inference core sees the query image and gives the posterior.
             if image is not None:
-                read = canvas.reading(inference.read_canvas) if layer else None
-                seen, seen_cell = self.part(inference, shown, read, hidden, seen, seen_cell)
-                posteriors.append(latent := gaussian_head(self.posterior, seen))
+                u = canvas.reading(inference.read_canvas) if layer else None
+                h_e, c_e = self.part(inference, shown, u, h_g, h_e, c_e)
+                distribution = gaussian_head(self.posterior, h_e)  # (N, h, w, Z)
+                posteriors.append(distribution)
 
-            hidden, cell = self.part(generator, fixed, latent.draw(draw), hidden, cell)
-            canvas.add(generator.paint, hidden)
+            # Sample z, update the generator, and add its upsampled state to the canvas.
+            z = distribution.draw(eps)
+            h_g, c_g = self.part(generator, fixed, z, h_g, c_g)
+            canvas.add(generator.paint, h_g)
 
-        images = canvas.image(self.to_image).movedim(-1, 1).unflatten(0, cameras.shape[:2])
+        # The observation model: the image's mean is a 1x1 convolution of the final canvas.
+        images = canvas.image(self.to_image).movedim(-1, 1)  # (N, C, H, W)
+        images = images.unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
         return Rendering(images, priors, posteriors)
 
-    def _term(self, gates: Callable[..., Tensor], *inputs: Tensor) -> LazyTensor:
-        """Worked out now, if the layers share it. Else its one layer does so, and keeps nothing."""
+    def _lazy_gates(self, gates: Callable[..., Tensor], *inputs: Tensor) -> LazyTensor:
+        """Wrap `gates(*inputs)`, the gate terms that do not depend on the recurrent state.
+
+        Shared cores compute them once, here. An unshared core computes them inside its own layer,
+        so that activation checkpointing need not store them.
+        """
         if not self.config.shared_core:
             return partial(gates, *inputs)
         shared = gates(*inputs)

@@ -1,6 +1,6 @@
-"""First weights with which a small GQN or JUMP learns where things are within minutes.
+"""An initialisation with which a small GQN or JUMP learns a scene's layout within minutes.
 
-From PyTorch's default ones, both learn a scene's colours and then stall for a long time.
+From PyTorch's default initialisation, both learn a scene's colours and then stall for a long time.
 """
 
 import torch
@@ -14,20 +14,24 @@ from models.views.jump import JUMP
 
 @torch.no_grad()
 def init_view_weights(model: GQN | JUMP, grey: float, context_grey: float, cameras: Tensor) -> None:
-    """Redraw the weights, for pictures of these mean values from cameras like these."""
+    """Reinitialise `model` in place, using statistics of the data.
+
+    `grey` and `context_grey` are the mean pixel values of the target and context images, and
+    `cameras` is an (N, entries) sample of the dataset's cameras.
+    """
     viewpoint = model.viewpoints(cameras).mean(dim=0)
-    _tune_encoder(model.encoder, context_grey, viewpoint)
+    _init_encoder(model.encoder, context_grey, viewpoint)
     _bias(model.to_image).fill_(grey)
     if isinstance(model, GQN):
-        _tune_gqn(model)
+        _init_gqn(model)
         return
     if model.target_encoder:
-        _tune_encoder(model.target_encoder, grey, viewpoint)
-    _tune_jump(model)
+        _init_encoder(model.target_encoder, grey, viewpoint)
+    _init_jump(model)
 
 
-def _tune_encoder(encoder: Pyramid | Tower, grey: float, viewpoint: Tensor) -> None:
-    """He's rule, and a first layer that answers to contrast, not to the usual picture."""
+def _init_encoder(encoder: Pyramid | Tower, grey: float, viewpoint: Tensor) -> None:
+    """He initialisation, with a first-layer bias that cancels the mean input."""
     for layer in encoder.modules():
         if isinstance(layer, Conv):
             _normal([layer], 2**0.5)
@@ -41,8 +45,8 @@ def _tune_encoder(encoder: Pyramid | Tower, grey: float, viewpoint: Tensor) -> N
     _bias(first).sub_(grey * first.weight.sum(dim=(1, 2, 3)))
 
 
-def _tune_gqn(model: GQN) -> None:
-    """The viewpoint starts strong and the scene weak; the latent and the canvas start quiet."""
+def _init_gqn(model: GQN) -> None:
+    """Start with a strong viewpoint input, a weak scene input, a small canvas and a KL of 0."""
     for core in [*model.inference, *model.generator]:
         assert isinstance(core, InferenceCore | GeneratorCore)
         state = [core.from_state] if hasattr(core, "from_state") else []
@@ -59,8 +63,8 @@ def _tune_gqn(model: GQN) -> None:
         parameter.zero_()
 
 
-def _tune_jump(model: JUMP) -> None:
-    """The latent starts as a nearly noiseless code of the context, with a KL of 0."""
+def _init_jump(model: JUMP) -> None:
+    """Start with latents that are a nearly noiseless code of the context, and a KL of 0."""
     prior, renderer = model.prior, model.renderer
     _uniform([prior.from_scene])
     _uniform([prior.from_state])
@@ -73,6 +77,8 @@ def _tune_jump(model: JUMP) -> None:
     means.mul_(4)
     log_variances.zero_()
     _bias(prior.head).zero_()[model.config.latent :] = -5
+
+    # The posterior starts as a copy of the prior that ignores the targets.
     weights = prior.state_dict()
     scene = weights["read_scene.weight"]
     weights["read_scene.weight"] = torch.cat([scene, torch.zeros_like(scene)], dim=1)
@@ -80,18 +86,21 @@ def _tune_jump(model: JUMP) -> None:
 
 
 def _normal(group: list[Conv], gain: float = 1.0, fan_in: int = 0) -> None:
+    """Sample normal weights for layers whose outputs are summed, scaled by their joint fan-in."""
     for layer in group:
         std = gain * _scale(layer, fan_in or sum(x.in_channels for x in group))
         layer.weight.copy_(torch.empty(layer.weight.shape).normal_(std=std))
 
 
 def _uniform(group: list[Conv]) -> None:
+    """Sample uniform weights for layers whose outputs are summed, scaled by their joint fan-in."""
     for layer in group:
         bound = _scale(layer, sum(x.in_channels for x in group))
         layer.weight.copy_(torch.empty(layer.weight.shape).uniform_(-bound, bound))
 
 
 def _scale(layer: Conv, channels: int) -> float:
+    """1 / sqrt(fan-in), for `channels` input channels and the kernel size of `layer`."""
     return float(channels * layer.weight[0, 0].numel()) ** -0.5
 
 

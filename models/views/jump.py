@@ -1,4 +1,8 @@
-"""JUMP (Kumar et al., 2018). The latent belongs to the scene, so one draw's views agree."""
+"""JUMP (Kumar et al., 2018) renders mutually consistent views of a scene from new cameras.
+
+Unlike in GQN, the latents belong to the scene, so all views rendered from one sample agree. The
+paper is "Consistent Generative Query Networks". Shapes use the letters of models/views/base.py.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,12 +19,12 @@ from models.layers import Checkpointable, Gaussian
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import Pyramid
 
-_PATCH = 4  # pixels to a side of one position of the canvas
+_CANVAS_STRIDE = 4  # downsampling factor from the image to the canvas
 
 
 @dataclass(frozen=True, kw_only=True)
 class JUMPConfig(ViewModelConfig):
-    """The defaults are the original's."""
+    """JUMP's architecture. The defaults are the original's."""
 
     viewpoint: ViewpointEncoding = "raw"
     layers: int = 6
@@ -28,22 +32,26 @@ class JUMPConfig(ViewModelConfig):
     encoder_widths: tuple[int, ...] = (8, 16, 32, 32)
     encoder_strides: tuple[int, ...] = (2, 2)
     encoder_kernel: int = 3
+    """Kernel size of the encoder's layers that have no stride."""
     scene_width: int = 128
+    """Channels to which the prior and the posterior project the scene representation."""
     read_width: int = 128
+    """Channels to which the renderer projects the canvas when it reads it back."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.stride % (factor := math.lcm(_PATCH, math.prod(self.encoder_strides))):
+        factor = math.lcm(_CANVAS_STRIDE, math.prod(self.encoder_strides))
+        if self.stride % factor:
             raise UserError(
-                f"--stride is {self.stride}, but JUMP needs a multiple of {factor}: of {_PATCH}, "
-                "and of the product of --encoder-strides."
+                f"--stride is {self.stride}, but JUMP needs a multiple of {factor}, so that "
+                f"both {_CANVAS_STRIDE} and the product of --encoder-strides divide it."
             )
         if self.layers < 2 or self.encoder_kernel % 2 == 0:
-            raise UserError("JUMP takes 2 --layers or more, and an odd --encoder-kernel.")
+            raise UserError("JUMP needs --layers of at least 2, and an odd --encoder-kernel.")
 
 
 class LatentCore(nn.Module):
-    """A convolutional LSTM that proposes each layer's latent, from encodings of views."""
+    """The prior or the posterior: a convolutional LSTM that gives each layer's latent in turn."""
 
     def __init__(self, config: JUMPConfig, inputs: int) -> None:
         super().__init__()
@@ -58,27 +66,32 @@ class LatentCore(nn.Module):
     def forward(
         self, scene: Tensor, draws: tuple[Tensor, ...], latents: list[Tensor] | None = None
     ) -> tuple[list[Gaussian], list[Tensor]]:
-        """Each layer's distribution and its draw; or it follows another core's `latents`."""
-        fixed = self.from_scene(self.read_scene(scene))  # the same in every layer
-        hidden, cell = lstm_step(fixed, None)
-        proposals: list[Gaussian] = []
-        drawn: list[Tensor] = []
+        """Return each layer's distribution and latent, all of shape (B, h, w, Z).
+
+        The latents are sampled with the standard normal noise `draws`. If `latents` is given, the
+        LSTM is conditioned on those instead, as the prior is on the posterior's samples.
+        """
+        # The scene's gate term is the same in every layer.
+        fixed = self.from_scene(self.read_scene(scene))  # (B, h, w, 4*inference_width)
+        hidden, cell = lstm_step(fixed, None)  # (B, h, w, inference_width) each
+        distributions: list[Gaussian] = []
+        samples: list[Tensor] = []
         with batched_weight_gradient(len(draws) - 1, self.from_state):
-            for layer, draw in enumerate(draws):
-                if layer:
-                    state = torch.cat([hidden, drawn[-1]], dim=-1)
+            for layer, eps in enumerate(draws):
+                if layer:  # autoregressive: each latent depends on the previous one
+                    state = torch.cat([hidden, samples[-1]], dim=-1)
                     hidden, cell = lstm_step(fixed + self.from_state(state), cell)
-                proposals.append(gaussian_head(self.head, hidden))
-                drawn.append(latents[layer] if latents else proposals[-1].draw(draw))
-        return proposals, drawn
+                distributions.append(gaussian_head(self.head, hidden))
+                samples.append(latents[layer] if latents else distributions[-1].draw(eps))
+        return distributions, samples
 
 
 class Renderer(Checkpointable):
-    """A convolutional LSTM that paints a canvas for each target, and reads it back."""
+    """A convolutional LSTM that adds to each target's canvas, and reads it back at every layer."""
 
     def __init__(self, config: JUMPConfig) -> None:
         super().__init__()
-        self.grid, width, stride = config.grid, config.width, config.stride // _PATCH
+        self.grid, width, stride = config.grid, config.width, config.stride // _CANVAS_STRIDE
         joined = width + config.latent + config.viewpoint_size + config.read_width
 
         def term(inputs: int, bias: bool = False) -> Conv:
@@ -91,31 +104,32 @@ class Renderer(Checkpointable):
         self.read = Conv(config.canvas_width, config.read_width, stride=stride)
 
     def forward(self, latents: list[Tensor], viewpoints: Tensor) -> Tensor:
-        """The canvases of (scenes, targets, entries) `viewpoints`, with a row a target."""
+        """Render L latents at (B, Q, P) `viewpoints`, as (B*Q, H/4, W/4, canvas_width) canvases."""
         targets = viewpoints.shape[1]
         fixed = self.from_viewpoint.tiled(viewpoints.flatten(0, 1), self.grid)
-        fixed = fixed.unflatten(0, (-1, targets))
+        fixed = fixed.unflatten(0, (-1, targets))  # (B, Q, h, w, 4*width), or 1x1 if kernel is 1
 
-        def given(latent: Tensor) -> Tensor:  # a latent's term is the same for all targets
-            return (fixed + self.from_latent(latent)[:, None]).flatten(0, 1)
+        def input_gates(latent: Tensor) -> Tensor:
+            """The gate terms of the viewpoints and of a latent, which all targets share."""
+            return (fixed + self.from_latent(latent)[:, None]).flatten(0, 1)  # (B*Q, h, w, 4*width)
 
-        # The canvas is linear in the sum of the hidden states, and holds the bias once for each
-        # layer. So it is read without being formed, and is formed once, at the end.
+        # After t layers the canvas is `paint` of the summed hidden states, with its bias t times.
+        # So `read(canvas)` is a matrix product, and the canvas is formed only once, at the end.
         assert self.paint.bias is not None and self.read.bias is not None
-        matrix = up_down_matrix(self.paint, self.read)
-        coat, bias = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias, self.read.bias
-        blank = self.from_canvas.tiled(self.read.bias[None], self.grid)
+        matrix = up_down_matrix(self.paint, self.read)  # (width, read_width)
+        bias_per_layer = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias  # (read_width,)
+        read_bias = self.read.bias
+        empty_canvas_gates = self.from_canvas.tiled(self.read.bias[None], self.grid)
 
         def step(
             layer: int, latent: Tensor, total: Tensor, hidden: Tensor, cell: Tensor
         ) -> tuple[Tensor, Tensor]:
-            canvas = total @ matrix + (layer * coat + bias)
-            return lstm_step(
-                given(latent) + self.from_hidden(hidden) + self.from_canvas(canvas), cell
-            )
+            read = total @ matrix + (layer * bias_per_layer + read_bias)  # (B*Q, h, w, read_width)
+            gates = input_gates(latent) + self.from_hidden(hidden) + self.from_canvas(read)
+            return lstm_step(gates, cell)
 
-        hidden, cell = lstm_step(given(latents[0]) + blank, None)
-        total = hidden
+        hidden, cell = lstm_step(input_gates(latents[0]) + empty_canvas_gates, None)
+        total = hidden  # the sum of the hidden states so far: (B*Q, h, w, width)
         with batched_weight_gradient(len(latents) - 1, self.from_hidden, self.from_canvas):
             for layer, latent in enumerate(latents[1:], 1):
                 hidden, cell = self.part(step, layer, latent, total, hidden, cell)
@@ -124,7 +138,7 @@ class Renderer(Checkpointable):
 
 
 class JUMP(ViewModel):
-    """A prior from the context, a posterior that also sees the targets, and a renderer."""
+    """A prior given the context, a posterior that also sees the targets, and a renderer."""
 
     config_class = JUMPConfig
     config: JUMPConfig
@@ -135,24 +149,33 @@ class JUMP(ViewModel):
         layers = (config.encoder_widths, config.encoder_strides, config.encoder_kernel)
         self.encoder = Pyramid(config.context_channels, config.viewpoint_size, *layers)
         self.target_encoder = None
-        if config.channels != config.context_channels:
+        if config.channels != config.context_channels:  # one encoder cannot take both kinds
             self.target_encoder = Pyramid(config.channels, config.viewpoint_size, *layers)
         self.prior = LatentCore(config, config.encoder_widths[-1])
         self.posterior = LatentCore(config, 2 * config.encoder_widths[-1])
         self.renderer = Renderer(config)
-        self.to_image = Upsample(config.canvas_width, config.channels, _PATCH)
+        self.to_image = Upsample(config.canvas_width, config.channels, _CANVAS_STRIDE)
 
     def represent(self, context: Views) -> Tensor:
-        return self._encode(self.encoder, context).sum(dim=1)
+        return self._encode(self.encoder, context).sum(dim=1)  # (B, H', W', R)
 
     def _render(
         self, scene: Tensor, cameras: Tensor, noise: NoiseSource, targets: Views | None
     ) -> Rendering:
-        # No latent depends on the renderer, so each of the three LSTMs runs through on its own.
-        draws, posteriors, latents = self._draws(noise, len(scene)), [], None
+        # No latent depends on the renderer, so the three LSTMs run one after another.
+        eps = self._layer_noise(noise, len(scene))  # L of (B, h, w, Z)
+        posteriors, latents = [], None
         if targets is not None:
-            shown = self._encode(self.target_encoder or self.encoder, targets).sum(dim=1)
-            posteriors, latents = self.posterior(torch.cat([scene, shown], dim=-1), draws)
-        priors, latents = self.prior(scene, draws, latents)
-        images = self.to_image(self.renderer(latents, self.viewpoints(cameras))).float()
-        return Rendering(images.movedim(-1, 1).unflatten(0, cameras.shape[:2]), priors, posteriors)
+            # The posterior sees the representations of both the context and the targets.
+            target_scene = self._encode(self.target_encoder or self.encoder, targets).sum(dim=1)
+            both = torch.cat([scene, target_scene], dim=-1)  # (B, H', W', 2*R)
+            posteriors, latents = self.posterior(both, eps)
+
+        # The prior follows the posterior's latents in training, and otherwise samples its own.
+        priors, latents = self.prior(scene, eps, latents)
+
+        # Every target of a scene is rendered from the same latents.
+        canvas = self.renderer(latents, self.viewpoints(cameras))  # (B*Q, H/4, W/4, canvas_width)
+        images = self.to_image(canvas).float()  # (B*Q, H, W, C)
+        images = images.movedim(-1, 1).unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
+        return Rendering(images, priors, posteriors)

@@ -1,4 +1,4 @@
-"""GQN and JUMP apart from their originals' weights."""
+"""GQN, JUMP and their layers, with random weights."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def noise():
 
 
 @pytest.mark.parametrize("shape", [{"kernel": 1}, {"kernel": 5}, {"stride": 2}, {"stride": (2, 3)}])
-def test_the_quick_convolutions_equal_the_plain_one(shape):
+def test_the_fast_convolutions_equal_the_plain_one(shape):
     layer, x = Conv(3, 4, **shape), torch.randn(2, 4, 6, 3)
 
     def plain(x):
@@ -37,11 +37,12 @@ def test_the_quick_convolutions_equal_the_plain_one(shape):
     torch.testing.assert_close(layer.tiled(x[:, 0, 0], (4, 6)).expand_as(expected), expected)
 
 
-def test_the_canvas_that_is_never_formed_reads_as_the_plain_one():
+def test_the_implicit_canvas_equals_an_explicit_one():
     first, second = Upsample(5, 4, 2, bias=False), Upsample(5, 4, 2, bias=False)
     reader, head, canvas, plain = Conv(4, 4, stride=2, bias=False), Conv(4, 3), Canvas(), 0
     for paint in (first, first, second):
-        canvas.add(paint, hidden := torch.randn(2, 3, 3, 5))
+        hidden = torch.randn(2, 3, 3, 5)
+        canvas.add(paint, hidden)
         plain += F.conv_transpose2d(hidden.movedim(-1, 1), paint.weight, stride=2).movedim(1, -1)
         torch.testing.assert_close(canvas.reading(reader)(), reader(plain))
     torch.testing.assert_close(canvas.image(head), head(plain))
@@ -61,7 +62,7 @@ CONFIGS += [
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_every_weight_is_used_and_a_stored_model_draws_the_same(config, tmp_path):
+def test_every_weight_is_used_and_a_saved_model_samples_the_same(config, tmp_path):
     model = (GQN if isinstance(config, GQNConfig) else JUMP)(config)
     context = views(3, config.context_channels, config.camera_entries)
     targets = views(2, config.channels, config.camera_entries)
@@ -72,15 +73,15 @@ def test_every_weight_is_used_and_a_stored_model_draws_the_same(config, tmp_path
     assert [name for name, p in model.named_parameters() if p.grad is None] == []  # or DDP fails
 
     model.save_pretrained(tmp_path)
-    drawn = [
+    sampled = [
         m.sample(context, targets.cameras, noise=noise())
         for m in (model, type(model).from_pretrained(tmp_path))
     ]
-    assert drawn[0].shape == targets.images.shape
-    assert torch.equal(*drawn)
+    assert sampled[0].shape == targets.images.shape
+    assert torch.equal(*sampled)
 
 
-def test_jump_draws_one_scene_for_all_cameras_and_gqn_one_for_each():
+def test_jump_samples_one_scene_for_all_cameras_and_gqn_one_for_each():
     context, twice = views(3), torch.randn(2, 1, 5).expand(2, 2, 5)
     jump, gqn = JUMP(JUMPConfig(**SIZES)), GQN(GQNConfig(**SIZES))
     for model in (jump, gqn):

@@ -1,4 +1,4 @@
-"""GQN and JUMP give the originals' numbers from the originals' checkpoints."""
+"""GQN and JUMP reproduce the originals' outputs from the originals' checkpoints."""
 
 import pytest
 import torch
@@ -18,10 +18,12 @@ JUMP_MODULES |= {"m_gamma": "renderer", "transconv": "to_image"}
 
 
 def replay(case, name):
+    """A noise source that returns the case's recorded samples."""
+
     def noise(shape):
-        draws = case.tensors[f"noise/{name}"].transpose(0, 1)
-        assert draws.shape == shape
-        return draws
+        eps = case.tensors[f"noise/{name}"].transpose(0, 1)
+        assert eps.shape == shape
+        return eps
 
     return noise
 
@@ -67,8 +69,8 @@ def test_gqn_matches_the_original(name, tmp_path):
     check(case, "elbo", -nll - out.kl())
     (nll + out.kl()).mean().backward()
     check_gradients(case, model, GQN_MODULES, "grad_norm")
-    drawn = model.sample(context, query.cameras, noise=replay(case, "prior"))
-    check(case, "generate", drawn[:, 0, :, ::3, ::3])
+    sampled = model.sample(context, query.cameras, noise=replay(case, "prior"))
+    check(case, "generate", sampled[:, 0, :, ::3, ::3])
 
 
 def test_jump_matches_the_original(tmp_path):
@@ -94,13 +96,14 @@ def test_jump_matches_the_original(tmp_path):
         check_gradients(case, model, JUMP_MODULES, f"grad_norm{suffix}")
 
     for name, given, cameras in [("generate", context, targets), ("reconstruct", views, views)]:
-        drawn = model.sample(given, cameras.cameras, noise=replay(case, f"prior_{name}"))
-        check(case, name, drawn[..., ::5, ::5])
+        sampled = model.sample(given, cameras.cameras, noise=replay(case, f"prior_{name}"))
+        check(case, name, sampled[..., ::5, ::5])
 
 
 def test_what_a_checkpoint_does_not_say_is_asked_for(tmp_path):
     names = ["eta_g.weight", "phi.conv1.weight", "generation_core.core.forget.weight"]
-    torch.save(dict.fromkeys(names, torch.zeros(1)), file := tmp_path / "model-final.pt")
+    file = tmp_path / "model-final.pt"
+    torch.save(dict.fromkeys(names, torch.zeros(1)), file)
     with pytest.raises(UserError, match="add --encoder tower or --encoder pool"):
         load_view_model(file)
     with pytest.raises(UserError, match="add --layers"):
@@ -109,7 +112,7 @@ def test_what_a_checkpoint_does_not_say_is_asked_for(tmp_path):
         load_view_model(file, "pool", 12)
 
 
-def test_a_checkpoint_of_the_sketch_fork_keeps_its_viewpoint_slip(tmp_path):
+def test_a_checkpoint_of_the_sketch_fork_still_encodes_the_yaw_twice(tmp_path):
     # The fork has 1 image channel, 1 latent channel and a viewpoint of 8.
     narrower = {3: 1, 6: 2, 7: 8, 263: 264, 650: 649, 394: 393}
     weights = {
@@ -117,7 +120,8 @@ def test_a_checkpoint_of_the_sketch_fork_keeps_its_viewpoint_slip(tmp_path):
         for name, (shape, _, _) in Case("gqn-pool").manifest["weights"].items()
     }
     stored = {"model_state_dict": weights, "optimizer_state_dict": {}, "time_step": 5, "sigma": 2.0}
-    torch.save(stored, file := tmp_path / "20190101120000model-5.pt")
+    file = tmp_path / "20190101120000model-5.pt"
+    torch.save(stored, file)
     model = import_gqn(file, "tower", 2)
     assert (model.config.channels, model.config.latent, model.config.camera_entries) == (1, 1, 6)
     a = torch.tensor(0.5)
