@@ -1,4 +1,9 @@
-"""Iterative inference of slots: the one loop that MulMON and IODINE share."""
+"""Iterative amortised inference of slots: the refinement loop that MulMON and IODINE share.
+
+In this package's shape comments, B is the number of scenes, K of slots, T of observed views, Q of
+query views and I of iterations. D is the size of a slot's latent, P that of a viewpoint vector, and
+(H, W) that of an image. As in the papers, λ is a slot's posterior: its mean and log-variance.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,79 +24,96 @@ from models.pretrained import Pretrained
 
 @dataclass(frozen=True, kw_only=True)
 class SlotConfig:
-    """train_objects.py has an option for each of these, and says what it means."""
+    """The settings that MulMON and IODINE share. Each is an option of train_objects.py."""
 
     size: tuple[int, int] = (64, 64)
+    """Height and width of the images."""
     slots: int = 7
+    """Number of slots, K."""
     iterations: int = 5
-    """Decodes of a view. There is an update between each two."""
+    """Number of decodes per view. The posterior is updated between consecutive decodes."""
     latent: int = 16
+    """Size of a slot's latent, D."""
     decoder_width: int = 32
+    """Channels of the spatial broadcast decoder."""
     decoder_layers: int = 4
+    """Number of the decoder's convolutions before its output layer."""
     kernel: int = 3
+    """Kernel size of the decoder's convolutions."""
     refiner_widths: tuple[int, ...] = (32, 32, 64, 64)
+    """Channels of the refinement network's convolutions, each of which has a stride of 2."""
     lstm_width: int = 128
+    """Hidden size of the refinement network's LSTM."""
     sigma: float = 0.1
+    """Standard deviation of the Gaussian pixel likelihood."""
     background_sigma: float | None = None
+    """If set, the first slot is a background of one colour, with this standard deviation."""
     nll_weight: float = 1.0
+    """Weight of the NLL in the loss whose gradients the refinement network sees."""
     beta: float = 1.0
+    """Weight of the KL in the loss whose gradients the refinement network sees."""
 
     def __post_init__(self) -> None:
         if self.kernel % 2 == 0 or not self.refiner_widths:
-            raise UserError("--kernel must be odd, and --refiner-widths takes one number or more.")
+            raise UserError("--kernel must be odd, and --refiner-widths needs at least one number.")
         if self.iterations < 2:
-            raise UserError(f"--iterations is {self.iterations}, but an update takes 2 or more.")
+            raise UserError(f"--iterations is {self.iterations}, but refinement needs at least 2.")
         if not (self.sigma > 0 and self.background_sigma != 0):
             raise UserError("--sigma and --background-sigma must be above 0.")
 
 
 class Sigma(NamedTuple):
-    """Deviations of the pixel noise."""
+    """Standard deviations of the Gaussian pixel likelihood."""
 
     objects: float
+    """The standard deviation of the object slots."""
     background: float | None = None
-    """Of the first slot, if it has its own."""
+    """The standard deviation of the first slot. None uses `objects` for it too."""
 
 
 class Refinement(NamedTuple):
-    """What became of the slots over the iterations on one view."""
+    """The result of iterative inference on one view."""
 
     posterior: Gaussian
-    """(scenes, slots, latent) each."""
+    """The final posterior, whose mean and log-variance are each (B, K, D)."""
     slots: Slots
-    """The last decode."""
+    """The slots decoded in the last iteration."""
     nll: Tensor
-    """(scenes, iterations)."""
+    """The negative log-likelihood at each iteration, (B, I)."""
     kl: Tensor
+    """The KL at each iteration, summed over slots, (B, I)."""
 
 
 class SlotModel(Pretrained, Checkpointable):
-    """Explains a picture by slots, whose Gaussian posteriors a learned optimiser improves."""
+    """Explains an image as a mixture of slots, whose posteriors a learned optimiser refines."""
 
     task = "objects"
     config: SlotConfig
     refiner: Refiner
     start: Tensor
-    """(1, 2 * latent): the mean and log-variance at which every slot starts; or with a background
-    slot, (2, 2 * latent): its own, and the others'."""
+    """The learned initial λ of every slot, (1, 2*D). With a background slot it is (2, 2*D): the
+    background's row, then the row that the other slots share."""
 
     _MASK_FLOOR: ClassVar[float]
-    _ONLY_THE_LSTM_LINKS_ITERATIONS: ClassVar[bool]
+    """The epsilon that is added to each mask before its logarithm is taken."""
+    _DETACH_REFINER_INPUTS: ClassVar[bool]
+    """Whether λ and the refiner's inputs are detached, so that only the LSTM links iterations."""
 
     def first_posterior(self, scenes: int, slots: int | None = None) -> Gaussian:
-        """Before any view is seen. Only the noise tells the objects' slots apart."""
-        others = self.start[-1:].expand((slots or self.config.slots) - 1, -1)
-        return Gaussian(*torch.cat([self.start[:1], others]).expand(scenes, -1, -1).chunk(2, -1))
+        """The posterior before any view is seen. Only sampling noise tells object slots apart."""
+        others = self.start[-1:].expand((slots or self.config.slots) - 1, -1)  # (K-1, 2*D)
+        start = torch.cat([self.start[:1], others]).expand(scenes, -1, -1)  # (B, K, 2*D)
+        return Gaussian(*start.chunk(2, -1))
 
     def mixture(self, slots: Slots, images: Tensor, sigma: Sigma | None = None) -> Mixture:
-        """The likelihood of `images`, by default with the config's deviations."""
+        """The likelihood of `images` under `slots`. `sigma` defaults to the config's values."""
         sigma = sigma or Sigma(self.config.sigma, self.config.background_sigma)
-        deviation = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma.objects)
-        deviation[0] = sigma.background or sigma.objects
-        return Mixture(slots, images, deviation, self._MASK_FLOOR)
+        std = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma.objects)  # (K, 1, 1, 1)
+        std[0] = sigma.background or sigma.objects
+        return Mixture(slots, images, std, self._MASK_FLOOR)
 
     def _slots(self, colours: Tensor, logits: Tensor) -> Slots:
-        """A background slot has one colour all over, so that it cannot take an object too."""
+        """Build `Slots`. A background slot is made one flat colour, so it cannot hold an object."""
         if self.config.background_sigma:
             background, objects = colours.split([1, colours.shape[-4] - 1], dim=-4)
             flat = background.mean(dim=(-2, -1), keepdim=True).expand_as(background)
@@ -107,71 +129,85 @@ class SlotModel(Pretrained, Checkpointable):
         sigma: Sigma | None,
         iterations: int | None,
     ) -> Refinement:
-        """Improve `posterior` on one view of each scene."""
-        entry, state, nll, kl = posterior, None, [], []
-        scenes, *each = posterior.mean.shape
-        draws = noise((scenes, iterations or self.config.iterations, *each)).unbind(dim=1)
-        iterate = partial(self._iterate, images, decode, sigma, entry)
-        for iteration, draw in enumerate(draws, 1):
-            last = iteration == len(draws)
-            out, state = self.part(iterate, draw, posterior, state, last)
+        """Refine `posterior` on `images`, (B, 3, H, W), which hold one view of each scene."""
+        scenes, slots, latent = posterior.mean.shape
+        iterations = iterations or self.config.iterations
+        all_eps = noise((scenes, iterations, slots, latent)).unbind(dim=1)  # I of (B, K, D)
+        iterate = partial(self._iterate, images, decode, sigma, posterior)
+        state, nll, kl = None, [], []
+        for iteration, eps in enumerate(all_eps, 1):
+            last = iteration == len(all_eps)
+            out, state = self.part(iterate, eps, posterior, state, last)
             posterior = out.posterior
             nll.append(out.nll)
             kl.append(out.kl)
-        return out._replace(nll=torch.stack(nll, dim=1), kl=torch.stack(kl, dim=1))
+        return out._replace(nll=torch.stack(nll, dim=1), kl=torch.stack(kl, dim=1))  # (B, I) each
 
-    @uncompiled(recursive=False)  # it has many cases, and what it calls has few
+    # Compiling this would recompile it for each of its many cases. What it calls is still compiled.
+    @uncompiled(recursive=False)
     def _iterate(
         self,
         images: Tensor,
         decode: Callable[[Tensor], Slots],
         sigma: Sigma | None,
-        entry: Gaussian,
-        draw: Tensor,
+        initial: Gaussian,
+        eps: Tensor,
         posterior: Gaussian,
         state: tuple[Tensor, Tensor] | None,
         last: bool,
     ) -> tuple[Refinement, tuple[Tensor, Tensor] | None]:
-        """Decode one draw and, unless it is the last, update the posterior and the LSTM's state."""
-        z = posterior.draw(draw)
-        slots, to_latent = _with_pullback(decode, z)
+        """Run one iteration, and return its result and the LSTM's next state.
+
+        The last iteration only evaluates the loss, and leaves the posterior as it is.
+        """
+        # Sample the latents, decode them to colours and masks, and evaluate the loss terms.
+        z = posterior.draw(eps)  # (B, K, D)
+        slots, backprop_to_z = _with_pullback(decode, z)  # (B, K, 3, H, W) and (B, K, 1, H, W)
         mixture = self.mixture(slots, images, sigma)
-        divergence, kl_gradient = self._divergence(z, posterior, entry)
-        out = Refinement(posterior, slots, mixture.nll, divergence.sum(dim=(1, 2)))
+        kl, grad_kl = self._kl_and_gradient(z, posterior, initial)
+        out = Refinement(posterior, slots, mixture.nll, kl.sum(dim=(1, 2)))  # NLL and KL are (B,)
         if last:
             return out, state
 
-        # The gradient of each scene's own loss, in closed form but for the decoder's part.
-        # Nothing is written to a parameter, and no outer gradient passes through it.
-        to_slots, to_masks = mixture.gradients(self.config.nll_weight)
-        to_z = to_latent(to_slots)
+        # The gradient of each scene's own loss with respect to λ. Only the decoder needs autograd;
+        # the rest is in closed form. No `.grad` is written, and there is no second-order term.
+        grad_slots, grad_masks = mixture.gradients(self.config.nll_weight)
+        grad_z = backprop_to_z(grad_slots)  # (B, K, D)
         with torch.no_grad():
-            gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean)], dim=-1)
-            gradient = self._standardised(gradient + self.config.beta * kl_gradient)
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and not self._ONLY_THE_LSTM_LINKS_ITERATIONS
-        ):
-            evidence = mixture.evidence(to_slots.colours, to_masks)
-            current = torch.cat(posterior, dim=-1)
-        change, state = self.refiner(evidence, torch.cat([current, gradient], dim=-1), state)
-        return out._replace(posterior=Gaussian(*(current + change).chunk(2, dim=-1))), state
+            # Through the reparameterisation: dz/dmean = 1, and dz/dlog_var = (z - mean) / 2.
+            grad = torch.cat([grad_z, 0.5 * grad_z * (z - posterior.mean)], dim=-1)  # (B, K, 2*D)
+            grad = self._normalise(grad + self.config.beta * grad_kl)
 
-    def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
-        """The KL of each latent, and its gradient to the means and then the log-variances."""
+        # The refinement network maps the auxiliary inputs to an additive update of λ.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._DETACH_REFINER_INPUTS):
+            evidence = mixture.evidence(grad_slots.colours, grad_masks)  # (B, K, 15, H, W)
+            current = torch.cat(posterior, dim=-1)  # λ: (B, K, 2*D)
+        update, state = self.refiner(evidence, torch.cat([current, grad], dim=-1), state)
+        return out._replace(posterior=Gaussian(*(current + update).chunk(2, dim=-1))), state
+
+    def _kl_and_gradient(
+        self, z: Tensor, posterior: Gaussian, initial: Gaussian
+    ) -> tuple[Tensor, Tensor]:
+        """The (B, K, D) KL terms, and their (B, K, 2*D) gradient with respect to λ.
+
+        `initial` is the posterior before this view's first iteration.
+        """
         raise NotImplementedError
 
-    def _standardised(self, gradient: Tensor) -> Tensor:
+    def _normalise(self, gradient: Tensor) -> Tensor:
+        """Normalise each slot's gradient to zero mean and unit standard deviation."""
         centred = gradient - gradient.mean(dim=-1, keepdim=True)
         return centred / (gradient.std(dim=-1, keepdim=True) + 1e-5)
 
 
-@uncompiled  # a compiled backward pass runs once, and gives every gradient
+# A compiled backward pass can run only once and computes every gradient, so this stays eager.
+@uncompiled
 def _with_pullback(
     decode: Callable[[Tensor], Slots], z: Tensor
 ) -> tuple[Slots, Callable[[Slots], Tensor]]:
-    """`decode(z)`, and the function that takes a gradient to the slots back to `z`.
+    """Return `decode(z)`, and a function that backpropagates a gradient on the slots to `z`.
 
-    Outside training, the graph of this one decode is all that is kept.
+    This also works under `no_grad` and `inference_mode`, keeping only this decode's graph.
     """
     training = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
@@ -182,4 +218,5 @@ def _with_pullback(
     def pull_back(gradient: Slots) -> Tensor:
         return torch.autograd.grad(slots, source, gradient, retain_graph=training)[0]
 
-    return slots if training else Slots(*(x.detach() for x in slots)), pull_back
+    output = slots if training else Slots(*(x.detach() for x in slots))
+    return output, pull_back

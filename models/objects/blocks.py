@@ -1,4 +1,4 @@
-"""The two networks of a slot model: the decoder of one latent, and the refiner of one posterior."""
+"""The two networks of a slot model: the spatial broadcast decoder and the refinement network."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,30 +12,48 @@ from models.fast_paths import is_eager_cpu
 from models.grid_layers import Conv
 
 REFINER_CHANNELS = 17
-"""Channels that the refiner is shown."""
+"""Input channels of the refinement network: 15 from `Mixture.evidence`, and 2 of coordinates."""
 
 _CACHED = 5 * 2**18  # values
 
 
 def coordinates(size: Sequence[int], device: torch.device) -> Tensor:
-    """(height, width, 2): the row and the column, each from -1 to 1."""
+    """An (H, W, 2) grid of row and column coordinates, each running from -1 to 1."""
     steps = [torch.linspace(-1, 1, side, device=device) for side in size]
     return torch.stack(torch.meshgrid(*steps, indexing="ij"), dim=-1)
 
 
-class BroadcastDecoder(nn.Module):
-    """Convolutions on a latent that is tiled over a map of coordinates (Watters et al., 2019).
+def mlp(*widths: int) -> nn.Sequential:
+    """Build an MLP with these layer sizes, and a ReLU after every layer but the last."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
-    The first is the sum of a term of the coordinates, which all slots share, and a term of the
-    latent, which is a small product since the latent is the same everywhere.
+
+def strided_convs(widths: Sequence[int], padded: bool, activation: nn.Module) -> nn.Sequential:
+    """Build the refinement network's convolutions, each 3x3 with a stride of 2."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([REFINER_CHANNELS, *widths]):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=int(padded)), activation]
+    return nn.Sequential(*layers)
+
+
+class BroadcastDecoder(nn.Module):
+    """The spatial broadcast decoder (Watters et al., 2019): convolutions on a tiled latent.
+
+    The first convolution takes the tiled latent and a coordinate grid, and is split into two terms.
+    All slots share the coordinates' term. The latent's term is a small matrix product, since the
+    latent is the same at every position.
     """
 
     def __init__(
         self, latent: int, width: int, kernels: Sequence[int], padded: bool, activation: nn.Module
     ) -> None:
-        """`kernels` has one for each layer, and then the output's."""
+        """`kernels` holds the kernel size of each hidden layer, then that of the output layer."""
         super().__init__()
-        self.activation, self.margin = activation, 0 if padded else sum(k - 1 for k in kernels)
+        self.activation = activation
+        self.margin = 0 if padded else sum(k - 1 for k in kernels)
         first = partial(Conv, kernel=kernels[0], padded=padded, joined=latent + 2)
         self.from_latent, self.from_coordinates = first(latent, width, bias=False), first(2, width)
         outputs = [*[width] * (len(kernels) - 2), 4]
@@ -45,25 +63,32 @@ class BroadcastDecoder(nn.Module):
         )
 
     def forward(self, latents: Tensor, size: tuple[int, int]) -> Tensor:
-        """From (..., latent) to (..., 4, height, width): three colours and a mask's logit."""
+        """Decode (..., D) latents to (..., 4, H, W): three colour channels and a mask logit."""
+        # Unpadded convolutions trim the map, so it starts larger by the margin: (H', W').
         larger = (size[0] + self.margin, size[1] + self.margin)
-        shared = self.from_coordinates(coordinates(larger, latents.device)[None])
-        rows = latents.flatten(0, -2)
+        grid = coordinates(larger, latents.device)[None]  # (1, H', W', 2)
+        shared = self.from_coordinates(grid)  # the first layer's term that all slots share
+        rows = latents.flatten(0, -2)  # (N, D)
         # No row depends on another, and a CPU is fastest on maps that stay in its cache.
         pieces = rows.split(max(1, _CACHED // shared.numel())) if is_eager_cpu(rows) else [rows]
         decoded = torch.cat([self._decode(piece, shared, larger) for piece in pieces])
-        return decoded.contiguous().float().unflatten(0, latents.shape[:-1])
+        return decoded.contiguous().float().unflatten(0, latents.shape[:-1])  # (..., 4, H, W)
 
     def _decode(self, latents: Tensor, shared: Tensor, size: tuple[int, int]) -> Tensor:
-        x = self.activation(self.from_latent.tiled(latents, size) + shared).movedim(-1, 1)
+        """Decode (N, D) latents, given the coordinates' term `shared` of the first layer."""
+        x = self.activation(self.from_latent.tiled(latents, size) + shared)  # channels-last
+        x = x.movedim(-1, 1)  # (N, width, h, w), where (h, w) is `size` less this layer's trim
         *hidden, last = cast(Sequence[Conv], self.layers)
         for layer in hidden:
             x = self.activation(layer.convolve(x, layer.weight, layer.bias))
-        return last(x.movedim(1, -1)).movedim(-1, 1)
+        return last(x.movedim(1, -1)).movedim(-1, 1)  # (N, 4, H, W)
 
 
 class Refiner(nn.Module):
-    """A learned optimiser: strided convolutions on a slot's evidence, an MLP, then an LSTM."""
+    """The refinement network, a learned optimiser: strided convolutions, an MLP, then an LSTM.
+
+    With `read_cell`, the update is computed from the LSTM's cell state, not its hidden state.
+    """
 
     def __init__(
         self, convolutions: nn.Module, mlp: nn.Module, width: int, latent: int, read_cell: bool
@@ -76,24 +101,15 @@ class Refiner(nn.Module):
     def forward(
         self, evidence: Tensor, vector: Tensor, state: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The change to (scenes, slots, 2 * latent) posteriors, and the next state."""
-        maps = evidence.flatten(0, 1)
-        grid = coordinates(maps.shape[2:], maps.device).movedim(-1, 0)
-        maps = torch.cat([maps, grid.expand(len(maps), -1, -1, -1)], dim=1)
-        features = self.mlp(self.convolutions(maps).flatten(1))
+        """Return the (B, K, 2*D) update of the posteriors λ, and the LSTM's next state.
+
+        `evidence` is (B, K, 15, H, W). `vector` is (B, K, 4*D): λ and its normalised gradient.
+        """
+        # Slots are refined independently with shared weights, so they are folded into the batch.
+        maps = evidence.flatten(0, 1)  # (B*K, 15, H, W)
+        grid = coordinates(maps.shape[2:], maps.device).movedim(-1, 0)  # (2, H, W)
+        maps = torch.cat([maps, grid.expand(len(maps), -1, -1, -1)], dim=1)  # (B*K, 17, H, W)
+        features = self.mlp(self.convolutions(maps).flatten(1))  # (B*K, width)
         hidden, cell = self.lstm(torch.cat([vector.flatten(0, 1), features], dim=1), state)
-        change = self.update(cell if self.read_cell else hidden)
-        return change.float().unflatten(0, vector.shape[:2]), (hidden, cell)
-
-
-def strided_convs(widths: Sequence[int], padded: bool, activation: nn.Module) -> nn.Sequential:
-    """The refiner's convolutions: 3x3, with a stride of 2."""
-    pairs = pairwise([REFINER_CHANNELS, *widths])
-    return nn.Sequential(
-        *(x for pair in pairs for x in (nn.Conv2d(*pair, 3, 2, int(padded)), activation))
-    )
-
-
-def mlp(*widths: int) -> nn.Sequential:
-    """Linear layers, with a ReLU between each two."""
-    return nn.Sequential(*[x for p in pairwise(widths) for x in (nn.ReLU(), nn.Linear(*p))][1:])
+        update = self.update(cell if self.read_cell else hidden)  # (B*K, 2*D)
+        return update.float().unflatten(0, vector.shape[:2]), (hidden, cell)

@@ -19,82 +19,93 @@ from models.pretrained import (
 
 Weights = dict[str, Tensor]
 
-# Applied in order to each of the original's names.
-_MULMON = [
+# (pattern, replacement) rules, applied in order to each of the original's keys.
+_MULMON_RENAMES = [
     (r"^lmbda0", "start"),
     (r"^decoder\.convs\.(\d+)", lambda match: f"decoder.layers.{int(match[1]) // 2 - 1}"),
     (r"^refine_net\.convnet\.convs", "refiner.convolutions"),
     (r"^refine_net(\.convnet)?", "refiner"),
     (r"fc_out", "update"),
 ]
-_IODINE = [
+_IODINE_RENAMES = [
     (r"^decoder\.mlc\.layers\.(\d+)", lambda match: f"decoder.layers.{int(match[1]) - 1}"),
     (r"^refine\.mlc\.layers\.(\d+)", lambda match: f"refine.convolutions.{2 * int(match[1])}"),
     (r"^refine\.mlp\.layers", "refine.mlp"),
     (r"^refine\b", "refiner"),
 ]
-# Where each of our channels of evidence stands among the original's. Both have column, then row.
+# For each of our refiner's input channels, its index in the original. Both originals put the
+# column coordinate before the row.
 _MULMON_CHANNELS = [*range(15), 16, 15]
 _IODINE_CHANNELS = [*range(8), 9, 10, 11, 12, 8, 13, 14, 16, 15]
 _GRADIENT_CHANNELS = slice(8, 12)
-_FIRST = "refiner.convolutions.0.weight"
+_REFINER_INPUT = "refiner.convolutions.0.weight"
 
 
 def load_slot_model(path: Path) -> MulMON | IODINE:
-    """One of our model or run folders, or a checkpoint file of an original."""
+    """Load a model folder, a run folder, or a checkpoint of the original MulMON or IODINE port."""
     if not path.is_file():
         return (IODINE if stored_class(path) == "IODINE" else MulMON).from_pretrained(path)
     weights = read_state_dict(path)
-    return _iodine(path, weights) if "posterior.init_mean" in weights else _mulmon(path, weights)
+    if "posterior.init_mean" in weights:
+        return _convert_iodine(path, weights)
+    return _convert_mulmon(path, weights)
 
 
 def import_mulmon(path: str | Path) -> MulMON:
-    """The model in an original `checkpoint-epochN.pth`. Its sizes are read from the weights."""
+    """Import the original MulMON's `checkpoint-epochN.pth`, reading its sizes from the weights."""
     path = Path(path).expanduser()
-    return _mulmon(path, read_state_dict(path))
+    return _convert_mulmon(path, read_state_dict(path))
 
 
 def import_iodine(path: str | Path) -> IODINE:
-    """The model in a checkpoint of the port, with the size and slots of the nearer preset."""
+    """Import a checkpoint of the IODINE port.
+
+    The weights do not give the image size or the number of slots, so these are taken from the
+    port's CLEVR6 preset if the latent size is 64 or more, and otherwise from Multi-dSprites.
+    """
     path = Path(path).expanduser()
-    return _iodine(path, read_state_dict(path))
+    return _convert_iodine(path, read_state_dict(path))
 
 
 @checkpoint_importer("the original MulMON or IODINE")
-def _mulmon(path: Path, stored: Weights) -> MulMON:
-    weights = rename_keys(stored, _MULMON)
+def _convert_mulmon(path: Path, stored: Weights) -> MulMON:
+    """Build a MulMON from the original's state dict `stored`, which was read from `path`."""
+    weights = rename_keys(stored, _MULMON_RENAMES)
     _, _, height, width = weights.pop("decoder.coord_map_const").shape
     entries = len(weights["view_encoder.2.weight"])
     known: dict[int, ViewpointEncoding] = {3: "azimuth", 7: "cos-sin"}  # CLEVR and Jaco
     config = MulMONConfig(
-        size=(height - 8, width - 8),
+        size=(height - 8, width - 8),  # four unpadded 3x3 convolutions trim the coordinate map
         latent=weights["start"].shape[1] // 2,
         viewpoint=known.get(entries, "raw"),
         camera_entries=POSE_ENTRIES if entries in known else entries,
     )
     _split_first_layer(weights, [0, 1])
-    weights[_FIRST] = weights[_FIRST][:, _MULMON_CHANNELS]
+    weights[_REFINER_INPUT] = weights[_REFINER_INPUT][:, _MULMON_CHANNELS]
     with torch.device("meta"):
         check_state_dict(path, weights, MulMON(config), "the original MulMON")
     return MulMON.from_weights(config, weights)
 
 
 @checkpoint_importer("the port of IODINE")
-def _iodine(path: Path, stored: Weights) -> IODINE:
-    weights = rename_keys(stored, _IODINE)
+def _convert_iodine(path: Path, stored: Weights) -> IODINE:
+    """Build an IODINE from the port's state dict `stored`, which was read from `path`."""
+    weights = rename_keys(stored, _IODINE_RENAMES)
     start = [weights.pop(f"posterior.init_{name}") for name in ("mean", "logvar")]
-    weights["start"], latent = torch.cat(start)[None], len(start[0])
+    weights["start"] = torch.cat(start)[None]
+    latent = len(start[0])
     layers = sum(bool(re.fullmatch(r"decoder\.layers.*weight", name)) for name in weights)
-    halvings = sum(bool(re.fullmatch(r"refiner\.conv.*weight", name)) for name in weights)
+    refiner_layers = sum(bool(re.fullmatch(r"refiner\.conv.*weight", name)) for name in weights)
     for kind in ("weight", "bias"):
         weights[f"decoder.layers.{layers - 1}.{kind}"] = weights.pop(f"decoder.conv.{kind}")
         heads = [weights.pop(f"refiner.{name}_update.{kind}") for name in ("mean", "logvar")]
         weights[f"refiner.update.{kind}"] = torch.cat(heads)
     _split_first_layer(weights, [1, 0])
 
-    # The port climbs the ELBO where we descend the loss, so its gradients have the other sign.
-    weights[_FIRST] = weights[_FIRST][:, _IODINE_CHANNELS]
-    weights[_FIRST][:, _GRADIENT_CHANNELS] *= -1
+    # The port differentiates the ELBO and we the loss, so its gradients have the opposite sign.
+    weights[_REFINER_INPUT] = weights[_REFINER_INPUT][:, _IODINE_CHANNELS]
+    weights[_REFINER_INPUT][:, _GRADIENT_CHANNELS] *= -1
+    # The port's LSTM takes [features, λ, gradient], and ours takes [λ, gradient, features].
     state = weights["refiner.lstm.weight_hh"].shape[1]
     parts = weights["refiner.lstm.weight_ih"].split([state, 2 * latent, 2 * latent], dim=1)
     weights["refiner.lstm.weight_ih"] = torch.cat([parts[1], -parts[2], parts[0]], dim=1)
@@ -108,7 +119,7 @@ def _iodine(path: Path, stored: Weights) -> IODINE:
         decoder_width=width,
         decoder_layers=layers,
         kernel=kernel,
-        refiner_widths=(len(weights[_FIRST]),) * halvings,
+        refiner_widths=(len(weights[_REFINER_INPUT]),) * refiner_layers,
         lstm_width=state,
     )
     with torch.device("meta"):
@@ -117,6 +128,11 @@ def _iodine(path: Path, stored: Weights) -> IODINE:
 
 
 def _split_first_layer(weights: Weights, row_and_column: list[int]) -> None:
+    """Split the decoder's first convolution into its latent and coordinate terms, in place.
+
+    The renaming rules leave it at index -1. `row_and_column` says which of its two coordinate
+    channels is the row and which the column.
+    """
     joined = weights.pop("decoder.layers.-1.weight")
     weights["decoder.from_latent.weight"] = joined[:, :-2]
     weights["decoder.from_coordinates.weight"] = joined[:, -2:][:, row_and_column]

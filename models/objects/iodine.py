@@ -1,4 +1,7 @@
-"""IODINE (Greff et al., ICML 2019), as in its PyTorch port: the slots of a single picture."""
+"""IODINE (Greff et al., ICML 2019) splits a single image into object slots, without labels.
+
+This follows zhixuan-lin's PyTorch port. Shapes use the letters of models/objects/base.py.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +18,7 @@ from models.objects.mixture import Slots
 
 @dataclass(frozen=True, kw_only=True)
 class IODINEConfig(SlotConfig):
-    """The defaults are the port's, for Multi-dSprites."""
+    """IODINE's architecture. The defaults are the PyTorch port's, for Multi-dSprites."""
 
     slots: int = 6
     iterations: int = 6
@@ -25,33 +28,34 @@ class IODINEConfig(SlotConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.latent < 2:
-            raise UserError("IODINE takes a --latent of 2 or more.")
+            raise UserError("IODINE needs a --latent of at least 2.")
 
 
 class IODINE(SlotModel):
-    """Its prior is a standard normal, and it knows nothing of cameras."""
+    """A single-image slot model, with a standard normal prior and no cameras."""
 
     config_class = IODINEConfig
     config: IODINEConfig
     _MASK_FLOOR = 1e-12
-    _ONLY_THE_LSTM_LINKS_ITERATIONS = True
+    _DETACH_REFINER_INPUTS = True
 
     def __init__(self, config: IODINEConfig) -> None:
         super().__init__()
-        self.config, latent, state = config, config.latent, config.lstm_width
+        self.config = config
+        latent, state = config.latent, config.lstm_width
         self.start = nn.Parameter(torch.zeros(2 if config.background_sigma else 1, 2 * latent))
         kernels = [config.kernel] * (config.decoder_layers + 1)
         self.decoder = BroadcastDecoder(latent, config.decoder_width, kernels, True, nn.ELU())
         convolutions = strided_convs(config.refiner_widths, True, nn.ELU())
         convolutions.append(nn.AdaptiveAvgPool2d(1))
-        # The second ELU and the read of the LSTM's cell are the port's, and its weights need them.
+        # The port applies ELU twice and reads the LSTM's cell state. Its weights depend on both.
         mlp = nn.Sequential(nn.Linear(config.refiner_widths[-1], state), nn.ELU(), nn.ELU())
         self.refiner = Refiner(convolutions, mlp, state, latent, read_cell=True)
 
     def forward(self, images: Tensor, noise: NoiseSource, sigma: Sigma | None = None) -> Refinement:
-        """The training pass, on (pictures, 3, height, width) in 0..1."""
-        first = self.first_posterior(len(images))
-        return self._refine(images, first, self.render, noise, sigma, None)
+        """The training pass: iterative inference on (B, 3, H, W) images in 0..1."""
+        initial = self.first_posterior(len(images))  # (B, K, D)
+        return self._refine(images, initial, self.render, noise, sigma, None)
 
     @torch.no_grad()
     def infer(
@@ -62,20 +66,25 @@ class IODINE(SlotModel):
         slots: int | None = None,
         iterations: int | None = None,
     ) -> Refinement:
-        """The slots of each picture."""
-        first, noise = self.first_posterior(len(images), slots), noise_or_default(noise, images)
-        return self._refine(images, first, self.render, noise, None, iterations)
+        """Infer the slots of each image. `slots` and `iterations` default to the config's."""
+        initial = self.first_posterior(len(images), slots)  # (B, K, D)
+        noise = noise_or_default(noise, images)
+        return self._refine(images, initial, self.render, noise, None, iterations)
 
     def render(self, latents: Tensor) -> Slots:
-        """Decode (..., slots, latent) `latents`."""
-        colours, logits = self.decoder(latents, self.config.size).split([3, 1], dim=-3)
+        """Decode (..., K, D) `latents` to colours and mask logits."""
+        decoded = self.decoder(latents, self.config.size)  # (..., K, 4, H, W)
+        colours, logits = decoded.split([3, 1], dim=-3)
         return self._slots(colours.sigmoid(), logits)
 
-    def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
+    def _kl_and_gradient(
+        self, z: Tensor, posterior: Gaussian, initial: Gaussian
+    ) -> tuple[Tensor, Tensor]:
+        """The closed-form KL to a standard normal prior, and its gradient with respect to λ."""
         mean, log_var = posterior
         gradient = torch.cat([mean, 0.5 * log_var.expm1()], dim=-1).detach()
         return kl(posterior, Gaussian(z.new_zeros(()), z.new_zeros(()))), gradient
 
-    def _standardised(self, gradient: Tensor) -> Tensor:
-        """The means' half and the log-variances' half, each on its own."""
-        return super()._standardised(gradient.unflatten(-1, (2, -1))).flatten(-2)
+    def _normalise(self, gradient: Tensor) -> Tensor:
+        """Normalise the means' gradient and the log-variances' gradient separately."""
+        return super()._normalise(gradient.unflatten(-1, (2, -1))).flatten(-2)

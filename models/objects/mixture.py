@@ -1,6 +1,6 @@
-"""A picture as a mixture of slots: its likelihood, and the closed forms of that one's gradients.
+"""The spatial Gaussian mixture of slots: its likelihood, and closed forms of its gradients.
 
-Everything here is float32 under any precision: a mask's gradient can pass the range of fp16.
+Everything here is float32 under any precision, because a mask's gradient can overflow fp16.
 """
 
 import math
@@ -11,67 +11,91 @@ from torch import Tensor
 
 
 class Slots(NamedTuple):
-    """Decoded slots. Any axes may come before the last four, (slots, channels, height, width)."""
+    """Decoded slots. The last four axes are (K, channels, H, W), and any may come before them."""
 
     colours: Tensor
+    """The mean colour that each slot gives each pixel, (..., K, 3, H, W)."""
     logits: Tensor
-    """Of the masks, with one channel."""
+    """The mask logits, (..., K, 1, H, W)."""
 
     @property
     def masks(self) -> Tensor:
-        """Each slot's share of each pixel."""
+        """The mixture weights, (..., K, 1, H, W), which sum to 1 over the slots."""
         return self.logits.softmax(dim=-4)
 
     @property
     def image(self) -> Tensor:
-        """(..., channels, height, width), not clamped."""
+        """The mask-weighted sum of the slots' colours, (..., 3, H, W), not clamped."""
         return (self.masks * self.colours).sum(dim=-4)
 
     @property
     def labels(self) -> Tensor:
-        """(..., height, width): the slot with the largest share."""
+        """The segmentation, (..., H, W): the index of the slot with the largest mask."""
         return self.logits.squeeze(-3).max(dim=-3).indices
 
 
+def _normalise(maps: Tensor) -> Tensor:
+    """Normalise each slot's maps. Unlike layer norm, epsilon is added to the standard deviation."""
+    centred = maps - maps.mean(dim=(-3, -2, -1), keepdim=True)
+    return centred / (centred.square().mean(dim=(-3, -2, -1), keepdim=True).sqrt() + 1e-5)
+
+
 class Mixture:
-    """How well `slots` explain (..., channels, height, width) `images`, each channel on its own."""
+    """The likelihood of (..., 3, H, W) `images` under `slots`, with a mixture per channel."""
 
     def __init__(self, slots: Slots, images: Tensor, sigma: Tensor, floor: float) -> None:
-        """`sigma` is (slots, 1, 1, 1), and `floor` is added to each mask."""
+        """`sigma` holds (K, 1, 1, 1) standard deviations, and `floor` is added to each mask."""
         self.slots, self.masks, self._floor = slots, slots.masks, floor
         self._images, self._sigma = images.unsqueeze(-4), sigma
-        self._scaled = (self._images - slots.colours) / sigma
-        self._by_slot = -0.5 * self._scaled.square() - (sigma * math.sqrt(2 * math.pi)).log()
-        self._joint = (self.masks + floor).log() + self._by_slot
-        self._mixed = self._joint.logsumexp(dim=-4, keepdim=True)
+        self._residual = (self._images - slots.colours) / sigma  # (..., K, 3, H, W)
+        # log p(x | slot), then log p(x, slot), then log p(x), for each pixel and channel.
+        self._log_prob = -0.5 * self._residual.square() - (sigma * math.sqrt(2 * math.pi)).log()
+        self._log_joint = (self.masks + floor).log() + self._log_prob
+        self._log_mixture = self._log_joint.logsumexp(dim=-4, keepdim=True)  # (..., 1, 3, H, W)
 
     @property
     def nll(self) -> Tensor:
-        """For each picture, with the constant."""
-        return -self._mixed.sum(dim=(-4, -3, -2, -1))
+        """The negative log-likelihood of each image, constant included."""
+        return -self._log_mixture.sum(dim=(-4, -3, -2, -1))
 
     @torch.no_grad()
     def gradients(self, weight: float) -> tuple[Slots, Tensor]:
-        """Of `weight` times each picture's NLL: to the slots, and to the masks as free values."""
-        responsibility = -weight * (self._joint - self._mixed).exp()
-        to_masks = responsibility.sum(dim=-3, keepdim=True) / (self.masks + self._floor)
-        to_logits = self.masks * (to_masks - (self.masks * to_masks).sum(dim=-4, keepdim=True))
-        return Slots(responsibility * self._scaled / self._sigma, to_logits), to_masks
+        """The gradients of `weight` times each image's NLL.
+
+        The first result is with respect to the colours and the logits. The second is with respect
+        to the masks, treated as free variables.
+        """
+        responsibility = (self._log_joint - self._log_mixture).exp()  # (..., K, 3, H, W)
+        grad_joint = -weight * responsibility
+        grad_masks = grad_joint.sum(dim=-3, keepdim=True) / (self.masks + self._floor)
+        # Backpropagate through the softmax over the slots.
+        mean_grad = (self.masks * grad_masks).sum(dim=-4, keepdim=True)  # (..., 1, 1, H, W)
+        grad_logits = self.masks * (grad_masks - mean_grad)  # (..., K, 1, H, W)
+        return Slots(grad_joint * self._residual / self._sigma, grad_logits), grad_masks
 
     def evidence(self, to_colours: Tensor, to_masks: Tensor) -> Tensor:
-        """What the refiner sees of each slot: 15 channels, to which it adds two of coordinates."""
-        own = self._by_slot.sum(dim=-3, keepdim=True)
+        """The refinement network's image-sized inputs, (..., K, 15, H, W), without coordinates.
+
+        `to_colours` and `to_masks` are the loss's gradients with respect to the colours and masks.
+        """
+        log_prob = self._log_prob.sum(dim=-3, keepdim=True)  # (..., K, 1, H, W)
         with torch.no_grad():
-            likelihood = self._mixed.sum(dim=-3, keepdim=True).exp()
-            weighted = self.masks * own.exp()
+            likelihood = self._log_mixture.sum(dim=-3, keepdim=True).exp()  # (..., 1, 1, H, W)
+            weighted = self.masks * log_prob.exp()
             others = (weighted.sum(dim=-4, keepdim=True) - weighted) / (1 - self.masks + 1e-5)
-            a, m, whole, rest = map(_standardised, (to_colours, to_masks, likelihood, others))
+            grad_colours, grad_masks, likelihood, others = map(
+                _normalise, (to_colours, to_masks, likelihood, others)
+            )
         colours, logits = self.slots
-        parts = [self._images.expand_as(colours), colours, self.masks, logits, a, m]
-        return torch.cat([*parts, own.softmax(dim=-4), whole.expand_as(own), rest], dim=-3)
-
-
-def _standardised(maps: Tensor) -> Tensor:
-    """Not a layer norm: the small number is added to the deviation, not to the variance."""
-    centred = maps - maps.mean(dim=(-3, -2, -1), keepdim=True)
-    return centred / (centred.square().mean(dim=(-3, -2, -1), keepdim=True).sqrt() + 1e-5)
+        channels = [
+            self._images.expand_as(colours),  # 0-2
+            colours,  # 3-5
+            self.masks,  # 6
+            logits,  # 7
+            grad_colours,  # 8-10
+            grad_masks,  # 11
+            log_prob.softmax(dim=-4),  # 12: the mask posterior
+            likelihood.expand_as(log_prob),  # 13: the pixel likelihood
+            others,  # 14: the leave-one-out likelihood
+        ]
+        return torch.cat(channels, dim=-3)

@@ -1,4 +1,8 @@
-"""MulMON (Li et al., NeurIPS 2020): slots, refined view by view and drawn for any camera."""
+"""MulMON (Li et al., NeurIPS 2020) infers object slots from posed views and renders new views.
+
+It refines the slots' posteriors on one view after another. Shapes use the letters of
+models/objects/base.py.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -26,16 +30,22 @@ from models.objects.mixture import Slots
 
 @dataclass(frozen=True, kw_only=True)
 class MulMONConfig(SlotConfig):
-    """The defaults are the original's, for CLEVR."""
+    """MulMON's architecture. The defaults are the original's, for CLEVR."""
 
     viewpoint: ViewpointEncoding = "azimuth"
+    """How a camera is encoded as a viewpoint vector. `azimuth` suits cameras on a ring."""
     camera_entries: int = POSE_ENTRIES
+    """Number of values in a camera before it is encoded."""
     position_scale: float = 1.0
+    """Factor by which camera positions are multiplied."""
     view_width: int = 128
+    """Hidden size of the view encoder, an MLP on the viewpoint."""
     projector_width: int = 512
+    """Hidden size of the projector, an MLP that conditions a latent on the view."""
     refiner_padding: bool = False
+    """Pad the refinement network's convolutions. The original's are not padded."""
     context_views: int = 5
-    """How many views a prediction is given, unless the user chooses."""
+    """Default number of context views for prediction."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,7 +58,7 @@ class MulMONConfig(SlotConfig):
 
     @property
     def refined_size(self) -> tuple[int, int]:
-        """Of the refiner's last map."""
+        """The height and width of the refinement network's last feature map."""
         height, width = self.size
         for _ in self.refiner_widths:
             height, width = ((n - 1) // 2 + self.refiner_padding for n in (height, width))
@@ -56,26 +66,28 @@ class MulMONConfig(SlotConfig):
 
 
 class MulMONOutput(NamedTuple):
-    """The parts of the loss, for each scene."""
+    """The terms of MulMON's loss, for each scene."""
 
     nll: Tensor
-    """(scenes, observed views, iterations)."""
+    """The negative log-likelihood of each observed view at each iteration, (B, T, I)."""
     kl: Tensor
+    """The KL of each observed view at each iteration, (B, T, I)."""
     query_nll: Tensor
-    """(scenes, queries)."""
+    """The negative log-likelihood of each query view, (B, Q)."""
 
 
 class MulMON(SlotModel):
-    """A slot's latent is the same from every side; a projector turns it to face a camera."""
+    """A slot model with view-independent latents, which a projector conditions on a viewpoint."""
 
     config_class = MulMONConfig
     config: MulMONConfig
     _MASK_FLOOR = 1e-6
-    _ONLY_THE_LSTM_LINKS_ITERATIONS = False
+    _DETACH_REFINER_INPUTS = False
 
     def __init__(self, config: MulMONConfig) -> None:
         super().__init__()
-        self.config, latent, state = config, config.latent, config.lstm_width
+        self.config = config
+        latent, state = config.latent, config.lstm_width
         entries = viewpoint_size(config.camera_entries, config.viewpoint)
         self.start = nn.Parameter(
             torch.randn(2 if config.background_sigma else 1, 2 * latent) - 0.5
@@ -90,7 +102,7 @@ class MulMON(SlotModel):
         head = mlp(features, 2 * state, state)
         self.refiner = Refiner(convolutions, head, state, latent, read_cell=False)
 
-    @uncompiled(recursive=False)  # or each number of views would be compiled anew
+    @uncompiled(recursive=False)  # otherwise it would be recompiled for each number of views
     def forward(
         self,
         context: Views,
@@ -99,21 +111,26 @@ class MulMON(SlotModel):
         sigma: Sigma | None = None,
         jitter: float = 0.0,
     ) -> MulMONOutput:
-        """The training pass. `jitter` is the deviation of noise on the viewpoints."""
-        seen, asked = (self.viewpoints(views.cameras) for views in (context, targets))
+        """The training pass. `jitter` is the standard deviation of noise on the viewpoints."""
+        observed = self.viewpoints(context.cameras)  # (B, T, P)
+        queried = self.viewpoints(targets.cameras)  # (B, Q, P)
         if jitter:
-            seen, asked = (x + jitter * noise(x.shape) for x in (seen, asked))
-        views = self._observe(context.pixels, seen, noise, sigma, None, None)
+            observed = observed + jitter * noise(observed.shape)
+            queried = queried + jitter * noise(queried.shape)
 
-        def nll(viewpoints: Tensor, latents: Tensor, images: Tensor) -> Tensor:
-            queries = self._decode(self.view_encoder(viewpoints), latents)
-            return self.mixture(queries, images, sigma).nll
+        # Infer the slots from the observed views, one view at a time.
+        views = self._observe(context.pixels, observed, noise, sigma, None, None)
 
-        latents = self._draw(views[-1].posterior, asked.shape[1], noise)
+        def query_nll(viewpoints: Tensor, latents: Tensor, images: Tensor) -> Tensor:
+            slots = self._decode(self.view_encoder(viewpoints), latents)
+            return self.mixture(slots, images, sigma).nll
+
+        # Predict each query view from its own sample of the final posterior.
+        latents = self._sample_latents(views[-1].posterior, queried.shape[1], noise)  # (B, Q, K, D)
         return MulMONOutput(
-            torch.stack([view.nll for view in views], dim=1),
-            torch.stack([view.kl for view in views], dim=1),
-            self.by_view(nll, asked, latents, targets.pixels),
+            torch.stack([view.nll for view in views], dim=1),  # (B, T, I)
+            torch.stack([view.kl for view in views], dim=1),  # (B, T, I)
+            self.by_view(query_nll, queried, latents, targets.pixels),  # (B, Q)
         )
 
     @torch.no_grad()
@@ -125,7 +142,7 @@ class MulMON(SlotModel):
         slots: int | None = None,
         iterations: int | None = None,
     ) -> list[Refinement]:
-        """The slots after each view in turn. The last posterior knows them all."""
+        """Return the result after each context view. The last posterior reflects all of them."""
         viewpoints, noise = self.viewpoints(context.cameras), noise_or_default(noise, self.start)
         return self._observe(context.pixels, viewpoints, noise, None, slots, iterations)
 
@@ -133,16 +150,17 @@ class MulMON(SlotModel):
     def query(
         self, posterior: Gaussian, cameras: Tensor, noise: NoiseSource | None = None
     ) -> Slots:
-        """The slots at (scenes, views, entries) `cameras`, with a fresh draw for each view."""
-        latents = self._draw(posterior, cameras.shape[1], noise_or_default(noise, self.start))
+        """Decode the slots at (B, Q, entries) `cameras`, sampling new latents for each view."""
+        noise = noise_or_default(noise, self.start)
+        latents = self._sample_latents(posterior, cameras.shape[1], noise)  # (B, Q, K, D)
         return self.render(latents, cameras)
 
     def render(self, latents: Tensor, cameras: Tensor) -> Slots:
-        """(..., slots, latent) `latents` as (..., entries) `cameras` see them."""
+        """Decode (..., K, D) `latents` as seen from (..., entries) `cameras`."""
         return self._decode(self.view_encoder(self.viewpoints(cameras)), latents)
 
     def viewpoints(self, cameras: Tensor) -> Tensor:
-        """Cameras as this model's weights expect them."""
+        """Encode (..., entries) cameras as the (..., P) viewpoints that this model expects."""
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
     @uncompiled(recursive=False)
@@ -155,29 +173,36 @@ class MulMON(SlotModel):
         slots: int | None,
         iterations: int | None,
     ) -> list[Refinement]:
-        posterior, views = self.first_posterior(len(images), slots), []
-        for image, code in zip(
-            images.unbind(1), self.view_encoder(viewpoints).unbind(1), strict=True
-        ):
+        """Refine the slots on each of the (B, T, 3, H, W) `images` in turn."""
+        posterior = self.first_posterior(len(images), slots)  # (B, K, D)
+        codes = self.view_encoder(viewpoints)  # (B, T, P)
+        views = []
+        for image, code in zip(images.unbind(1), codes.unbind(1), strict=True):
             decode = partial(self._decode, code)
             views.append(self._refine(image, posterior, decode, noise, sigma, iterations))
-            posterior = views[-1].posterior  # it starts the next view, and is that one's prior
+            posterior = views[-1].posterior  # the next view's starting point, and also its prior
         return views
 
-    def _draw(self, posterior: Gaussian, views: int, noise: NoiseSource) -> Tensor:
-        scenes, *each = posterior.mean.shape
-        return Gaussian(*(x[:, None] for x in posterior)).draw(noise((scenes, views, *each)))
+    def _sample_latents(self, posterior: Gaussian, views: int, noise: NoiseSource) -> Tensor:
+        """Sample `posterior` independently for each of `views` views, giving (B, views, K, D)."""
+        scenes, slots, latent = posterior.mean.shape
+        per_view = Gaussian(posterior.mean[:, None], posterior.log_var[:, None])  # (B, 1, K, D)
+        return per_view.draw(noise((scenes, views, slots, latent)))
 
     def _decode(self, code: Tensor, latents: Tensor) -> Slots:
-        code = code[..., None, :].expand(*latents.shape[:-1], -1)
-        decoded = self.decoder(self.projector(torch.cat([latents, code], -1)), self.config.size)
+        """Decode (..., K, D) `latents` for the views whose encoded viewpoints are `code`."""
+        code = code[..., None, :].expand(*latents.shape[:-1], -1)  # (..., P) -> (..., K, P)
+        projected = self.projector(torch.cat([latents, code], -1))  # view-dependent: (..., K, D)
+        decoded = self.decoder(projected, self.config.size)  # (..., K, 4, H, W)
         return self._slots(*decoded.split([3, 1], dim=-3))
 
-    def _divergence(self, z: Tensor, posterior: Gaussian, entry: Gaussian) -> tuple[Tensor, Tensor]:
-        """An estimate from the one draw, against the posterior that the view began with."""
-        if posterior is entry:
+    def _kl_and_gradient(
+        self, z: Tensor, posterior: Gaussian, initial: Gaussian
+    ) -> tuple[Tensor, Tensor]:
+        """A one-sample estimate of the KL to `initial`, the posterior before this view."""
+        if posterior is initial:  # the first iteration, whose KL and gradient are exactly 0
             return torch.zeros_like(z), z.new_zeros(())
         with torch.no_grad():
-            to_z = (z - entry.mean) * (-entry.log_var).exp()
-            gradient = torch.cat([to_z, 0.5 * to_z * (z - posterior.mean) - 0.5], dim=-1)
-        return kl_at_sample(z, posterior, entry), gradient
+            grad_z = (z - initial.mean) * (-initial.log_var).exp()
+            gradient = torch.cat([grad_z, 0.5 * grad_z * (z - posterior.mean) - 0.5], dim=-1)
+        return kl_at_sample(z, posterior, initial), gradient

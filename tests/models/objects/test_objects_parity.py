@@ -1,4 +1,4 @@
-"""MulMON and IODINE give the originals' numbers from the originals' checkpoints."""
+"""MulMON and IODINE reproduce the originals' outputs from the originals' checkpoints."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def original_file(case, folder):
 
 
 def mulmon(case, folder):
-    """The cases hold viewpoints, not cameras."""
+    """Import a case's model. The cases hold encoded viewpoints, so its cameras are set to raw."""
     model, c = import_mulmon(original_file(case, folder)), case.config
     assert model.config.viewpoint == {3: "azimuth", 7: "cos-sin"}[c["view_dim"]]
     changes = {"slots": c["slots"], "sigma": c["pixel_sigma"], "nll_weight": c["exp_nll"]}
@@ -34,8 +34,9 @@ def mulmon(case, folder):
     return MulMON.from_weights(replace(model.config, **changes), model.state_dict())
 
 
-def replay(*draws):
-    waiting = [draw.transpose(0, 1) for draw in draws]
+def replay(*recorded):
+    """A noise source that returns the recorded samples in order."""
+    waiting = [eps.transpose(0, 1) for eps in recorded]
 
     def noise(shape):
         assert waiting[0].shape == shape
@@ -45,6 +46,7 @@ def replay(*draws):
 
 
 def calls(module):
+    """A list that collects the (inputs, output) of every call of `module`."""
     seen = []
     module.register_forward_hook(lambda _, inputs, output: seen.append((inputs, output)))
     return seen
@@ -100,13 +102,13 @@ def test_a_prediction_of_mulmon_matches_the_original_with_frozen_weights(mode, t
     case = Case("mulmon-predict")
     model, t = mulmon(case, tmp_path).requires_grad_(False), case.tensors
     views = Views(t["input/images"], t["input/viewpoints"])
-    observed, asked = (views.take(case.config[role]) for role in ("observed", "query"))
+    observed, queried = (views.take(case.config[role]) for role in ("observed", "query"))
     with mode():
         seen = model.infer(observed, noise=replay(*t["noise/refine"]))
         posterior, projections = seen[-1].posterior, calls(model.projector)
-        novel = model.query(posterior, asked.cameras, replay(t["noise/query"]))
-        again = asked.cameras[:, :1].expand(-1, 4, -1)
-        draws = model.query(posterior, again, replay(t["noise/uncertainty"])).image
+        novel = model.query(posterior, queried.cameras, replay(t["noise/query"]))
+        again = queried.cameras[:, :1].expand(-1, 4, -1)
+        samples = model.query(posterior, again, replay(t["noise/uncertainty"])).image
 
     given = zip(*(view.slots for view in seen), strict=True)
     slots = type(novel)(
@@ -117,8 +119,9 @@ def test_a_prediction_of_mulmon_matches_the_original_with_frozen_weights(mode, t
     case.check("masks", slots.masks[..., 0, ::4, ::4])
     case.check("components", (slots.logits.sigmoid() * slots.colours)[..., ::8, ::8])
     case.check("projected", projections[0][1])
-    case.check("uncertainty", draws.var(dim=1).sum(dim=1)[..., ::4, ::4])
-    for name, images, truth in [("rec", slots.image[:, :2], observed), ("qry", novel.image, asked)]:
+    case.check("uncertainty", samples.var(dim=1).sum(dim=1)[..., ::4, ::4])
+    predictions = [("rec", slots.image[:, :2], observed), ("qry", novel.image, queried)]
+    for name, images, truth in predictions:
         check_scalar(case, f"rmse_{name}", colour_rmse(images, truth.pixels, torch.ones(2, 2)))
 
 
@@ -131,7 +134,7 @@ def test_a_training_step_of_iodine_matches_the_port(tmp_path):
     case.check("means", out.slots.colours[..., ::4, ::4])
     case.check("masks", out.slots.masks[..., 0, ::4, ::4])
 
-    # The port's gradients have the other sign, and its channels another order.
+    # The port's gradients have the opposite sign, and its channels a different order.
     evidence, vector, _ = updates[1][0]
     case.check("refine_vector", vector * torch.tensor([1, -1]).repeat_interleave(32))
     theirs = torch.cat([evidence[:, :, :8], evidence[:, :, 12:13], -evidence[:, :, 8:12]], dim=2)
