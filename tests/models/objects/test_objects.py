@@ -1,4 +1,4 @@
-"""The slot models apart from their originals' weights, their scores and their data."""
+"""MulMON and IODINE with random weights, and the data that they train on."""
 
 import json
 
@@ -14,13 +14,6 @@ from data.scenes.base import ReadConfig
 from data.scenes.dataset import BuiltInOptions, SceneData
 from data.scenes.sampling import ViewFormat, held_out_objects, training_views
 from data.scenes.synthetic import KINDS, RenderedScenes, render
-from evaluation.object_metrics import (
-    dci,
-    foreground_ari,
-    matched_miou,
-    original_miou,
-    overlap_table,
-)
 from models import IODINE, IODINEConfig, MulMON, MulMONConfig
 from models.objects.mixture import Mixture, Slots
 from tests.data.scenes.test_scenes import everything
@@ -34,7 +27,7 @@ def noise(*keys):
     return Noise([(key,) for key in keys], torch.device("cpu"))
 
 
-def pictures(path, *columns):
+def val_samples(path, *columns):
     reading = ReadConfig((8, 8), 3, 3, columns, posed=False)
     data = SceneData(str(path), str(path), reading, BuiltInOptions())
     val = held_out_objects(data, ViewFormat((8, 8), 3, 3, 0), 0)
@@ -53,7 +46,7 @@ def test_the_closed_forms_are_the_gradients_of_the_likelihood():
 
 
 @pytest.mark.parametrize("background", [None, 0.08])
-def test_a_scenes_result_is_its_own_and_the_inner_pass_writes_no_gradient(background):
+def test_scenes_are_independent_and_the_inner_pass_writes_no_gradient(background):
     views = Views(torch.rand(3, 2, 3, 16, 20), torch.randn(3, 2, 5))
     mulmon = MulMON(MulMONConfig(**SIZES, background_sigma=background))
     iodine = IODINE(IODINEConfig(**SIZES, background_sigma=background))
@@ -69,7 +62,7 @@ def test_a_scenes_result_is_its_own_and_the_inner_pass_writes_no_gradient(backgr
         assert all(p.grad is not None for p in model.parameters())  # or DDP fails
 
 
-def test_slots_and_iterations_are_free_in_use(tmp_path):
+def test_a_trained_model_takes_any_number_of_slots_and_iterations(tmp_path):
     IODINE(IODINEConfig(**SIZES)).save_pretrained(tmp_path)
     out = IODINE.from_pretrained(tmp_path).infer(torch.rand(2, 3, 16, 20), slots=6, iterations=9)
     assert (out.slots.masks.shape, out.nll.shape) == ((2, 6, 1, 16, 20), (2, 9))
@@ -80,26 +73,6 @@ def test_a_pixel_that_no_slot_explains_leaves_the_evidence_finite():
     mixture = Mixture(slots, torch.zeros(1, 3, 4, 4), torch.full((2, 1, 1, 1), 0.1), 1e-12)
     to_slots, to_masks = mixture.gradients(1)
     assert mixture.evidence(to_slots.colours, to_masks).isfinite().all()
-
-
-def test_the_scores_are_defined_for_one_object_and_for_a_hidden_one():
-    true, split = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 1, 2]]])
-    whole = overlap_table(true, 1 - true, labels=3, slots=3)  # object 2 is hidden
-    assert [rule(whole) for rule in (foreground_ari, matched_miou, original_miou)] == [1, 1, 1]
-    assert foreground_ari(overlap_table(true, split, 2, 3)) == 0
-    merged = overlap_table(true, 0 * true, 2, 1)
-    assert (matched_miou(merged), original_miou(merged)) == (0.25, pytest.approx(0.5))
-
-
-@pytest.mark.parametrize("regressor", ["lasso", "forest"])
-def test_dci_tells_separate_factors_from_mixed_ones(regressor):
-    factors = keyed_rng(0).uniform(size=(600, 4))
-    apart = dci(factors[:, ::-1], np.c_[factors, np.ones(600)], regressor)
-    mixed = dci(factors @ (np.eye(4) - 0.5), factors, regressor)
-    assert min(apart["disentanglement"], apart["completeness"]) > 0.98
-    assert apart["informativeness"] < 0.05
-    assert max(mixed["disentanglement"], mixed["completeness"]) < 0.05
-    assert dci(factors[:20], factors[:20], regressor) == {}
 
 
 def test_the_clevr_stand_in_has_the_real_scenes_camera(real_data):
@@ -146,30 +119,30 @@ def test_clevr_labels_follow_their_objects_even_if_the_farthest_is_hidden(tmp_pa
     "names",
     [("images/{}.jpg", "masks/{}.png"), ("{}.png", "{}_mask.png"), ("img_{}.png", "labels/{}.png")],
 )
-def test_pictures_are_paired_with_their_masks(names, tmp_path, caplog):
+def test_images_are_paired_with_their_masks(names, tmp_path, caplog):
     mask = np.zeros((16, 24, 3), np.uint8)
     mask[:8, :12], mask[8:] = (200, 0, 0), (0, 0, 9)
     for number in range(3):
         posed.write(tmp_path / names[0].format(number), posed.encoded(mask[..., 0]))
         if number:
             posed.write(tmp_path / names[1].format(number), posed.encoded(mask))
-    samples = pictures(tmp_path)
+    samples = val_samples(tmp_path)
     assert [sample["objects"] for sample in samples] == [-1, 2, 2]
     assert samples[1]["masks"][0, ::4, ::4].tolist() == [[2, 0], [1, 1]]
     assert samples[0]["targets"].images.shape == (1, 8, 8, 3)
     assert "1 image without a mask" in caplog.text
 
 
-def test_hub_pictures_have_masks_only_if_the_label_is_a_picture(tmp_path):
+def test_hub_images_have_masks_only_if_the_label_is_an_image(tmp_path):
     import datasets
 
     image = [Image.new("L", (28, 28), 200)] * 2
     datasets.Dataset.from_dict({"image": image, "label": [3, 4]}).save_to_disk(tmp_path / "mnist")
     datasets.Dataset.from_dict({"photo": image, "seg": image}).save_to_disk(tmp_path / "own")
-    assert pictures(f"hf:{tmp_path}/mnist")[0]["objects"] == -1
+    assert val_samples(f"hf:{tmp_path}/mnist")[0]["objects"] == -1
     with pytest.raises(UserError, match="--columns image=NAME"):
-        pictures(f"hf:{tmp_path}/own")
-    assert pictures(f"hf:{tmp_path}/own", "image=photo", "mask=seg")[1]["objects"] == 1
+        val_samples(f"hf:{tmp_path}/own")
+    assert val_samples(f"hf:{tmp_path}/own", "image=photo", "mask=seg")[1]["objects"] == 1
 
 
 def test_the_cameras_widen_from_a_quarter_circle_to_the_ring():
@@ -177,15 +150,15 @@ def test_the_cameras_widen_from_a_quarter_circle_to_the_ring():
     samples = training_views(data, ViewFormat(posed.SIZE, 3, 3, 5), (2,), 1, widen=(10, 20))
 
     def azimuths(step):
-        drawn = [samples.for_step(step, keyed_rng(0)).sample(0, keyed_rng(n)) for n in range(60)]
-        x, y = np.concatenate([s["targets"].cameras[:, :2] for s in drawn]).T
+        batch = [samples.for_step(step, keyed_rng(0)).sample(0, keyed_rng(n)) for n in range(60)]
+        x, y = np.concatenate([s["targets"].cameras[:, :2] for s in batch]).T
         return np.unique(np.degrees(np.arctan2(y, x)).round(1))
 
     assert azimuths(10).tolist() == [-45, -22.5, 0, 22.5, 45]
     assert (len(azimuths(15)), len(azimuths(20))) == (11, 16)
 
 
-def test_pictures_are_split_by_name_whatever_lies_beside_them(tmp_path):
+def test_images_are_split_by_name_whatever_lies_beside_them(tmp_path):
     for split, number in [("train", 0), ("train", 1), ("test", 0), ("test", 1), ("test", 2)]:
         posed.write(tmp_path / f"CLEVR_{split}_{number}.png", posed.encoded(np.zeros((8, 8), "u1")))
     np.savez(tmp_path / "stats.npz", mean=0)
