@@ -8,13 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from models.fast_paths import is_eager_cpu
+from models.fast_paths import cache_sized_chunks
 from models.grid_layers import Conv
 
 REFINER_CHANNELS = 17
 """Input channels of the refinement network: 15 from `Mixture.evidence`, and 2 of coordinates."""
-
-_CACHED = 5 * 2**18  # values
 
 
 def coordinates(size: Sequence[int], device: torch.device) -> Tensor:
@@ -69,9 +67,8 @@ class BroadcastDecoder(nn.Module):
         grid = coordinates(larger, latents.device)[None]  # (1, H', W', 2)
         shared = self.from_coordinates(grid)  # the first layer's term that all slots share
         rows = latents.flatten(0, -2)  # (N, D)
-        # No row depends on another, and a CPU is fastest on maps that stay in its cache.
-        pieces = rows.split(max(1, _CACHED // shared.numel())) if is_eager_cpu(rows) else [rows]
-        decoded = torch.cat([self._decode(piece, shared, larger) for piece in pieces])
+        chunks = cache_sized_chunks(rows, shared.numel())  # the rows are independent
+        decoded = torch.cat([self._decode(chunk, shared, larger) for chunk in chunks])
         return decoded.contiguous().float().unflatten(0, latents.shape[:-1])  # (..., 4, H, W)
 
     def _decode(self, latents: Tensor, shared: Tensor, size: tuple[int, int]) -> Tensor:
