@@ -1,5 +1,8 @@
 import os
+import subprocess
+import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,22 @@ def messages_reach_caplog():
 
     log.handlers, log.propagate = [], True
     log.setLevel("INFO")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder, root = tmp_path_factory.mktemp("wheel"), Path(__file__).parents[1]
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, root]
+    subprocess.run(build, check=True, cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def wheel_files(wheel, tmp_path):
+    """A folder into which the wheel is unpacked."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
 
 
 @pytest.fixture

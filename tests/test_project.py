@@ -1,9 +1,11 @@
 """The layout's rules, and the wheel."""
 
 import ast
+import re
 import subprocess
 import sys
-import zipfile
+from collections import Counter
+from importlib import import_module
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
@@ -43,6 +45,50 @@ def test_a_script_imports_no_other_script_and_no_inference(script):
     assert not our_imports(ROOT / f"{script}.py") & (SCRIPTS | {"inference"})
 
 
+@pytest.mark.parametrize("script", sorted(SCRIPTS))
+def test_a_script_imports_from_front_doors_in_at_most_ten_lines(script):
+    body = ast.parse((ROOT / f"{script}.py").read_bytes()).body
+    imports = [node for node in body if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if node.module.split(".")[0] in MAY_IMPORT]
+    assert 0 < sum(node.end_lineno - node.lineno + 1 for node in ours) <= 10
+    for node in ours:
+        if node.module != f"evaluation.{script.removeprefix('train_')}":
+            assert re.fullmatch(r"training|(models|data)\.\w+", node.module)
+            assert {alias.name for alias in node.names} <= {*import_module(node.module).__all__}
+
+
+@pytest.mark.parametrize("task", sorted(name.removeprefix("train_") for name in SCRIPTS))
+def test_a_task_has_its_files(task):
+    parts = ["models/{}/convert.py", "evaluation/{}.py", "inference/{}.py", "docs/{}.md"]
+    assert [part for part in parts if not (ROOT / part.format(task)).is_file()] == []
+
+
+@pytest.mark.parametrize("kind", ["video", "pairs", "land", "scenes"])
+def test_each_kind_of_data_has_the_same_file_names(kind):
+    names = {path.stem for path in (ROOT / "data" / kind).glob("*.py")}
+    assert names >= {"discover", "dataset", "hub", "synthetic"}
+
+
+def source_files():
+    return [path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")]
+
+
+def test_no_source_folder_has_more_than_twenty_files():
+    assert max(Counter(path.parent for path in source_files()).values()) <= 20
+
+
+def test_no_module_imports_a_private_name():
+    found = [
+        (path.name, node.module, alias.name)
+        for path in source_files()
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom) and path.name != "private_apis.py"
+        for alias in node.names
+        if re.search(r"\._(?!_|compat)", f"{node.module}.{alias.name}")
+    ]
+    assert found == []
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("accelerate_configs/*")), ids=lambda p: p.name)
 def test_accelerate_accepts_the_config(path):
     config = load_config_from_file(str(path))
@@ -63,12 +109,8 @@ assert not {"models", "data", "common", "training"} & sys.modules.keys()
 """
 
 
-def test_the_wheel_holds_one_package_that_works(tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, cwd=tmp_path)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        tops = {name.split("/")[0] for name in wheel.namelist()}
-        wheel.extractall(tmp_path)
+def test_the_wheel_holds_one_package_that_works(wheel_files):
+    tops = {path.name for path in wheel_files.iterdir()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"visionloops"}
-    subprocess.run([sys.executable, "-c", USE_THE_WHEEL], check=True, cwd=tmp_path)
-    assert (tmp_path / "future.gif").exists()
+    subprocess.run([sys.executable, "-c", USE_THE_WHEEL], check=True, cwd=wheel_files)
+    assert (wheel_files / "future.gif").exists()

@@ -3,7 +3,6 @@
 import shlex
 import shutil
 import subprocess
-import sys
 import tomllib
 
 import pytest
@@ -24,14 +23,6 @@ for name in (name for name in models.__all__ if not name.endswith("Config")):
 models.VRNN.from_pretrained("run").save_pretrained("model")
 assert not {"models", "data", "common", "training", "console"} & sys.modules.keys()
 """
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
-    subprocess.run(build, check=True, cwd=folder)
-    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
