@@ -33,7 +33,7 @@ _CONFIG_FLAGS = ("--config_file", "--config-file")
 
 
 def run() -> None:
-    """The entry point."""
+    """Run the `visionloops` command."""
     with exit_on_user_error():
         main(sys.argv[1:])
 
@@ -80,7 +80,7 @@ def _train(argv: list[str]) -> None:
         return None
 
     words = ["-m", "accelerate.commands.launch", "--quiet", *_with_our_configs(launcher)]
-    # No file of the working folder may stand in for a module, once we are installed.
+    # Once we are installed, no file in the working directory may shadow a module.
     environment = os.environ | ({"PYTHONSAFEPATH": "1"} if PREFIX else {})
     command = [sys.executable, *words, "--module", module, *options]
     if os.name == "nt":  # whose exec would return to the shell at once
@@ -91,7 +91,7 @@ def _train(argv: list[str]) -> None:
 
 
 def _with_our_configs(launcher: list[str]) -> list[str]:
-    """A `--config_file` that is not there may be one of `accelerate_configs/`."""
+    """Look in our `accelerate_configs/` for a `--config_file` that does not exist as given."""
     words = [part for w in launcher for part in (w.split("=", 1) if w[:2] == "--" else [w])]
     for place, word in enumerate(words[1:], 1):
         if words[place - 1] in _CONFIG_FLAGS:
@@ -113,9 +113,17 @@ def _new(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "visionloops new", description="Copy one task out. No file is ever overwritten."
     )
-    parser.add_argument("folder", metavar="DIR", type=Path, nargs="?", help="made if need be")
-    parser.add_argument("--task", required=True, help=", ".join(tasks()))
-    parser.add_argument("--list", action="store_true", help="only name the files")
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        type=Path,
+        nargs="?",
+        help="the folder to copy into, which is created if need be",
+    )
+    parser.add_argument("--task", required=True, help=f"the task to copy: {', '.join(tasks())}")
+    parser.add_argument(
+        "--list", action="store_true", help="list the files instead of writing them"
+    )
     given = parser.parse_args(argv)
     task = check_task(given.task)
     if given.list:

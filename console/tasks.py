@@ -1,4 +1,4 @@
-"""The tasks, known from the scripts that lie beside this package."""
+"""Finds the tasks: each `train_*.py` beside this package is one."""
 
 import ast
 from functools import cache
@@ -13,7 +13,7 @@ PREFIX = __name__.removesuffix("console.tasks")
 
 @cache
 def tasks() -> dict[str, str]:
-    """Each task's name, and the first sentence of its script."""
+    """Each task's name, with the first sentence of its script's docstring."""
     found = {}
     for script in sorted(ROOT.glob("train_*.py")):
         text = ast.get_docstring(ast.parse(script.read_bytes())) or ""
@@ -22,12 +22,12 @@ def tasks() -> dict[str, str]:
 
 
 def task_name(word: str) -> str:
-    """`vae`, also for `train_vae` and `train_vae.py`."""
+    """The task's name for `vae`, `train_vae` or `train_vae.py`."""
     return word.removeprefix("train_").removesuffix(".py")
 
 
 def check_task(name: str) -> str:
-    """The task that is meant."""
+    """The task that a user's word names. An unknown one is refused."""
     task, known = task_name(name), tasks()
     if task not in known:
         raise UserError(

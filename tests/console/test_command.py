@@ -19,19 +19,28 @@ def test_a_copy_has_one_task_and_is_the_clones_own_files(task):
     files = files_of(task)
     by_task = {f"{part}{name}.py" for part in ("train_", "inference/") for name in tasks()}
     assert by_task & files.keys() == {f"train_{task}.py", f"inference/{task}.py"}
-    made = {"README.md", "requirements.txt", "models/__init__.py", "slurm/job.sh"}
-    made |= {name for name in files if name.endswith(".yaml")}
+    made = {"README.md", "requirements.txt", "slurm/job.sh"}
+    made |= {name for name in files if name.endswith((".yaml", "__init__.py"))}
     assert f"train_{task}.py" in files["slurm/job.sh"]
     assert all(
         text == (ROOT / name).read_text() for name, text in files.items() if name not in made
     )
-    offered = re.findall(r'": "(\w+)",', files["models/__init__.py"])
-    assert offered and all(f"models/{name}.py" in files for name in offered)
+    for name in (name for name in files if name.endswith("__init__.py")):  # they only lose lines
+        assert set(files[name].splitlines()) <= set((ROOT / name).read_text().splitlines())
+    offered = re.findall(r'": "\.(\w+)",', files["models/__init__.py"])
+    assert offered and all(f"models/{name}/__init__.py" in files for name in offered)
+    assert not [name for name, text in files.items() if "_compat" in name + text]
+
+
+def test_a_copy_of_video_prediction_is_small():
+    files = files_of("vae")
+    assert len([name for name in files if name.endswith(".py")]) <= 55
+    assert "windows" not in files["data/video/__init__.py"].partition("\n")[2]
 
 
 def test_a_copy_leaves_out_what_other_tasks_need():
     files = files_of("matching")
-    assert not [name for name in files if re.search("vrnn|spade|gqn|raster|clip_|console", name)]
+    assert not [name for name in files if re.search("vrnn|spade|gqn|land|video|console", name)]
     names = re.findall(r"^([\w-]+)==", files["requirements.txt"], re.MULTILINE)
     assert {"torch", "opencv-python-headless", "PyYAML", "pillow"} <= set(names)
     assert not {"av", "rasterio", "scikit-learn", "google-crc32c"} & set(names)
@@ -42,7 +51,7 @@ def test_a_copy_goes_beside_other_files(tmp_path):
     (tmp_path / "data/mine.mp4").write_text("mine")
     main(["new", str(tmp_path), "--task", "train_vae.py"])
     assert (tmp_path / "data/mine.mp4").read_text() == "mine"
-    assert (tmp_path / "data/clips.py").exists()
+    assert (tmp_path / "data/video/dataset.py").exists()
 
 
 @pytest.mark.parametrize("taken", ["README.md", "training/run.py", "training", "predict.py@"])
