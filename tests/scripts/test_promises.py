@@ -1,4 +1,4 @@
-"""The five promises, held by every script, through real `accelerate launch` processes."""
+"""The five promises, held by every script: in this process, and slowly through real launches."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
+from common.errors import UserError
 from tests.support.jobs import Job, free_port
 from tests.support.running import ROOT, call, command, launch, metrics, series, snapshot, weights
 
@@ -49,7 +50,7 @@ def script(request):
 def one(script, tmp_path_factory):
     """An unbroken run on one process."""
     out = tmp_path_factory.mktemp("one")
-    launch(script.name, *RUN, "--out", out)
+    call(script.name, *RUN, "--out", out)
     return out
 
 
@@ -83,11 +84,27 @@ def scores(run):
     return {k: v for k, v in metrics(run)[-1].items() if k.startswith(("val/", "baseline/"))}
 
 
+def test_a_run_resumes_bit_for_bit_in_this_process_and_another_is_refused(script, one, tmp_path):
+    call(script.name, *RUN, "--out", tmp_path, "--stop-at", 3, "--eval-every", 2)
+    assert not (tmp_path / "final").exists()
+    before = snapshot(tmp_path)
+    with pytest.raises(UserError, match="--seed was 0 and is now 1"):
+        call(script.name, *RUN, "--out", tmp_path, "--seed", 1)
+    assert snapshot(tmp_path) == before
+    call(script.name, *RUN, "--out", tmp_path, "--workers", 1)
+    assert weights(tmp_path) == weights(one)
+    assert losses(tmp_path) == losses(one)
+    assert scores(tmp_path) == scores(one)
+    assert scores(one)["val/count"] == 5 and any(key.startswith("baseline/") for key in scores(one))
+
+
+@pytest.mark.slow
 def test_two_processes_match_one(one, two):
     assert "2 processes" in (two / "train.log").read_text()
     assert losses(two) == pytest.approx(losses(one), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit_with_workers_and_evaluations(script, two, stopped):
     assert not (stopped / "final").exists()
     launch(script.name, *RUN, "--out", stopped, "--workers", 1, processes=2)
@@ -96,12 +113,14 @@ def test_a_stopped_run_resumes_bit_for_bit_with_workers_and_evaluations(script, 
     assert scores(stopped) == scores(two)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_process_count_and_accumulation(script, two, stopped):
     accumulation = 1 if script.batch_norm else 2
-    launch(script.name, *RUN, "--out", stopped, "--grad-accum", accumulation)
+    call(script.name, *RUN, "--out", stopped, "--grad-accum", accumulation)
     assert losses(stopped) == pytest.approx(losses(two), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_each_sample_is_scored_once_beside_a_baseline(one, two):
     baselines = {k: v for k, v in scores(one).items() if k.startswith("baseline/")}
     assert scores(one)["val/count"] == scores(two)["val/count"] == 5
@@ -121,6 +140,7 @@ def test_a_run_folder_has_all_its_parts(one):
     assert [words for words in told if words not in text] == []
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_by_name_and_nothing_is_touched(script, stopped):
     before = snapshot(stopped)
     output = launch(script.name, *RUN, "--out", stopped, "--seed", 1, succeeds=False)
@@ -129,6 +149,7 @@ def test_another_run_is_refused_by_name_and_nothing_is_touched(script, stopped):
     assert snapshot(stopped) == before
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_message_from_two_processes(script, tmp_path):
     out = tmp_path / "run"
     output = launch(script.name, "--batch-size", 3, "--out", out, processes=2, succeeds=False)
@@ -137,7 +158,7 @@ def test_bad_input_gets_one_message_from_two_processes(script, tmp_path):
     assert not out.exists()
 
 
-def test_help_is_grouped_and_loads_no_format_library(script):
+def test_help_is_grouped_and_loads_no_format_library_and_no_other_task(script):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / f"{script.name}.py", "--help"],
         capture_output=True,
@@ -149,6 +170,11 @@ def test_help_is_grouped_and_loads_no_format_library(script):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert not imported & {"av", "h5py", "datasets", "matplotlib", "tensorboard", "cv2", "rasterio"}
     assert "torch._dynamo" not in imported  # it alone would take a third of the time
+    task = script.name.removeprefix("train_")
+    own = {task, *{"gan": ["segment"]}.get(task, [])}  # a U-Net scores the GAN
+    others = {other.name.removeprefix("train_") for other in SCRIPTS} - own
+    assert not imported & {f"{part}.{x}" for part in ("models", "evaluation") for x in others}
+    assert ("data.video.windows" in imported) <= (task == "superres")
 
 
 @pytest.mark.slow

@@ -100,7 +100,8 @@ def test_a_run_under_nohup_trains_on_after_a_hang_up(tmp_path):
         assert "stopped by SIGTERM" in job.output
 
 
-@pytest.mark.parametrize("processes", [0, pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("processes", [0, 2])
 def test_a_signal_cuts_evaluations_short_and_the_resume_makes_them_up(
     processes, unbroken, tmp_path
 ):
@@ -130,10 +131,8 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path):
         assert job.end(20) != 0
 
 
-@pytest.mark.parametrize(
-    "place",
-    ["a_save", *(pytest.param(p, marks=slow) for p in ("pruning", "a_log_line", "best", "final"))],
-)
+@slow
+@pytest.mark.parametrize("place", ["a_save", "pruning", "a_log_line", "best", "final"])
 def test_after_sigkill_the_same_command_ends_as_an_unbroken_run(place, unbroken, tmp_path):
     flags = (*RUN, "--out", tmp_path, "--save-every", 1, "--keep", 1, "--workers", 1)
     with start(*flags, fault=f"killed_in {place}") as job:
@@ -178,6 +177,7 @@ def test_one_failing_process_ends_the_job_with_its_error(how, told, tmp_path):
         assert told in (tmp_path / "train.log").read_text()
 
 
+@slow
 def test_a_second_start_is_refused_while_the_first_lives(unbroken, tmp_path):
     flags = (*RUN, "--out", tmp_path / "run", "--save-every", 1)
     with start(*flags, fault=f"wait_in_step 3 {tmp_path / 'go'}") as first:
