@@ -24,26 +24,26 @@ from common.flags import PositiveInt, check_bounds
 
 @dataclass
 class Options:
-    """Forward, backward and update on fresh random inputs, each model in a process of its own."""
+    """Time the forward pass, backward pass and update on random inputs, one process a model."""
 
     models: Positional[tuple[str, ...]] = tuple(WORKLOADS)
     json: Path | None = None
-    """Also write the figures to this file."""
+    """Also write the results to this JSON file."""
     steps: PositiveInt = 7
-    """Steps that are timed, after one that is not. The median counts."""
+    """Number of timed steps, after one of warm-up. The median is reported."""
     threads: PositiveInt = 2
-    """On the CPU."""
+    """Number of CPU threads."""
     precision: Literal["float32", "bf16", "fp16"] = "float32"
     batch_size: PositiveInt | None = None
-    """By default each model's benchmark configuration's."""
+    """Batch size. By default it is that of each model's benchmark configuration."""
     compile: bool = False
-    """With inductor. The first step includes the compilation."""
+    """Compile the model with inductor. The first step includes the compilation."""
     flags: str = ""
     """More options for the script, as in --flags='--activation-checkpointing --width 32'."""
 
 
 def measure(name: str, options: Options) -> dict[str, float]:
-    """In a new process, so that the peak memory and the allocator's state are this model's."""
+    """Time a model in a new process, so that peak memory and allocator state are its own."""
     batch = f"--batch-size {options.batch_size}" if options.batch_size else ""
     flags = f"--threads {options.threads} {batch} {options.flags}"
     precision = "no" if options.precision == "float32" else options.precision

@@ -25,21 +25,21 @@ from training.loader import sample_at
 
 @dataclass
 class Options:
-    """Windows a second on one core, and bytes on the disk, for videos against PNG folders."""
+    """Compare videos with PNG folders: windows a second on one core, and bytes on the disk."""
 
     videos: Positional[Path]
-    """A folder of videos, without a split."""
+    """A folder of videos that has no train and val subfolders."""
     windows: PositiveInt = 3000
-    """Windows that are read in runs. A tenth as many are read fully shuffled."""
+    """Number of windows to read with a block shuffle. A tenth as many are read fully shuffled."""
     frames: PositiveInt = 3
     crop: PositiveInt = 64
     run_length: PositiveInt = 48
     lanes: PositiveInt = 32
-    """Runs that are read side by side: --interleave times --batch-size."""
+    """Number of blocks that are read side by side: --interleave times --batch-size."""
 
 
 def windows_a_second(folder: Path, runs: BlockShuffle, count: int, options: Options) -> float:
-    """The rate of the first `count` windows of a training run. Indexing is not timed."""
+    """Windows a second over a training run's first `count`. Indexing is not timed."""
     cut = WindowSpec(options.frames, crop=(options.crop, options.crop))
     windows = WindowData(str(folder), str(folder), cut, runs, runs.lanes + 1).train
     start = time.perf_counter()

@@ -31,13 +31,12 @@ class ModelOptions:
     """The architecture. With --init-from, these options come from that model."""
 
     inputs: tuple[Layer, ...] = ("labels",)
-    """The layers that the generator is conditioned on. Labels together with a raster is the paper's
-    fusion model."""
+    """The layers that the generator is conditioned on.
+    Labels together with a raster is the paper's fusion model."""
     output: Sensor = "image"
     """What the generator produces: an optical image with any number of bands, or SAR."""
     concat: bool = False
-    """Concatenate the labels with the input rasters, instead of feeding them to the SPADE
-    layers."""
+    """Concatenate the labels with the input rasters, instead of using SPADE layers."""
     width: PositiveInt = 16
     """Number of generator channels at full resolution. It doubles at each level."""
     levels: PositiveInt = 2
@@ -47,14 +46,14 @@ class ModelOptions:
     body_blocks: PositiveInt = 2
     """Number of residual blocks after the raster encoder."""
     noise: NonNegativeInt = 2
-    """Number of per-pixel noise channels. With none, as in the paper, a large area of one class
-    comes out flat."""
+    """Number of per-pixel noise channels.
+    With none, as in the paper, a large area of one class comes out flat."""
     original_padding: bool = False
     """Use the original's padding, which shifts the labels and leaves a frame around each crop.
     Imported weights need it."""
     original_range: bool = False
-    """Let the output span -1..1, as in the original, although images lie in 0..1. Imported weights
-    need it."""
+    """Let the output span -1..1, as in the original, although images lie in 0..1.
+    Imported weights need it."""
     d_width: PositiveInt = 16
     """Number of channels in the discriminator's first layer."""
     d_scales: PositiveInt = 2
@@ -68,20 +67,19 @@ class OptimiserOptions:
     d_lr: NonNegativeFloat = 4e-4
     """The discriminator's learning rate. --lr is the generator's."""
     lr_decay: NonNegativeFloat = 0.5
-    """Fraction of the run, at its end, over which both learning rates decay linearly to 0. The
-    original has no decay."""
+    """Fraction of the run, at its end, over which both learning rates decay linearly to 0.
+    The original has no decay."""
     feature_weight: NonNegativeFloat = 5.0
-    """Weight of the feature-matching loss, the L1 distance between the discriminator's features of
-    real and fake images."""
+    """Weight of the feature-matching loss, an L1 distance in the discriminator's features."""
     colour_weight: NonNegativeFloat = 100.0
-    """Weight of the colour loss, the squared error of each 8x8 block's mean. The original has no
-    such term."""
+    """Weight of the colour loss, the squared error of each 8x8 block's mean.
+    The original has no such term."""
     average: NonNegativeFloat = 0.995
-    """Decay of an EMA of the generator's weights, which is what is evaluated and saved. 0 turns the
-    EMA off."""
+    """Decay of an EMA of the generator's weights, which is what is evaluated and saved.
+    0 turns the EMA off."""
     reuse_fake: bool = True
-    """Train the discriminator on the fakes from before the generator's update, which saves a
-    quarter of the compute."""
+    """Train the discriminator on the fakes from before the generator's update.
+    This saves a quarter of the compute."""
 
 
 @dataclass
@@ -89,13 +87,12 @@ class MetricOptions(MayChangeOnResume):
     """Validation crops, and optional metrics beyond pixel distance and texture."""
 
     val_stride: NonNegativeInt | None = None
-    """Distance in pixels between validation crops. None means twice the crop size, and 0 takes only
-    each scene's centre."""
+    """Distance in pixels between validation crops.
+    None means twice the crop size, and 0 takes only each scene's centre."""
     scorer: Path | None = None
     """A run of train_segment.py, whose U-Net gives the paper's mIoU, pixel accuracy and FID."""
     features: str | None = None
-    """A pretrained model, such as facebook/dinov2-small, in whose features a Fréchet distance is
-    computed."""
+    """A pretrained feature extractor, such as facebook/dinov2-small, for a Fréchet distance."""
 
 
 @dataclass

@@ -40,8 +40,8 @@ class PairOptions:
     max_side: PositiveInt = 2048
     """Downsample images to at most this many pixels on a side before SIFT."""
     matches: PositiveInt | None = 256
-    """Maximum number of matches in a training pair, which are sampled at random. Built-in pairs
-    have exactly this many."""
+    """Maximum number of matches in a training pair, which are sampled at random.
+    Built-in pairs have exactly this many."""
     flip: bool = False
     """Flip half of the pairs horizontally."""
     roll: NonNegativeFloat = 0.0
@@ -49,8 +49,8 @@ class PairOptions:
     tilt: NonNegativeFloat = 0.0
     """Augmentation: pan and tilt each camera by up to this many degrees."""
     spoil: NonNegativeFloat = 0.0
-    """Augmentation: turn all matches into outliers in up to this fraction of the first image, as if
-    the views overlapped less."""
+    """Augmentation that imitates less overlap between the views:
+    all matches in up to this fraction of the first image become outliers."""
 
 
 @dataclass
@@ -66,8 +66,8 @@ class ModelOptions:
     heads: PositiveInt = 4
     """Number of attention heads."""
     neighbours: tuple[PositiveInt, PositiveInt] = (9, 6)
-    """Number of nearest neighbours of a match in each of the two stages. Both must be multiples of
-    3."""
+    """Number of nearest neighbours of a match in each of the two stages.
+    Both must be multiples of 3."""
     keep_share: NonNegativeFloat = 0.5
     """Fraction of its matches that each of the two pruning stages keeps."""
     ratio: SideInputUse = "none"
@@ -75,13 +75,13 @@ class ModelOptions:
     max_ratio: NonNegativeFloat = 0.8
     """Threshold of the ratio test, when --ratio filters the matches."""
     mutual: SideInputUse = "none"
-    """How the mutual nearest-neighbour check is used: as a filter before the network, as an input
-    to it, or both."""
+    """How the mutual nearest-neighbour check is used:
+    as a filter before the network, as an input to it, or both."""
     fundamental: bool = False
     """Estimate a fundamental matrix from pixel coordinates instead of an essential matrix."""
     original_fusion: bool = False
-    """Reproduce the original's feature fusion, which mixes features of unrelated matches. Imported
-    weights need it."""
+    """Reproduce the original's feature fusion, which mixes features of unrelated matches.
+    Imported weights need it."""
 
 
 @dataclass
@@ -89,8 +89,8 @@ class OptimiserOptions:
     """Adam on five inlier classification losses and, later, an essential-matrix loss."""
 
     reference_batch: PositiveInt = 8
-    """The batch size for which --lr and --essential-after are stated. A larger --batch-size raises
-    the learning rate, and starts the essential loss sooner, in proportion."""
+    """The batch size for which --lr and --essential-after are stated.
+    A larger --batch-size raises the learning rate and starts the essential loss sooner."""
     essential_after: NonNegativeInt = 150
     """Number of steps before the essential-matrix loss is turned on."""
     classification_weight: NonNegativeFloat = 1.0
@@ -104,8 +104,8 @@ class OptimiserOptions:
     weight_decay: NonNegativeFloat = 0.0
     """Adam's weight decay, an L2 penalty."""
     lr_decay: NonNegativeFloat = 0.5
-    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
-    original has no decay."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0.
+    The original has no decay."""
 
 
 @dataclass

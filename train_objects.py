@@ -37,8 +37,8 @@ class ViewOptions:
     jitter: NonNegativeFloat = 0.015
     """Standard deviation of the noise that is added to MulMON's viewpoints in training."""
     widen: tuple[NonNegativeInt, PositiveInt] | None = None
-    """Camera curriculum, as two steps: train on a quarter circle of cameras until the first,
-    widening to all cameras by the second."""
+    """Camera curriculum, as two steps:
+    train on a quarter circle of cameras until the first, widening to all cameras by the second."""
 
 
 @dataclass
@@ -46,14 +46,14 @@ class ModelOptions:
     """The architecture. Each --arch has its own presets, and --init-from sets the layer sizes."""
 
     arch: Literal["mulmon", "iodine"] = "mulmon"
-    """The model. MulMON observes posed views and predicts others, and IODINE decomposes a single
-    image."""
+    """The model.
+    MulMON observes posed views and predicts others, and IODINE decomposes a single image."""
     slots: PositiveInt = 4
-    """Number of slots: one more than the most objects in a scene. A trained model accepts any
-    number."""
+    """Number of slots: one more than the most objects in a scene.
+    A trained model accepts any number."""
     iterations: PositiveInt = 4
-    """Number of decodes of a view, with a refinement step between each two. A trained model accepts
-    any number."""
+    """Number of decodes of a view, with a refinement step between each two.
+    A trained model accepts any number."""
     latent: PositiveInt = 8
     """Latent dimension of a slot."""
     decoder_width: PositiveInt = 24
@@ -65,16 +65,16 @@ class ModelOptions:
     refiner_widths: tuple[PositiveInt, ...] = (8, 16, 16)
     """Number of channels in each of the refinement network's stride-2 convolutions."""
     refiner_padding: bool = True
-    """Pad the convolutions of MulMON's refinement network. The original does not, and so misses the
-    last row and column."""
+    """Pad the convolutions of MulMON's refinement network.
+    The original does not, and so misses the last row and column."""
     lstm_width: PositiveInt = 32
     """Hidden size of the refinement network's LSTM."""
     viewpoint: ViewpointEncoding = "azimuth"
-    """How a camera is encoded for MulMON. azimuth suits a ring of cameras, and cos-sin suits
-    any."""
+    """How a camera is encoded for MulMON.
+    azimuth suits a ring of cameras, and cos-sin suits any."""
     position_scale: NonNegativeFloat | None = None
-    """Factor applied to camera positions. None means one over the cameras' typical distance from
-    the origin."""
+    """Factor applied to camera positions.
+    None means one over the cameras' typical distance from the origin."""
     view_width: PositiveInt = 32
     """Hidden size of MulMON's viewpoint encoder."""
     projector_width: PositiveInt = 64
@@ -90,11 +90,10 @@ class LossOptions:
     sigma: NonNegativeFloat = 0.25
     """Standard deviation of the Gaussian pixel likelihood."""
     background_sigma: NonNegativeFloat | None = None
-    """A smaller standard deviation for the first slot, which then becomes a background of one
-    colour."""
+    """A smaller standard deviation for the first slot, which makes it a one-colour background."""
     sigma_start: NonNegativeFloat = 0.0
-    """If larger than --sigma, anneal σ linearly from this value towards 0, until it reaches
-    --sigma."""
+    """Anneal σ linearly from this value towards 0, until it reaches --sigma.
+    A value below --sigma has no effect."""
     sigma_steps: PositiveInt = 20_000
     """The step at which the annealing from --sigma-start would reach 0."""
     nll_weight: NonNegativeFloat = 1.0
@@ -116,8 +115,7 @@ class MetricOptions(MayChangeOnResume):
     val_context: PositiveInt = 2
     """Number of views that MulMON observes during evaluation."""
     dci_regressor: Regressor = "forest"
-    """The regressor that predicts an object's factors from its latent, for the DCI disentanglement
-    metrics."""
+    """The regressor that predicts object factors from latents, for DCI disentanglement."""
 
 
 @dataclass

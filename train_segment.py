@@ -42,13 +42,13 @@ class OptimiserOptions:
     """Cross entropy on every pixel that has data, and Adam."""
 
     loss: Literal["softmax", "sigmoid"] = "softmax"
-    """softmax is cross entropy over the classes. sigmoid is binary cross entropy for each class, as
-    in the original."""
+    """softmax is cross entropy over the classes.
+    sigmoid is binary cross entropy for each class, as in the original."""
     weight_decay: NonNegativeFloat = 0.0
     """Adam's weight decay, an L2 penalty."""
     lr_decay: NonNegativeFloat = 0.5
-    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
-    original has no decay."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0.
+    The original has no decay."""
 
 
 @dataclass
@@ -56,8 +56,8 @@ class MetricOptions(MayChangeOnResume):
     """Where the validation scenes are evaluated."""
 
     val_stride: NonNegativeInt | None = None
-    """Distance in pixels between validation crops. None means twice the crop size, and 0 takes only
-    each scene's centre."""
+    """Distance in pixels between validation crops.
+    None means twice the crop size, and 0 takes only each scene's centre."""
 
 
 @dataclass

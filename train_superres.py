@@ -40,8 +40,8 @@ class WindowOptions:
     resize: tuple[PositiveInt, ...] = ()
     """Resize the videos first, with antialiasing, to this height, or height and width."""
     crop: tuple[PositiveInt, ...] = (64,)
-    """Crop size in HR pixels: one side, or height and width, in multiples of 4. Give no value to
-    train on whole frames."""
+    """Crop size in HR pixels: one side, or height and width, in multiples of 4.
+    Give no value to train on whole frames."""
     crop_at: Literal["random", "centre"] = "random"
     """Position of the crop in the frame."""
     flip: bool = True
@@ -53,11 +53,11 @@ class WindowOptions:
     rounded: bool = False
     """Quantise the LR frames to 8 bits, as real ones are."""
     run_length: PositiveInt = 48
-    """Block shuffle: the number of consecutive windows that are decoded between seeks. 1 shuffles
-    fully, and is much slower."""
+    """Block shuffle: the number of consecutive windows that are decoded between seeks.
+    1 shuffles fully, and is much slower."""
     interleave: PositiveInt = 4
-    """Number of blocks that are read side by side, in multiples of --batch-size. Each block keeps a
-    video decoder open."""
+    """Number of blocks that are read side by side, in multiples of --batch-size.
+    Each block keeps a video decoder open."""
 
 
 @dataclass
@@ -67,16 +67,16 @@ class ModelOptions:
     widths: tuple[PositiveInt, PositiveInt] = (16, 16)
     """Number of feature channels for each frame, and after the frames are fused."""
     head: Head = "residual"
-    """Output head. residual adds a correction to the bicubic upscaling, and sigmoid is the
-    original's."""
+    """Output head.
+    residual adds a correction to the bicubic upscaling, and sigmoid is the original's."""
     flow: str = "dis"
-    """Optical flow for motion compensation: none, dis, self-supervised, or the path of a
-    FlowNet2-SD checkpoint."""
+    """Optical flow for motion compensation:
+    none, dis, self-supervised, or the path of a FlowNet2-SD checkpoint."""
     flow_width: PositiveInt = 8
     """Number of channels in the first layer of a self-supervised flow. FlowNet2-SD has 64."""
     flow_divisor: NonNegativeFloat | None = None
-    """Divides a FlowNet2-SD checkpoint's output to give pixels. By default it is 20, which is
-    checked on import."""
+    """Divides a FlowNet2-SD checkpoint's output to give pixels.
+    By default it is 20, which is checked on import."""
 
 
 @dataclass

@@ -33,18 +33,18 @@ class ClipOptions:
     horizon: PositiveInt = 3
     """Number of future frames that the model predicts."""
     size: tuple[PositiveInt, ...] = (64,)
-    """Frame size: one side, or height and width, in multiples of 16. Frames are centre-cropped and
-    resized to it."""
+    """Frame size: one side, or height and width, in multiples of 16.
+    Frames are centre-cropped and resized to it."""
     frame_stride: PositiveInt = 1
     """Use every n-th frame of a video."""
     channels: Literal[1, 3] | None = None
-    """Number of colour channels. By default it is 1 for digits and greyscale arrays, and otherwise
-    3."""
+    """Number of colour channels.
+    By default it is 1 for digits and greyscale arrays, and otherwise 3."""
     digits: PositiveInt = 2
     """Number of moving digits in a clip, if the data is MNIST-like digits."""
     time_axis: Literal[0, 1] | None = None
-    """Which of an array file's first two axes is time. By default it is inferred from the
-    content."""
+    """Which of an array file's first two axes is time.
+    By default it is inferred from the content."""
 
 
 @dataclass
@@ -64,8 +64,8 @@ class ModelOptions:
     conditioned_prior: bool = True
     """Condition each level's prior on the coarser latents. The original does not."""
     predict_change: DisallowNone[bool | None] = None
-    """Predict the residual from the previous frame instead of the frame itself. By default this is
-    on, except for digits."""
+    """Predict the residual from the previous frame instead of the frame itself.
+    By default this is on, except for digits."""
 
 
 @dataclass
@@ -89,15 +89,15 @@ class ScheduleOptions:
     beta_warmup: NonNegativeFloat = 200
     """KL annealing: the length of the ramp from 0 to --beta, in --warmup-unit."""
     lr_batch: PositiveInt | None = None
-    """Linear scaling rule: the learning rate is --lr * --batch-size / --lr-batch. By default it is
-    not scaled."""
+    """Linear scaling rule: the learning rate is --lr * --batch-size / --lr-batch.
+    By default it is not scaled."""
     lr_warmup: NonNegativeFloat = 0
     """Length of the warm-up from --lr to the scaled learning rate, in --warmup-unit."""
     warmup_unit: Literal["steps", "epochs"] = "steps"
     """The unit of --beta-warmup and --lr-warmup."""
     lr_decay: NonNegativeFloat = 0.5
-    """Fraction of the run, at its end, over which the learning rate decays linearly to 0. The
-    original has no decay."""
+    """Fraction of the run, at its end, over which the learning rate decays linearly to 0.
+    The original has no decay."""
 
 
 @dataclass

@@ -30,11 +30,11 @@ class ViewOptions:
     """Which views of a scene make up a training sample."""
 
     context: tuple[PositiveInt, ...] | None = (3,)
-    """Number of context views: one number, or a range that is sampled at each step. None uses the
-    original's range."""
+    """Number of context views: one number, or a range that is sampled at each step.
+    None uses the original's range."""
     targets: PositiveInt | None = 1
-    """Number of target views to predict. With None, a sample has one view more than the largest
-    context, and all that are not context are targets."""
+    """Number of target views to predict.
+    With None, context and targets together are one view more than the largest --context."""
     size: tuple[PositiveInt, ...] = (32,)
     """Image size: one side, or height and width. Images are centre-cropped and resized to it."""
     channels: PositiveInt | None = None
@@ -56,8 +56,8 @@ class ModelOptions:
     viewpoint: ViewpointEncoding = "cos-sin"
     """How a camera is encoded for the network. Cameras that are not poses are always raw."""
     position_scale: NonNegativeFloat | None = None
-    """Factor applied to camera positions. None means one over the cameras' typical distance from
-    the origin."""
+    """Factor applied to camera positions.
+    None means one over the cameras' typical distance from the origin."""
     encoder: Encoder = "pyramid"
     """GQN's representation network. tower and pool use only the last of --encoder-widths."""
     encoder_widths: tuple[PositiveInt, ...] = (32, 64, 128, 256)
@@ -101,8 +101,8 @@ class LossOptions:
     pixel_noise: tuple[NonNegativeFloat, ...] = (2.0, 0.3)
     """Annealing schedule of the pixel noise: the successive values of GQN's σ, or of JUMP's s."""
     noise_steps: tuple[PositiveInt, ...] = ()
-    """The steps at which --pixel-noise reaches its second and later values. By default they are
-    spread evenly over the run."""
+    """The steps at which --pixel-noise reaches its second and later values.
+    By default they are spread evenly over the run."""
     noise_ramps: bool = True
     """Interpolate --pixel-noise linearly between its values, instead of jumping."""
     beta: NonNegativeFloat = 1.0

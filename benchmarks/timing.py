@@ -23,7 +23,7 @@ from training.run import set_up
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
-    """Until the device has finished too."""
+    """The time that `action` takes, including the work that it queues on the device."""
 
     def now() -> float:
         if device.type != "cpu":

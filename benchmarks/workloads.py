@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
 
     train_step: Callable[[Step], Metrics]
     batch: Callable[[int], Any]
-    """Fresh inputs for so many samples, as the script's loader would give them."""
+    """Makes random inputs for a given number of samples, as the script's loader would give them."""
 
 
 class Workload(NamedTuple):
@@ -47,7 +47,7 @@ class Workload(NamedTuple):
 
     presets: dict[str, Any]
     flags: str
-    """Of the script. They turn its paper preset into the benchmark configuration."""
+    """The flags that turn the script's paper preset into the benchmark configuration."""
     prepare: Callable[[Accelerator, Any], Prepared]
     original_yardsticks: float
     original_mib: int

@@ -1,3 +1,3 @@
-"""Scores, baselines and pictures; one module a task."""
+"""Scores, baselines and image panels; one module a task."""
 
 from common import _compat  # noqa: F401 (old names)

@@ -22,14 +22,14 @@ class RunOptions(MayChangeOnResume):
     """What to run, and where it is saved. Running the same command again resumes the run."""
 
     preset: Literal["tiny", "small", "paper"] = "small"
-    """The set of defaults. tiny takes seconds and is for tests, small takes about 5 minutes on 2
-    CPU cores, and paper has the original's sizes. The defaults shown here are those of small."""
+    """The set of defaults. Those shown here are small's, which takes about 5 minutes on 2 cores.
+    tiny takes seconds and is for tests, and paper has the original's sizes and schedules."""
     config: Path | None = None
-    """A YAML file of options, such as a run's config.yaml. It overrides the preset, and flags
-    override it."""
+    """A YAML file of options, such as a run's config.yaml.
+    It overrides the preset, and flags override it."""
     out: Path | None = None
-    """The run folder. By default it is under runs/, named after the options that affect the
-    weights."""
+    """The run folder.
+    By default it is under runs/, named after the options that affect the weights."""
     stop_at: PositiveInt | None = None
     """Save and stop after this step, keeping the schedules of the full run."""
     max_minutes: NonNegativeFloat | None = None
@@ -45,11 +45,11 @@ class DataOptions:
     """The training data. Its layout is recognised automatically."""
 
     data: str | None = None
-    """Training data: a file, a folder, or a Hugging Face dataset as hf:NAME[:CONFIG]. By default
-    the script trains on built-in synthetic data."""
+    """Training data: a file, a folder, or a Hugging Face dataset as hf:NAME[:CONFIG].
+    By default the script trains on built-in synthetic data."""
     columns: tuple[str, ...] = ()
-    """ROLE=NAME pairs that choose the columns of an hf: dataset, or the folders of land-cover
-    data, where their names do not settle it."""
+    """ROLE=NAME pairs that choose the columns of an hf:
+    dataset, or the folders of land-cover data, where their names do not settle it."""
 
 
 @dataclass
@@ -67,8 +67,7 @@ class TrainingOptions:
     seed: NonNegativeInt = 0
     """Random seed for the initialisation, the data order, augmentation and latent noise."""
     init_from: Path | None = None
-    """Initialise the weights from a model folder, a run folder, or a checkpoint of the original
-    implementation."""
+    """Initialise the weights from a model folder, a run folder, or an original's checkpoint."""
 
 
 @dataclass
@@ -76,8 +75,8 @@ class EvaluationOptions(MayChangeOnResume):
     """Validation during training. The last step is always evaluated."""
 
     val_data: str | None = None
-    """Validation data. By default it is the training data's own validation split, or else every
-    ninth clip, scene or image."""
+    """Validation data.
+    By default it is the data's own validation split, or else every ninth clip, scene or image."""
     val_samples: NonNegativeInt | None = None
     """Number of evenly spaced validation samples to evaluate: 0 for all, None for ten batches.
     --eval-only evaluates all of them unless this is given."""
@@ -108,8 +107,9 @@ class MachineOptions(MayChangeOnResume):
     """Use of the hardware. The launcher sets processes and precision: see accelerate_configs/."""
 
     grad_accum: PositiveInt = 1
-    """Gradient accumulation: the number of micro-batches into which each process splits its shard
-    of the batch. The global batch size stays the same."""
+    """Gradient accumulation:
+    the number of micro-batches into which each process splits its shard of the batch.
+    The global batch size stays the same."""
     workers: NonNegativeInt = 0
     """Number of DataLoader workers for each training process."""
     threads: PositiveInt | None = None

@@ -43,8 +43,8 @@ class SceneOptions:
     crop: tuple[PositiveInt, ...] = (32,)
     """Size of a training crop in pixels: one number for a square, or a height and a width."""
     val_crop: NonNegativeInt = 64
-    """Minimum side of a validation crop, which is never smaller than --crop. Ignored with
-    --resize."""
+    """Minimum side of a validation crop, which is never smaller than --crop.
+    Ignored with --resize."""
     resize: tuple[PositiveInt, ...] = ()
     """Resize each crop to this size: one number for a square, or a height and a width."""
     flip: bool = True
