@@ -1,4 +1,8 @@
-"""For the few products that must not be rounded, whatever the run's precision."""
+"""Hand-written CPU fast paths, kept apart so that each network reads like its paper.
+
+Each equals a plain PyTorch form up to rounding, which `tests/models/test_fast_paths.py` checks.
+You can skip this file unless you are working on speed.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,33 +15,42 @@ from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional as F
 
 from common.private_apis import conv2d_forward
+from models.layers import SyncedBatchNorm, sum_across_ranks
 
-_HEAVY = 2**18  # weights
+_MATMUL_MIN_WEIGHTS = 2**18  # a convolution with fewer weights is left to torch's own kernel
+_CACHED = 5 * 2**18  # values in a chunk that stays in the CPU's cache
 
 
-def is_eager_cpu(x: torch.Tensor) -> bool:
-    """Whether `x` is worked on by a CPU, in full precision and uncompiled.
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether the fast paths apply: `x` is on the CPU, with no autocast and no `torch.compile`.
 
-    The faster forms that we write by hand are for this case. Elsewhere, the plain form is left to
-    cuDNN or to the compiler.
+    Everywhere else the plain form is used, and left to cuDNN or to the compiler.
     """
     return x.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
 
 
+def cache_sized_chunks(rows: Tensor, values_per_row: int) -> Sequence[Tensor]:
+    """Split independent rows into chunks: a CPU is fastest on maps that stay in its cache."""
+    return rows.split(max(1, _CACHED // values_per_row)) if is_eager_cpu(rows) else [rows]
+
+
 @dataclass
-class _Calls:
-    most: int
+class _LoopCalls:
+    """The calls of one convolution inside `batched_weight_gradient`."""
+
+    max_calls: int
     inputs: list[Tensor] = field(default_factory=list)
     zeros: tuple[Tensor, ...] = ()
 
 
 class Conv2d(nn.Conv2d):
-    """torch's, with the weights stored as the maps are, channels last, so that no call copies them.
+    """`nn.Conv2d` with channels-last weights, like the feature maps, so that no call copies them.
 
-    With `fan_in`, it is initialised as a layer with so many inputs to a neuron would be.
+    On the CPU, a large layer on a small input runs as matmuls. If `fan_in` is given, the
+    initialisation uses it in place of the layer's own.
     """
 
-    _calls: _Calls | None = None
+    _calls: _LoopCalls | None = None
 
     def __init__(self, *sizes: Any, fan_in: int = 0, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -47,39 +60,42 @@ class Conv2d(nn.Conv2d):
         self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self._by_products(x, self.weight) and x.requires_grad and (calls := self._calls)):
+        calls = self._calls
+        if not (self._uses_matmul(x, self.weight) and x.requires_grad and calls):
             return self.convolve(x, self.weight, self.bias)
+        # Inside `batched_weight_gradient`, the weight gets its gradient through the added zeros.
         result = self.convolve(x, self.weight.detach(), self.bias)
         if not calls.inputs:
-            shape = calls.most, *result.shape
-            calls.zeros = _Zeros.apply(self.weight, calls.inputs, shape, self.padding).unbind()
+            shape = calls.max_calls, *result.shape
+            calls.zeros = _Collector.apply(self.weight, calls.inputs, shape, self.padding).unbind()
         calls.inputs.append(x.detach())
         return result + calls.zeros[len(calls.inputs) - 1]
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """With this layer's stride and padding, and weights that were made of its own."""
-        if not self._by_products(x, weight):
+        """Convolve with this layer's stride and padding, but with the given weight and bias."""
+        if not self._uses_matmul(x, weight):
             return conv2d_forward(self, x, weight, bias)
-        result: Tensor = _ByProducts.apply(x, weight, self.padding)
+        result: Tensor = _MatmulConv.apply(x, weight, self.padding)
         return result if bias is None else result + bias[:, None, None]
 
-    def _by_products(self, x: Tensor, weight: Tensor) -> bool:
-        if not is_eager_cpu(x) or weight.numel() < _HEAVY:
+    def _uses_matmul(self, x: Tensor, weight: Tensor) -> bool:
+        if not is_eager_cpu(x) or weight.numel() < _MATMUL_MIN_WEIGHTS:
             return False
         plain = (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
-        return plain and x.numel() // self.in_channels <= 4 * len(weight)
+        pixels = x.numel() // self.in_channels
+        return plain and pixels <= 4 * len(weight)
 
 
 @contextmanager
 def batched_weight_gradient(steps: int, *layers: nn.Module) -> Iterator[None]:
-    """For convolutions that a loop calls up to `steps` times, on inputs of one shape.
+    """Wrap a loop that calls each convolution up to `steps` times, on inputs of one shape.
 
-    The weights' gradient is a sum over the calls, so it can be one product over all of them.
+    A weight's gradient is a sum over the calls, so it is computed for all of them at once.
     """
-    wanted = steps > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    convolutions = [x for x in layers if wanted and isinstance(x, Conv2d)]
+    enabled = steps > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    convolutions = [x for x in layers if enabled and isinstance(x, Conv2d)]
     for layer in convolutions:
-        layer._calls = _Calls(steps)
+        layer._calls = _LoopCalls(steps)
     try:
         yield
     finally:
@@ -87,10 +103,10 @@ def batched_weight_gradient(steps: int, *layers: nn.Module) -> Iterator[None]:
             layer._calls = None
 
 
-class _ByProducts(Function):
-    """A convolution is the sum, over the kernel's rows, of a product with strips of the input.
+class _MatmulConv(Function):
+    """A convolution as a sum, over the kernel's rows, of matmuls with strips of the input.
 
-    With the map's rows outermost, what a kernel row meets is one slice, with no row of padding.
+    With the height axis outermost, each kernel row reads one slice and needs no padding rows.
     """
 
     @staticmethod
@@ -99,22 +115,23 @@ class _ByProducts(Function):
         ctx.padding = padding
         strips = _strips(x, weight, padding)
         height = len(strips) + 2 * padding[0] - weight.shape[2] + 1
-        result = x.new_zeros(height, *strips.shape[1:3], len(weight))
-        for taps, read, written in _rows(weight, len(strips), padding):
-            _add_product(result[written], strips[read], taps.T)
-        return _as_maps(result)
+        result = x.new_zeros(height, *strips.shape[1:3], len(weight))  # (H', B, W', C')
+        for taps, read, written in _kernel_rows(weight, len(strips), padding):
+            _add_matmul(result[written], strips[read], taps.T)
+        return _to_bchw(result)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        operands = x, weight, _by_row(gradient).contiguous(), ctx.padding
-        to_x = _to_input(*operands) if ctx.needs_input_grad[0] else None
-        return to_x, _to_weight(*operands) if ctx.needs_input_grad[1] else None, None
+        operands = x, weight, _to_hbwc(grad).contiguous(), ctx.padding
+        grad_x = _input_grad(*operands) if ctx.needs_input_grad[0] else None
+        grad_weight = _weight_grad(*operands) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_weight, None
 
 
-class _Zeros(Function):
-    """Added to each call's result, so that all the calls' gradients arrive here together."""
+class _Collector(Function):
+    """Zeros to add to each call's output, so that all the calls' gradients arrive here together."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, inputs: list[Tensor], shape: Any, padding: Any) -> Tensor:
@@ -123,41 +140,41 @@ class _Zeros(Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        gradient = _by_row(gradients[: len(ctx.inputs)].flatten(0, 1)).contiguous()
-        to_weight = _to_weight(torch.cat(ctx.inputs), ctx.weight, gradient, ctx.padding)
-        return to_weight, None, None, None
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None, None, None]:
+        grad = _to_hbwc(grads[: len(ctx.inputs)].flatten(0, 1)).contiguous()
+        return _weight_grad(torch.cat(ctx.inputs), ctx.weight, grad, ctx.padding), None, None, None
 
 
-def _to_input(x: Tensor, weight: Tensor, gradient: Tensor, padding: tuple[int, int]) -> Tensor:
-    (batch, channels, height, width), kernel = x.shape, weight.shape[3]
-    to_strips = x.new_zeros(height, *gradient.shape[1:3], kernel * channels)
-    for taps, read, written in _rows(weight, height, padding):
-        _add_product(to_strips[read], gradient[written], taps)
+def _input_grad(x: Tensor, weight: Tensor, grad: Tensor, padding: tuple[int, int]) -> Tensor:
+    batch, channels, height, width = x.shape
+    kernel = weight.shape[3]
+    grad_strips = x.new_zeros(height, *grad.shape[1:3], kernel * channels)
+    for taps, read, written in _kernel_rows(weight, height, padding):
+        _add_matmul(grad_strips[read], grad[written], taps)
     padded = x.new_zeros(height, batch, width + 2 * padding[1], channels)
-    for column, part in enumerate(to_strips.chunk(kernel, dim=-1)):
+    for column, part in enumerate(grad_strips.chunk(kernel, dim=-1)):  # the strips overlap
         padded.narrow(2, column, part.shape[2]).add_(part)
-    return _as_maps(padded.narrow(2, padding[1], width))
+    return _to_bchw(padded.narrow(2, padding[1], width))
 
 
-def _to_weight(x: Tensor, weight: Tensor, gradient: Tensor, padding: tuple[int, int]) -> Tensor:
+def _weight_grad(x: Tensor, weight: Tensor, grad: Tensor, padding: tuple[int, int]) -> Tensor:
     strips = _strips(x, weight, padding)
     result = torch.empty_like(weight, memory_format=torch.channels_last)
-    for taps, read, written in _rows(result, len(strips), padding):
-        torch.mm(gradient[written].flatten(0, 2).T, strips[read].flatten(0, 2), out=taps)
+    for taps, read, written in _kernel_rows(result, len(strips), padding):
+        torch.mm(grad[written].flatten(0, 2).T, strips[read].flatten(0, 2), out=taps)
     return result
 
 
 def _strips(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> Tensor:
-    """(height, batch, width, kernel * channels): what one row of the kernel meets."""
-    padded = F.pad(_by_row(x), (0, 0, padding[1], padding[1]))
+    """Unfold (B, C, H, W) along the width only, to (H, B, output width, kernel width * C)."""
+    padded = F.pad(_to_hbwc(x), (0, 0, padding[1], padding[1]))
     return padded.unfold(2, weight.shape[3], 1).mT.flatten(3).contiguous()
 
 
-def _rows(
+def _kernel_rows(
     weight: Tensor, height: int, padding: tuple[int, int]
 ) -> Iterator[tuple[Tensor, slice, slice]]:
-    """Each row of the kernel as a matrix, the rows that it reads, and those that it adds to."""
+    """Yield each kernel row as a matrix, with the input rows and the output rows it connects."""
     outputs = height + 2 * padding[0] - weight.shape[2] + 1
     for shift, row in enumerate(weight.unbind(2), start=-padding[0]):
         first = max(0, -shift)
@@ -165,21 +182,35 @@ def _rows(
         yield row.mT.flatten(1), slice(first + shift, end + shift), slice(first, end)
 
 
-def _add_product(total: Tensor, maps: Tensor, matrix: Tensor) -> None:
+def _add_matmul(total: Tensor, maps: Tensor, matrix: Tensor) -> None:
     total = total.flatten(0, 2)
     torch.addmm(total, maps.flatten(0, 2), matrix, out=total)  # torch counts no FLOPs for `addmm_`
 
 
-def _by_row(maps: Tensor) -> Tensor:
+def _to_hbwc(maps: Tensor) -> Tensor:
     return maps.permute(2, 0, 3, 1)
 
 
-def _as_maps(rows: Tensor) -> Tensor:
+def _to_bchw(rows: Tensor) -> Tensor:
     return rows.permute(1, 3, 0, 2).clone(memory_format=torch.channels_last)
 
 
-class _AddsInPlace(Function):
-    """Sigma's gradient to the weights is u times v. It joins theirs without ever being formed."""
+def spectral_convolve(layer: Conv2d, x: Tensor, sigma: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """Convolve `x` with `layer.weight / sigma`, where `sigma = u @ W @ v`.
+
+    A convolution is linear in its input and in its weight, so the CPU divides the smaller one.
+    W is the weight as an (outputs, height * width * inputs) matrix.
+    """
+    weight: Tensor = layer.weight
+    if is_eager_cpu(x):
+        weight, sigma = _SigmaGradient.apply(weight, sigma.detach(), u, v)
+        if x.numel() < weight.numel():
+            return layer.convolve(x / sigma, weight, layer.bias)
+    return layer.convolve(x, weight / sigma, layer.bias)
+
+
+class _SigmaGradient(Function):
+    """Adds d sigma / d W = outer(u, v) to the weight's gradient in place, without forming it."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, sigma: Tensor, *vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -188,93 +219,122 @@ class _AddsInPlace(Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, to_weight: Tensor, to_sigma: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor, grad_sigma: Tensor) -> tuple[Tensor, None, None, None]:
         u, v = ctx.saved_tensors
-        to_weight = to_weight.contiguous(memory_format=torch.channels_last)
-        to_weight.movedim(1, -1).view(len(u), len(v)).addr_(to_sigma * u, v)
-        return to_weight, None, None, None
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        grad.movedim(1, -1).view(len(u), len(v)).addr_(grad_sigma * u, v)
+        return grad, None, None, None
 
 
-class _Statistics(NamedTuple):
-    mean: Tensor
-    first: Tensor
-    """The first norm's factor."""
-    left: Tensor
-    """The variance after it."""
-    second: Tensor
-    points: int
-    """Of a pair."""
-    averaged: Callable[[Tensor], Tensor]
-    """From this process's sum to the mean over every process's points."""
+def fused_context_batch_norm(
+    pieces: Sequence[Tensor], norm: SyncedBatchNorm, context_eps: float
+) -> Sequence[Tensor] | None:
+    """Context norm, then the batch norm `norm`, as one scale and shift; None unless CPU training.
+
+    After context norm the mean is 0 and the variance is known, so batch norm needs no second pass.
+    `pieces` share one shape, (points, ..., B, C), and are normalised as if they were stacked.
+    """
+    if not (norm.training and is_eager_cpu(pieces[0])):
+        return None
+    all_reduce = sum_across_ranks if norm.is_shared else torch.clone
+    with torch.no_grad():
+        mean, var = _moments(pieces)  # (B, C)
+        context_scale = (var + context_eps).rsqrt()
+        normed_var = var * context_scale.square()
+        points = len(pieces) * pieces[0].numel() // mean.numel()
+        # A column of ones carries the number of points through the same all-reduce.
+        totals = all_reduce(points * F.pad(normed_var, (0, 1), value=1).sum(0))  # (C + 1,)
+        batch_var, count = totals[:-1] / totals[-1], totals[-1]
+        norm.update_running_stats(torch.zeros_like(batch_var), batch_var * count / (count - 1))
+        batch_scale = (batch_var + norm.eps).rsqrt()
+    stats = _NormStats(
+        mean, context_scale, normed_var, batch_scale, points, lambda x: all_reduce(x) / count
+    )
+    result: Sequence[Tensor] = _FusedNorm.apply(stats, norm.weight, norm.bias, *pieces)
+    return result
 
 
-class _BothNorms(torch.autograd.Function):
+class _NormStats(NamedTuple):
+    mean: Tensor  # (B, C), over each image pair's points
+    context_scale: Tensor  # (B, C), context norm's 1 / standard deviation
+    normed_var: Tensor  # (B, C), the variance after context norm
+    batch_scale: Tensor  # (C,), batch norm's 1 / standard deviation
+    points: int  # per image pair
+    global_mean: Callable[[Tensor], Tensor]  # from this rank's sum to the mean over all ranks
+
+
+class _FusedNorm(Function):
+    """The scale and shift of both norms, with a backward pass through both norms' statistics."""
+
     @staticmethod
     def forward(
-        ctx: Any, found: _Statistics, weight: Tensor, bias: Tensor, *pieces: Tensor
+        ctx: Any, stats: _NormStats, weight: Tensor, bias: Tensor, *pieces: Tensor
     ) -> tuple[Tensor, ...]:
-        scale = found.first * found.second * weight
-        shift = bias - found.mean * scale
-        ctx.found = found
+        scale = stats.context_scale * stats.batch_scale * weight
+        shift = bias - stats.mean * scale
+        ctx.stats = stats
         ctx.save_for_backward(scale, *pieces)
         return tuple(torch.addcmul(shift, x, scale) for x in pieces)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         scale, *pieces = ctx.saved_tensors
-        mean, first, left, second, points, averaged = ctx.found
-        pairs = list(zip(gradients, pieces, strict=True))
-        along, total = torch.stack([_sums(*pair, mean, first) for pair in pairs]).sum(0)
-        to_weight = along.sum(0)
-        through_second = (1 - left) * second.square() * averaged(to_weight)
-        slope = -scale * first * (along / points + through_second)
-        shift = -scale * total / points - slope * mean
-        to_pieces = (torch.addcmul(shift, x, slope).addcmul_(g, scale) for g, x in pairs)
-        return None, second * to_weight, total.sum(0), *to_pieces
+        mean, context_scale, normed_var, batch_scale, points, global_mean = ctx.stats
+        pairs = list(zip(grads, pieces, strict=True))
+        sums = [_gradient_sums(grad, x, mean, context_scale) for grad, x in pairs]
+        grad_dot_x, grad_sum = torch.stack(sums).sum(0)  # (B, C) each
+        batch_dot = grad_dot_x.sum(0)
+        via_batch_var = (1 - normed_var) * batch_scale.square() * global_mean(batch_dot)
+        # The input's gradient is scale * grad + slope * x + shift.
+        slope = -scale * context_scale * (grad_dot_x / points + via_batch_var)
+        shift = -scale * grad_sum / points - slope * mean
+        grad_pieces = (torch.addcmul(shift, x, slope).addcmul_(grad, scale) for grad, x in pairs)
+        return None, batch_scale * batch_dot, grad_sum.sum(0), *grad_pieces
 
 
 def _moments(pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each pair's means and variances, from those of the pieces."""
-    each = [
-        torch.stack(torch.batch_norm_update_stats(as_columns(x), None, None, 0)) for x in pieces
-    ]
+    """The (B, C) mean and variance over all the pieces' points, pooled from each piece's own."""
+    each = [torch.stack(torch.batch_norm_update_stats(_columns(x), None, None, 0)) for x in pieces]
     means, variances = torch.stack(each, dim=1).unflatten(-1, pieces[0].shape[-2:])
     mean = means.mean(0)
     return mean, (variances + (means - mean).square()).mean(0)
 
 
-def _sums(gradient: Tensor, x: Tensor, mean: Tensor, first: Tensor) -> Tensor:
-    """Over each pair's points: of the gradient times the standardised x, and of it alone."""
-    _, *sums = torch.ops.aten.native_batch_norm_backward(
-        *(as_columns(gradient), as_columns(x), None, None, None, mean.flatten(), first.flatten()),
-        *(True, 0.0, [False, True, True]),
-    )
+def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """The sums over the points of `grad * (x - mean) * scale` and of `grad`, as (2, B, C)."""
+    # Batch norm's kernel computes these as the gradients of its weight and bias.
+    inputs = _columns(grad), _columns(x), None, None, None, mean.flatten(), scale.flatten()
+    _, *sums = torch.ops.aten.native_batch_norm_backward(*inputs, True, 0.0, [False, True, True])
     return torch.stack(sums).unflatten(-1, mean.shape)
 
 
-def as_columns(x: Tensor) -> Tensor:
-    """One for each channel of each pair."""
+def _columns(x: Tensor) -> Tensor:
+    """Reshape (points, ..., B, C) to (all points, B * C)."""
     return x.flatten(-2).flatten(0, -2).contiguous()
 
 
-def flat_rows(indices: Tensor) -> Tensor:
-    batch = indices.shape[-1]
-    return indices * batch + torch.arange(batch, device=indices.device)
+def embed_each(indices: Tensor, table: Tensor) -> Sequence[Tensor]:
+    """`F.embedding(rows, table)` for each `rows` of (K, N, B) `indices`.
+
+    The table's gradient is a sum over the K lookups, so the CPU accumulates it in one tensor.
+    """
+    if not is_eager_cpu(table):
+        return [F.embedding(rows, table) for rows in indices]
+    result: Sequence[Tensor] = _EmbedEach.apply(table, indices)
+    return result
 
 
-class _TakeEach(torch.autograd.Function):
-    """The ranks' gradients are a sum, so they are added into one tensor, not into one each."""
+class _EmbedEach(Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
+        ctx.indices, ctx.shape = indices, table.shape
+        # Once detached, an output is not a view, so the caller may modify it in place.
+        return tuple(F.embedding(rows, table).detach() for rows in indices)
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:
-        ctx.ranks, ctx.shape = ranks, table.shape
-        # Detached, a result is no view, and so may be changed in place.
-        return tuple(F.embedding(rows, table).detach() for rows in ranks)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        total = gradients[0].new_zeros(ctx.shape)
-        for rows, gradient in zip(ctx.ranks, gradients, strict=True):
-            total.index_add_(0, rows.flatten(), gradient.flatten(0, 1))
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.shape)
+        for rows, grad in zip(ctx.indices, grads, strict=True):
+            total.index_add_(0, rows.flatten(), grad.flatten(0, 1))
         return total, None

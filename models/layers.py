@@ -75,14 +75,15 @@ class SyncedBatchNorm(BatchNormND):
         variance = sum_across_ranks(centred.square().sum(axes)) / count
 
         if self.track_running_stats:
-            self._remember(mean.detach(), variance.detach() * count / (count - 1))
+            self.update_running_stats(mean.detach(), variance.detach() * count / (count - 1))
         scale = (variance + self.eps).rsqrt()
         if not self.affine:
             return centred * scale.view(by_channel)
         scale = scale * self.weight
         return torch.addcmul(self.bias.view(by_channel), centred, scale.view(by_channel))
 
-    def _remember(self, mean: Tensor, variance: Tensor) -> None:
+    def update_running_stats(self, mean: Tensor, variance: Tensor) -> None:
+        """Fold one batch's mean and unbiased variance into the running statistics."""
         assert self.running_mean is not None and self.running_var is not None
         assert self.num_batches_tracked is not None
         self.num_batches_tracked += 1

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.fast_paths import Conv2d, _AddsInPlace, is_eager_cpu
+from models.fast_paths import Conv2d, spectral_convolve
 from models.layers import SyncedBatchNorm
 
 
@@ -28,22 +28,20 @@ class SpectralConv(Conv2d):
         self.register_buffer("v", F.normalize(torch.randn(inputs * size * size), dim=0))
 
     def forward(self, x: Tensor) -> Tensor:
-        # The matrix has its columns in the order of the weight's memory; `v` keeps torch's order.
-        matrix, stored = self.weight.movedim(1, -1).flatten(1), self.v.view(self.in_channels, -1).T
+        # The matrix's columns follow the weight's channels-last memory, so it is not a copy.
+        # The buffer `v` keeps torch's order, and `v_view` sees it in the matrix's.
+        matrix = self.weight.movedim(1, -1).flatten(1)  # (outputs, size * size * inputs)
+        v_view = self.v.view(self.in_channels, -1).T  # (size * size, inputs)
         with torch.autocast(x.device.type, enabled=False):
-            if self.training:
-                stored.copy_(F.normalize(self.u @ matrix.detach(), dim=0).view_as(stored))
-            v = stored.flatten().clone()  # the next call overwrites both vectors
+            if self.training:  # power iteration: v = unit(u W), then u = unit(W v)
+                v_view.copy_(F.normalize(self.u @ matrix.detach(), dim=0).view_as(v_view))
+            v = v_view.flatten().clone()  # cloned, like u, because the next call overwrites it
             product = matrix @ v
             if self.training:
                 self.u.copy_(F.normalize(product.detach(), dim=0))
-            weight, u = self.weight, self.u.clone()
+            u = self.u.clone()
             sigma = u @ product
-        if is_eager_cpu(x):
-            weight, sigma = _AddsInPlace.apply(weight, sigma.detach(), u, v)
-            if x.numel() < weight.numel():  # it is linear in both, so the smaller is divided
-                return self.convolve(x / sigma, weight, self.bias)
-        return self.convolve(x, weight / sigma, self.bias)
+        return spectral_convolve(self, x, sigma, u, v)  # conv2d(x, weight / sigma, bias)
 
 
 def reflect_pad(x: Tensor, pixels: int = 1) -> Tensor:

@@ -11,16 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.precision import full_precision
-from models.fast_paths import (
-    _BothNorms,
-    _moments,
-    _Statistics,
-    _TakeEach,
-    as_columns,
-    flat_rows,
-    is_eager_cpu,
-)
-from models.layers import SyncedBatchNorm, sum_across_ranks
+from models.fast_paths import embed_each, fused_context_batch_norm
+from models.layers import SyncedBatchNorm
 
 RING = 3
 """Neighbours of consecutive rank that the annular convolution takes together."""
@@ -42,32 +34,20 @@ class ContextNorm(BatchNorm):
         self.context_eps = context_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and is_eager_cpu(x):
-            return self._both_at_once([x])[0]
-        context = F.batch_norm(as_columns(x), None, None, training=True, eps=self.context_eps)
-        return super().forward(context.view_as(x))
+        fused = fused_context_batch_norm([x], self, self.context_eps)
+        if fused is not None:
+            return fused[0]
+        # Context norm is batch norm with a separate column for each channel of each image pair.
+        columns = x.flatten(-2).flatten(0, -2).contiguous()  # (all points, B * C)
+        columns = F.batch_norm(columns, None, None, training=True, eps=self.context_eps)
+        return super().forward(columns.view_as(x))
 
     def together(self, pieces: list[Tensor]) -> Sequence[Tensor]:
-        """As if `pieces`, which have one shape, were stacked."""
-        if self.training and is_eager_cpu(pieces[0]):
-            return self._both_at_once(pieces)
-        return [x.clone() for x in self.forward(torch.stack(pieces))]  # to be changed in place
-
-    def _both_at_once(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The second norm's mean is 0, and its variance follows from the first's."""
-        add_up = sum_across_ranks if self.is_shared else torch.clone
-        with torch.no_grad():
-            mean, variance = _moments(pieces)
-            first = (variance + self.context_eps).rsqrt()
-            left = variance * first.square()
-            points = len(pieces) * pieces[0].numel() // mean.numel()
-            totals = add_up(points * F.pad(left, (0, 1), value=1).sum(0))
-            pooled, count = totals[:-1] / totals[-1], totals[-1]
-            self._remember(torch.zeros_like(pooled), pooled * count / (count - 1))
-            second = (pooled + self.eps).rsqrt()
-        found = _Statistics(mean, first, left, second, points, lambda x: add_up(x) / count)
-        result: Sequence[Tensor] = _BothNorms.apply(found, self.weight, self.bias, *pieces)
-        return result
+        """Normalise tensors of one shape as if stacked. The outputs may be modified in place."""
+        fused = fused_context_batch_norm(pieces, self, self.context_eps)
+        if fused is not None:
+            return fused
+        return [x.clone() for x in self.forward(torch.stack(pieces))]
 
 
 def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
@@ -105,17 +85,20 @@ def nearest_neighbours(x: Tensor, count: int) -> Tensor:
     return rearrange(torch.cat(found, dim=1), "b n k -> n k b")
 
 
+def _flat_indices(indices: Tensor) -> Tensor:
+    """Convert (..., B) point indices to rows of the features flattened to (N * B, C)."""
+    batch = indices.shape[-1]
+    return indices * batch + torch.arange(batch, device=indices.device)
+
+
 def gather_points(x: Tensor, indices: Tensor) -> Tensor:
-    """The points of (points, batch, channels) that (..., batch) indices name."""
-    return F.embedding(flat_rows(indices), x.flatten(0, 1))
+    """Select points of (N, B, C) features by (..., B) indices, giving (..., B, C)."""
+    return F.embedding(_flat_indices(indices), x.flatten(0, 1))
 
 
-def take_each(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
-    """`take` for each of (ranks, points, batch) indices."""
-    if not is_eager_cpu(x):
-        return [gather_points(x, rank) for rank in ranks]
-    taken: Sequence[Tensor] = _TakeEach.apply(x.flatten(0, 1), flat_rows(ranks))
-    return taken
+def gather_neighbours(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
+    """`[gather_points(x, rank) for rank in ranks]`, for (K, N, B) neighbour indices."""
+    return embed_each(_flat_indices(ranks), x.flatten(0, 1))
 
 
 class GraphAttention(nn.Module):
@@ -139,7 +122,7 @@ class GraphAttention(nn.Module):
         # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
         p, q = self.edge.weight.chunk(2, dim=1)
         own, theirs = F.linear(x, p + q), F.linear(x, -q)
-        edges = [neighbour.add_(own) for neighbour in take_each(theirs, ranks)]
+        edges = [neighbour.add_(own) for neighbour in gather_neighbours(theirs, ranks)]
         edges = [edge.relu_() for edge in self.edge_norm.together(edges)]
 
         summary = [edge.relu_().sum(dim=0) / len(x) for edge in _through(self.summary, edges)]
@@ -148,7 +131,7 @@ class GraphAttention(nn.Module):
         twice, minus = torch.cat([x, x], dim=-1), F.pad(-x, (x.shape[-1], 0))
         return [
             edge.to(x.dtype).add_(twice).add_(neighbour).relu_()
-            for edge, neighbour in zip(edges, take_each(minus, ranks), strict=True)
+            for edge, neighbour in zip(edges, gather_neighbours(minus, ranks), strict=True)
         ]
 
 

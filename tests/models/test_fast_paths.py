@@ -10,11 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.viewpoints import POSE_ENTRIES, Views
 from models import JUMP, JUMPConfig, fast_paths
-from models.fast_paths import Conv2d, batched_weight_gradient
+from models.fast_paths import Conv2d, batched_weight_gradient, cache_sized_chunks
 from models.gan.blocks import BlockConfig, LabelMaps, SPADENorm, SpectralConv
 from models.layers import checkpoint_activations
-from models.matching.blocks import ContextNorm, gather_points, take_each
-from models.objects import blocks as slot_blocks
+from models.matching.blocks import ContextNorm, gather_neighbours, gather_points
 from models.objects.blocks import BroadcastDecoder
 from models.superres.vsrnet import VSRNet, VSRNetConfig
 from models.vae.blocks import ConvLSTM, LSTMState
@@ -23,7 +22,7 @@ from training.optim import fused_adam
 
 @pytest.fixture(autouse=True)
 def every_layer_is_heavy(monkeypatch):
-    monkeypatch.setattr(fast_paths, "_HEAVY", 0)
+    monkeypatch.setattr(fast_paths, "_MATMUL_MIN_WEIGHTS", 0)
     torch.manual_seed(0)
 
 
@@ -105,7 +104,7 @@ def test_a_model_has_the_same_gradients_by_products(recompute, monkeypatch):
     )
     gradients = []
     for heavy in (0, 2**40):
-        monkeypatch.setattr(fast_paths, "_HEAVY", heavy)
+        monkeypatch.setattr(fast_paths, "_MATMUL_MIN_WEIGHTS", heavy)
         torch.manual_seed(1)
         out = model(views, views, torch.randn)
         loss = out.squared_error(views) + out.kl()
@@ -159,9 +158,8 @@ def test_pieces_are_normalised_as_if_they_were_stacked():
 
 def test_ranks_taken_together_equal_each_taken_alone():
     x, ranks = random(7, 2, 4), torch.randint(7, (3, 7, 2))
-    assert_same(
-        torch.stack([y.relu_() for y in take_each(x, ranks)]), gather_points(x, ranks).relu(), [x]
-    )
+    fast = torch.stack([y.relu_() for y in gather_neighbours(x, ranks)])
+    assert_same(fast, gather_points(x, ranks).relu(), [x])
 
 
 def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
@@ -179,11 +177,20 @@ def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
     torch.testing.assert_close(*gradients)
 
 
+def test_rows_are_chunked_to_fit_the_cache_only_on_an_eager_cpu(monkeypatch):
+    monkeypatch.setattr(fast_paths, "_CACHED", 12)
+    rows = torch.zeros(5, 3)
+    assert [len(chunk) for chunk in cache_sized_chunks(rows, 6)] == [2, 2, 1]
+    assert [len(chunk) for chunk in cache_sized_chunks(rows, 13)] == [1] * 5
+    with torch.autocast("cpu"):
+        assert [len(chunk) for chunk in cache_sized_chunks(rows, 6)] == [5]
+
+
 def test_slots_decoded_in_pieces_equal_one_call(monkeypatch):
     decoder = BroadcastDecoder(3, 4, [3, 3, 1], False, nn.ReLU(inplace=True))
     latents = torch.randn(2, 5, 3, requires_grad=True)
     whole = decoder(latents, (4, 4))
-    monkeypatch.setattr(slot_blocks, "_CACHED", 3 * 8 * 8 * 4)
+    monkeypatch.setattr(fast_paths, "_CACHED", 3 * 8 * 8 * 4)
     assert_same(decoder(latents, (4, 4)), whole, [latents, *decoder.parameters()])
 
 
