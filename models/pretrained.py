@@ -1,4 +1,7 @@
-"""Model folders: `config.json`, `model.safetensors` and a model card."""
+"""Saving and loading model folders, and helpers that import the originals' checkpoints.
+
+A model folder holds `config.json`, `model.safetensors` and a model card.
+"""
 
 import dataclasses
 import inspect
@@ -28,21 +31,11 @@ from common.model_folder import (
 from common.safe_load import read_torch_file
 from common.sampling import keyed_seed
 
-_DAMAGE = (
-    LookupError,
-    TypeError,
-    ValueError,
-    ArithmeticError,
-    AttributeError,
-    OSError,
-    RuntimeError,
-    SafetensorError,
-)
-
 CARD = "README.md"
+"""File name of the model card."""
 
-# JSON keeps a string on one line, so no name in the config can close the block that holds it.
-_TEXT = """\
+# JSON escapes newlines, so no string in the config can close the code block around it.
+_CARD_TEMPLATE = """\
 ---
 library_name: visionloops
 tags:
@@ -76,32 +69,47 @@ A model folder does not record its data or its scores. Before you share it, add 
 run's `config.yaml` and `metrics.jsonl`, with the licence that the data allows.
 
 """
-_MARK = "<!-- {:x}: saving the model again keeps this card, once it has been edited. -->\n"
+# The card's last line holds a hash of the rest, which shows whether anyone has edited it.
+_CARD_FOOTER = "<!-- {:x}: saving the model again keeps this card, once it has been edited. -->\n"
+
+# What loading a corrupt model folder can raise.
+_LOAD_ERRORS = (
+    LookupError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    AttributeError,
+    OSError,
+    RuntimeError,
+    SafetensorError,
+)
+# What an importer can raise on a checkpoint of some other model.
+_IMPORT_ERRORS = (LookupError, ValueError, TypeError, ArithmeticError, RuntimeError)
+# Keys under which training scripts commonly store the state dict.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
 
 Importer = TypeVar("Importer", bound=Callable[..., Any])
 
-_MISFITS = (LookupError, ValueError, TypeError, ArithmeticError, RuntimeError)
-_USUAL_NAMES = ("state_dict", "model_state_dict", "model")
-
 
 class Pretrained(nn.Module):
-    """A model that is built from one dataclass, `config`, and stored as a model folder."""
+    """Base class for models that are built from a `config` dataclass and saved as a folder."""
 
     task: ClassVar[str]
-    """The module of `inference/` that applies this model."""
+    """Name of the task, and of the module in `inference/` that applies this model."""
     config_class: ClassVar[type]
     config: Any
 
     @property
     def parameter_count(self) -> int:
-        """Frozen ones included."""
+        """Number of parameters, including frozen ones."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     @classmethod
     def from_pretrained(cls, path: str | Path, *, revision: str | None = None) -> Self:
         """Load a model folder, or a run folder's `final/`, `best/` or newest checkpoint.
 
-        A string `OWNER/NAME` that is no path is a model on the Hub, which has revisions.
+        A string `OWNER/NAME` that is not a local path names a model on the Hugging Face Hub, and
+        `revision` selects its branch, tag or commit.
         """
         folder = locate_model(f"{path}@{revision}" if revision else path)
         stored = read_model_config(folder)
@@ -109,42 +117,43 @@ class Pretrained(nn.Module):
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
         check_file_type(folder / WEIGHTS)
         try:
-            config = _rebuilt(cls.config_class, stored["config"])
+            config = _from_json(cls.config_class, stored["config"])
             return cls.from_weights(config, load_file(folder / WEIGHTS))
-        except _DAMAGE as error:
+        except _LOAD_ERRORS as error:
             raise UserError(f"the model in {folder} is damaged: {reason(error)}.") from error
 
     @classmethod
     def from_weights(cls, config: Any, weights: dict[str, Tensor]) -> Self:
-        """Build the model around a complete state dict, in evaluation mode."""
-        with torch.device("meta"):  # no time or random numbers go to weights that are replaced
+        """Build the model from a config and a complete state dict, in evaluation mode."""
+        with torch.device("meta"):  # skips the initialisation, and so leaves the RNG untouched
             model = cls(config)
-        shapes = {name: x.shape for name, x in model.state_dict().items()}
-        if odd := [k for k, shape in shapes.items() if k in weights and weights[k].shape != shape]:
-            raise RuntimeError(f"{odd[0]} does not have the config's shape")  # before any memory
+        # Check the shapes before allocating: a corrupt config could ask for any amount of memory.
+        for name, expected in model.state_dict().items():
+            if name in weights and weights[name].shape != expected.shape:
+                raise RuntimeError(f"{name} does not have the shape that the config implies")
         model.to_empty(device="cpu").load_state_dict(weights)
         return model.eval()
 
     def save_pretrained(self, path: str | Path) -> None:
-        """Write a model folder. A model that is already there is replaced; other files stay."""
+        """Write a model folder, replacing any model already there and keeping other files."""
         folder = Path(path).expanduser()
-        if not folder.exists():
+        if not folder.exists():  # a new folder appears complete or not at all
             with atomic_write(folder) as staged:
                 staged.mkdir()
                 self.save_pretrained(staged)
             return
-        _check_room(folder)
+        _check_safe_to_overwrite(folder)
         weights = {name: tensor.contiguous() for name, tensor in self.state_dict().items()}
         with atomic_write(folder / WEIGHTS) as staged:
             save_file(weights, staged)
         self.save_config(folder)
-        write_card(folder, type(self), self._described())
+        write_card(folder, type(self), self._config_json())
 
     def save_config(self, folder: Path) -> None:
-        """Write `config.json` alone, which makes a model folder of a folder of weights."""
-        write_text(folder / CONFIG, json.dumps(self._described(), indent=2) + "\n")
+        """Write only `config.json`, which turns a folder of weights into a model folder."""
+        write_text(folder / CONFIG, json.dumps(self._config_json(), indent=2) + "\n")
 
-    def _described(self) -> dict[str, Any]:
+    def _config_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "task": self.task,
@@ -154,78 +163,92 @@ class Pretrained(nn.Module):
 
 
 def stored_class(path: Path) -> str:
-    """The name of the model that a model folder or a run folder holds."""
+    """Return the class name of the model in a model folder or a run folder."""
     return str(read_model_config(find_model_folder(path)).get("model"))
 
 
-def _check_room(folder: Path) -> None:
+def _check_safe_to_overwrite(folder: Path) -> None:
+    """Refuse to save over a run, a checkpoint, or another program's files of the same names."""
     if (folder / "progress.json").exists() or (folder / "metrics.jsonl").exists():
         raise UserError(f"{folder} is a run folder or a checkpoint. Save to a folder of its own.")
-    if taken := [name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]:
+    existing = [name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]
+    if existing:
         try:
             read_model_config(folder)
         except UserError as error:
             raise UserError(
-                f"{folder} has a {taken[0]} that is not of a model which this release can "
+                f"{folder} has a {existing[0]} that does not belong to a model this release can "
                 "replace. Save to another folder."
             ) from error
 
 
-def _rebuilt(hint: Any, value: Any) -> Any:
-    """From JSON: an object becomes the dataclass that `hint` names, and a list a tuple."""
+def _from_json(hint: Any, value: Any) -> Any:
+    """Rebuild a value of type `hint` from JSON: objects become dataclasses, and lists tuples."""
     if isinstance(value, dict):
         hints = get_type_hints(hint)
-        return hint(**{name: _rebuilt(hints[name], item) for name, item in value.items()})
+        return hint(**{name: _from_json(hints[name], item) for name, item in value.items()})
     if isinstance(value, list):
-        return tuple(_rebuilt(next(iter(get_args(hint)), Any), item) for item in value)
+        return tuple(_from_json(next(iter(get_args(hint)), Any), item) for item in value)
     return value
 
 
 def write_card(folder: Path, kind: type, stored: dict[str, Any]) -> None:
-    """From the content of `config.json`. A card that someone else wrote or changed stays."""
+    """Write the model card for class `kind`, given the content of `config.json` as `stored`.
+
+    A card that someone else has written or edited is left alone.
+    """
     path = folder / CARD
     if path.exists():
         text, start, rest = path.read_text("utf-8", "replace").rpartition("<!--")
-        if start + rest != _MARK.format(keyed_seed(text)):
+        if start + rest != _CARD_FOOTER.format(keyed_seed(text)):
             return
-    text = _TEXT.format(
-        package="visionloops",  # spelt out above, it would be taken for an import of ours
+    text = _CARD_TEMPLATE.format(
+        package="visionloops",  # if the template spelt it out, it would look like our own import
         task=stored["task"],
         model=stored["model"],
         summary=(inspect.getdoc(inspect.getmodule(kind)) or "").partition("\n")[0],
         config=json.dumps(stored["config"], indent=2),
     )
-    write_text(path, text + _MARK.format(keyed_seed(text)))
+    write_text(path, text + _CARD_FOOTER.format(keyed_seed(text)))
 
 
 def checkpoint_importer(expected: str) -> Callable[[Importer], Importer]:
-    """For a function of a checkpoint's path: tensors that it cannot work with get a message."""
+    """Decorate an importer, so that a checkpoint it cannot convert raises a `UserError`.
 
-    def guard(function: Any) -> Any:
+    The importer's first argument is the path. `expected` names the model for the message.
+    """
+
+    def decorate(function: Any) -> Any:
         @wraps(function)
-        def guarded(path: str | Path, *args: Any, **options: Any) -> Any:
+        def wrapper(path: str | Path, *args: Any, **options: Any) -> Any:
             try:
                 return function(path, *args, **options)
-            except (UserError, *_MISFITS) as error:
+            except (UserError, *_IMPORT_ERRORS) as error:
                 folder = Path(path).expanduser().parent
+                # A UserError that names a file is clear already. Any other comes from validating
+                # a config that was inferred from the tensors' shapes.
                 if isinstance(error, UserError) and str(folder) in str(error):
-                    raise  # one that names no file is a config's, made from the tensors' shapes
+                    raise
                 raise UserError(
-                    f"{path} is not a checkpoint of {expected}: it fails at {reason(error)}."
+                    f"{path} is not a checkpoint of {expected}: "
+                    f"the import failed with {reason(error)}."
                 ) from error
 
-        return guarded
+        return wrapper
 
-    return guard
+    return decorate
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
-    """The tensors of a `torch.save` file, bare or under a usual name, without DDP's prefix."""
+    """Read the state dict in a `torch.save` file, and strip DDP's `module.` prefix.
+
+    The state dict may be the whole file, or be stored under a common key such as `state_dict`.
+    """
     if path.suffix == ".safetensors":
         raise UserError(f"{path} is only part of a model. Name its folder, {path.parent}.")
     stored = read_torch_file(path)
     if isinstance(stored, dict):
-        stored = next((stored[name] for name in _USUAL_NAMES if name in stored), stored)
+        stored = next((stored[key] for key in _STATE_DICT_KEYS if key in stored), stored)
     if not (isinstance(stored, dict) and all(isinstance(v, Tensor) for v in stored.values())):
         raise UserError(f"{path} is not a state dict: it should hold named tensors only.")
     return {str(name).removeprefix("module."): tensor for name, tensor in stored.items()}
@@ -234,7 +257,7 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
 def rename_keys(
     weights: Mapping[str, Tensor], rules: Sequence[tuple[str, Any]]
 ) -> dict[str, Tensor]:
-    """`weights`, with each (pattern, replacement) of `rules` applied in turn to every name."""
+    """Rename a state dict's keys by applying each (regex, replacement) of `rules` in order."""
     result = {}
     for name, tensor in weights.items():
         for pattern, replacement in rules:
@@ -246,10 +269,12 @@ def rename_keys(
 def check_state_dict(
     path: Path, weights: Mapping[str, Tensor], model: nn.Module, expected: str
 ) -> None:
-    """Refuse weights that are not, name for name and shape for shape, those of `model`."""
-    ours, found = ({k: v.shape for k, v in d.items()} for d in (model.state_dict(), weights))
-    if odd := sorted(name for name in ours | found if ours.get(name) != found.get(name)):
+    """Raise a `UserError` unless `weights` has exactly the keys and shapes of `model`."""
+    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in weights.items()}
+    mismatched = sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
+    if mismatched:
         raise UserError(
-            f"{path} does not fit {expected}: {len(odd)} tensors are missing, extra or of "
-            f"another shape, such as the one that we call {odd[0]}."
+            f"{path} does not fit {expected}: {len(mismatched)} tensors are missing, extra or of "
+            f"another shape, such as the one that we call {mismatched[0]}."
         )

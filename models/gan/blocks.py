@@ -1,4 +1,7 @@
-"""The blocks of the land-cover GAN."""
+"""Building blocks of the land-cover GAN: spectral norm, SPADE and the residual blocks.
+
+In the shape comments, B is the batch size, and C, H and W describe a block's input.
+"""
 
 from typing import NamedTuple
 
@@ -13,8 +16,9 @@ from models.layers import SyncedBatchNorm
 class SpectralConv(Conv2d):
     """A convolution whose weight is divided by its largest singular value (Miyato et al., 2018).
 
-    Each call in training improves the estimate by one power iteration: v first, as in the original.
-    Of torch's two forms, one takes u first, and the other cannot be copied once it has run.
+    Each call in training runs one power iteration, updating v before u as the original does.
+    Neither of torch's spectral norms will do: the parametrisation updates u first, and a module
+    with the older hook cannot be deep-copied once it has run.
     """
 
     u: Tensor
@@ -45,52 +49,59 @@ class SpectralConv(Conv2d):
 
 
 def reflect_pad(x: Tensor, pixels: int = 1) -> Tensor:
-    """Padded with its own reflection."""
+    """Pad all four sides of (B, C, H, W) feature maps by reflection."""
     return F.pad(x, (pixels,) * 4, mode="reflect")
 
 
 class LabelMaps:
-    """A one-hot map, with any noise, resized once for each size that is asked for."""
+    """One-hot label maps, plus any noise channels, cached at each size that a layer asks for."""
 
     def __init__(self, maps: Tensor) -> None:
         self._full = maps
         self._resized: dict[tuple[int, int, int], Tensor] = {}
 
     def at(self, height: int, width: int, border: int = 0) -> Tensor:
-        """By the nearest pixel, and with the edge repeated `border` times."""
-        if (key := (height, width, border)) not in self._resized:
-            maps = F.pad(
-                F.interpolate(self._full, (height, width)), (border,) * 4, mode="replicate"
-            )
+        """Resize the maps by nearest neighbour, then pad by repeating the edge `border` times."""
+        key = (height, width, border)
+        if key not in self._resized:
+            maps = F.interpolate(self._full, (height, width))
+            maps = F.pad(maps, (border,) * 4, mode="replicate")
             self._resized[key] = maps.contiguous(memory_format=torch.channels_last)
         return self._resized[key]
 
 
 class BlockConfig(NamedTuple):
-    """What all of a generator's blocks share."""
+    """The settings that all of a generator's blocks share."""
 
     maps: int
-    """Channels of the label maps; 0 for plain batch norm."""
+    """Number of channels in the label maps; 0 gives plain batch norm in place of SPADE."""
     hidden: int
+    """Number of hidden channels in the network that predicts SPADE's gamma and beta."""
     original_padding: bool
-    """Zeros around the labels tell the network where a crop ends, and it learns to paint a frame
-    there. Padding before a norm stretches the labels, by up to a cell."""
+    """Whether to pad as the original does, which has two flaws. Zeros around the labels reveal
+    where a crop ends, so the network learns to paint a border there. Padding before a norm
+    stretches the labels by up to one cell of the feature map."""
 
 
 class SPADENorm(nn.Module):
-    """Batch norm; with label maps, followed by a scale and shift that they choose for each pixel.
-    That is SPADE (Park et al., 2019).
+    """Spatially-adaptive normalisation, SPADE (Park et al., 2019).
+
+    Batch norm is followed by a per-pixel scale and shift that are predicted from the label maps.
+    Without label maps it is plain batch norm.
     """
 
     def __init__(self, channels: int, style: BlockConfig) -> None:
         super().__init__()
-        self.batch, self.modulation = SyncedBatchNorm(channels), None
-        zeros, self.border = (1, 0) if style.original_padding else (0, 2)
+        self.batch = SyncedBatchNorm(channels)
+        self.modulation: nn.Sequential | None = None
+        # Either each convolution pads with zeros, or the labels get a border that covers both.
+        padding = 1 if style.original_padding else 0
+        self.border = 0 if style.original_padding else 2
         if style.maps:
             self.modulation = nn.Sequential(
-                Conv2d(style.maps, style.hidden, 3, padding=zeros),
+                Conv2d(style.maps, style.hidden, 3, padding=padding),
                 nn.ReLU(inplace=True),
-                Conv2d(style.hidden, 2 * channels, 3, padding=zeros),  # gamma, then beta
+                Conv2d(style.hidden, 2 * channels, 3, padding=padding),  # gamma, then beta
             )
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
@@ -98,42 +109,58 @@ class SPADENorm(nn.Module):
             return self.batch(x)
         first, activation, last = self.modulation
         assert isinstance(last, Conv2d) and last.bias is not None
-        hidden = activation(first(labels.at(x.shape[2], x.shape[3], self.border)))
-        (gamma, beta), (gamma_bias, beta_bias) = last.weight.chunk(2), last.bias.chunk(2)
-        scale = last.convolve(hidden, gamma, 1 + gamma_bias)  # 1 + gamma, without a pass to add it
-        return torch.addcmul(last.convolve(hidden, beta, beta_bias), self.batch(x), scale)
+        maps = labels.at(x.shape[2], x.shape[3], self.border)
+        hidden = activation(first(maps))  # (B, hidden, H + border, W + border)
+
+        # The last convolution runs as its two halves. Adding 1 to gamma's bias gives 1 + gamma
+        # without another pass over the feature map.
+        gamma_weight, beta_weight = last.weight.chunk(2)
+        gamma_bias, beta_bias = last.bias.chunk(2)
+        scale = last.convolve(hidden, gamma_weight, 1 + gamma_bias)  # (B, C, H, W)
+        beta = last.convolve(hidden, beta_weight, beta_bias)  # (B, C, H, W)
+        return torch.addcmul(beta, self.batch(x), scale)  # norm(x) * (1 + gamma) + beta
 
 
 class DownBlock(nn.Module):
-    """Half the size, and twice the channels."""
+    """An encoder block, which halves the resolution and doubles the channels."""
 
     def __init__(self, inputs: int, style: BlockConfig) -> None:
         super().__init__()
-        self.zeros = style.original_padding
+        self.zeros = style.original_padding  # whether to pad with zeros, not by reflection
         self.conv = SpectralConv(inputs, 2 * inputs, 3, stride=2, padding=int(self.zeros))
         self.norm = SPADENorm(2 * inputs, style)
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
-        return self.norm(self.conv(x if self.zeros else reflect_pad(x)), labels).relu_()
+        x = self.conv(x if self.zeros else reflect_pad(x))  # (B, 2C, H / 2, W / 2)
+        return self.norm(x, labels).relu_()
 
 
 class SPADEResBlock(nn.Module):
-    """Twice norm, ReLU and convolution. With `up`: twice the size, and half the channels."""
+    """A residual block of two layers, each a norm, a ReLU and a convolution.
+
+    With `up`, it doubles the resolution and halves the channels.
+    """
 
     def __init__(self, inputs: int, style: BlockConfig, up: bool) -> None:
         super().__init__()
-        outputs, self.pad_first = inputs // 2 if up else inputs, style.original_padding
-        self.norm1, self.conv1 = SPADENorm(inputs, style), SpectralConv(inputs, outputs, 3)
-        self.norm2, self.conv2 = SPADENorm(outputs, style), SpectralConv(outputs, outputs, 3)
+        outputs = inputs // 2 if up else inputs
+        self.pad_first = style.original_padding
+        self.norm1 = SPADENorm(inputs, style)
+        self.conv1 = SpectralConv(inputs, outputs, 3)
+        self.norm2 = SPADENorm(outputs, style)
+        self.conv2 = SpectralConv(outputs, outputs, 3)
         self.shortcut = nn.Conv2d(inputs, outputs, 1, bias=False) if up else None
 
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
         skip = x
-        if self.shortcut:  # a 1x1 convolution commutes with repeating pixels, so it goes first
-            x, skip = (F.interpolate(y, scale_factor=2) for y in (x, self.shortcut(x)))
+        if self.shortcut is not None:
+            # A 1x1 convolution commutes with nearest-neighbour upsampling, and is cheaper first.
+            skip = self.shortcut(x)  # (B, C / 2, H, W)
+            x = F.interpolate(x, scale_factor=2)  # (B, C, 2H, 2W)
+            skip = F.interpolate(skip, scale_factor=2)  # (B, C / 2, 2H, 2W)
         for norm, conv in [(self.norm1, self.conv1), (self.norm2, self.conv2)]:
             if self.pad_first:
                 x = conv(norm(reflect_pad(x), labels).relu_())
             else:
                 x = conv(reflect_pad(norm(x, labels).relu_()))
-        return x + skip
+        return x + skip  # (B, C, H, W), or (B, C / 2, 2H, 2W) with `up`

@@ -1,4 +1,8 @@
-"""The norms of SGA-Net, on (points, ..., batch, channels)."""
+"""Building blocks of SGA-Net: context norm, graph attention, the cluster transformer and fusion.
+
+Each match is a point. Point features are (N, B, C): N points, B image pairs and C channels. Edge
+features are a list of K such tensors, one for each neighbour rank, nearest first.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -15,19 +19,22 @@ from models.fast_paths import embed_each, fused_context_batch_norm
 from models.layers import SyncedBatchNorm
 
 RING = 3
-"""Neighbours of consecutive rank that the annular convolution takes together."""
-_AT_ONCE = 512  # points whose distances to all others are held
+"""Number of neighbours, of consecutive rank, in one ring of the annular convolution."""
+_KNN_CHUNK = 512  # rows of the distance matrix that are in memory at a time
 
 
 class BatchNorm(SyncedBatchNorm):
-    """Over every axis but the last."""
+    """Batch norm for channels-last features, with statistics over all the other axes."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flatten(0, -2)).view_as(x)
 
 
 class ContextNorm(BatchNorm):
-    """Standardises each channel over the points of one pair (Yi et al., 2018). Then batch norm."""
+    """Context normalisation (Yi et al., 2018) of (N, ..., B, C) features, followed by batch norm.
+
+    Context norm standardises each channel over the points of one image pair.
+    """
 
     def __init__(self, channels: int, context_eps: float = 1e-5) -> None:
         super().__init__(channels)
@@ -51,18 +58,18 @@ class ContextNorm(BatchNorm):
 
 
 def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
-    """A linear map of each point, normalised."""
+    """Build a per-point linear layer followed by a norm, which makes a bias redundant."""
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
 
 
-def _through(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
-    """A `unit` of all ranks' edges."""
+def _apply_to_edges(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
+    """Apply a `linear_norm` to edge features, with statistics over all the neighbour ranks."""
     linear, norm = layers
     return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
 
 
 class PointResBlock(nn.Module):
-    """Two units and a skip, which is projected only if the width changes."""
+    """A residual block of two `linear_norm` layers. The skip is projected if the width changes."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -70,17 +77,21 @@ class PointResBlock(nn.Module):
         self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x).relu_()) + self.skip(x)).relu_()
+        residual = self.second(self.first(x).relu_())  # (N, B, outputs)
+        return (residual + self.skip(x)).relu_()
 
 
 @torch.no_grad()
 def nearest_neighbours(x: Tensor, count: int) -> Tensor:
-    """(points, count, batch) indices, nearest first, so that each point's first is itself."""
+    """Find each point's nearest neighbours in feature space, as (N, count, B) indices.
+
+    They are sorted nearest first, so each point's first neighbour is the point itself.
+    """
     with full_precision(x.device):
-        x = x.float().transpose(0, 1)
-        # Less the point's own squared norm, this is the negative squared distance.
-        norms = -x.square().sum(-1)[:, None]
-        parts = [x] if torch.compiler.is_compiling() else x.split(_AT_ONCE, dim=1)
+        x = x.float().transpose(0, 1)  # (B, N, C)
+        # Rank by 2 x.y - |y|^2, which is the negative squared distance plus a constant, |x|^2.
+        norms = -x.square().sum(-1)[:, None]  # (B, 1, N)
+        parts = [x] if torch.compiler.is_compiling() else x.split(_KNN_CHUNK, dim=1)
         found = [torch.baddbmm(norms, part, x.mT, alpha=2).topk(count).indices for part in parts]
     return rearrange(torch.cat(found, dim=1), "b n k -> n k b")
 
@@ -102,7 +113,11 @@ def gather_neighbours(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
 
 
 class GraphAttention(nn.Module):
-    """Edge features [point, point - neighbour], with a learned gate for each rank of neighbour."""
+    """Sparse graph attention on the k-nearest-neighbour graph, from point to edge features.
+
+    The edge from a point x to its neighbour y starts as [x, x - y]. The attention is a
+    squeeze-and-excitation gate over the neighbour ranks.
+    """
 
     def __init__(self, width: int, neighbours: int) -> None:
         super().__init__()
@@ -118,25 +133,33 @@ class GraphAttention(nn.Module):
         self.widen = linear_norm(width, 2 * width)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)
-        # P x + Q (x - y) = (P + Q) x - Q y: two products a point, in place of one an edge.
-        p, q = self.edge.weight.chunk(2, dim=1)
-        own, theirs = F.linear(x, p + q), F.linear(x, -q)
-        edges = [neighbour.add_(own) for neighbour in gather_neighbours(theirs, ranks)]
-        edges = [edge.relu_() for edge in self.edge_norm.together(edges)]
+        ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)  # (K, N, B)
 
-        summary = [edge.relu_().sum(dim=0) / len(x) for edge in _through(self.summary, edges)]
-        gates = self.gate(torch.stack(summary, dim=-1)).movedim(-1, 0).contiguous()
-        edges = _through(self.widen, [edge * gate for edge, gate in zip(edges, gates, strict=True)])
-        twice, minus = torch.cat([x, x], dim=-1), F.pad(-x, (x.shape[-1], 0))
+        # Embed the edges. P x + Q (x - y) = (P + Q) x - Q y, which takes two matmuls per point
+        # instead of one per edge.
+        p, q = self.edge.weight.chunk(2, dim=1)
+        as_centre, as_neighbour = F.linear(x, p + q), F.linear(x, -q)  # (N, B, C) each
+        edges = [y.add_(as_centre) for y in gather_neighbours(as_neighbour, ranks)]
+        edges = [edge.relu_() for edge in self.edge_norm.together(edges)]  # K of (N, B, C)
+
+        # Squeeze by averaging over the points, then compute a gate for each rank and channel.
+        summary = _apply_to_edges(self.summary, edges)
+        summary = [edge.relu_().sum(dim=0) / len(x) for edge in summary]  # K of (B, C)
+        gates = self.gate(torch.stack(summary, dim=-1)).movedim(-1, 0).contiguous()  # (K, B, C)
+        edges = [edge * gate for edge, gate in zip(edges, gates, strict=True)]
+        edges = _apply_to_edges(self.widen, edges)  # K of (N, B, 2C)
+
+        # The skip connection adds the raw edge, [x, x - y] = [x, x] + [0, -y].
+        centre = torch.cat([x, x], dim=-1)  # (N, B, 2C)
+        negated = F.pad(-x, (x.shape[-1], 0))  # (N, B, 2C)
         return [
-            edge.to(x.dtype).add_(twice).add_(neighbour).relu_()
-            for edge, neighbour in zip(edges, gather_neighbours(minus, ranks), strict=True)
+            edge.to(x.dtype).add_(centre).add_(neighbour).relu_()
+            for edge, neighbour in zip(edges, gather_neighbours(negated, ranks), strict=True)
         ]
 
 
 class Annular(nn.Module):
-    """From edges back to points: over each ring of neighbours, then over the rings."""
+    """Annular convolution, from edge features to point features: within each ring, then across."""
 
     def __init__(self, width: int, neighbours: int) -> None:
         super().__init__()
@@ -144,20 +167,21 @@ class Annular(nn.Module):
         self.across = linear_norm(neighbours // RING * width, width, BatchNorm)
 
     def forward(self, edges: list[Tensor]) -> Tensor:
-        # A linear map of a ring's edges side by side is a sum of one map of each.
+        # A linear layer on a ring's concatenated edges equals a sum of one linear layer per edge.
         linear, norm = self.within
         weights = cycle(cast(Tensor, linear.weight).chunk(RING, dim=1))
-        terms = list(map(F.linear, edges, weights))
+        terms = list(map(F.linear, edges, weights))  # K of (N, B, C), from K of (N, B, 2C)
         rings = [reduce(Tensor.add, terms[i : i + RING]) for i in range(0, len(terms), RING)]
-        return self.across(norm(torch.stack(rings, dim=2)).relu_().flatten(2)).relu_()
+        x = norm(torch.stack(rings, dim=2)).relu_()  # (N, B, K / RING, C)
+        return self.across(x.flatten(2)).relu_()  # (N, B, C)
 
 
 class ClusterTransformer(nn.Module):
-    """Pools the points into soft clusters, relates those, and hands the result back."""
+    """Global context: pools the points into soft clusters, applies a transformer, and unpools."""
 
     def __init__(self, width: int, clusters: int, heads: int) -> None:
         super().__init__()
-        # A softmax over the points removes a bias, and one over the clusters does not.
+        # Pooling's softmax over the points would cancel a bias, so only unpooling has one.
         self.pool, self.unpool = (
             nn.Sequential(ContextNorm(width, 1e-3), nn.ReLU(), nn.Linear(width, clusters, bias))
             for bias in (False, True)
@@ -165,20 +189,27 @@ class ClusterTransformer(nn.Module):
         self.layer = nn.TransformerEncoderLayer(clusters, heads, 2 * clusters, 0, batch_first=True)
         attention = self.layer.self_attn
         for tensor in (attention.in_proj_weight, attention.in_proj_bias, attention.out_proj.bias):
-            nn.init.uniform_(tensor, -(clusters**-0.5), clusters**-0.5)  # as in a Linear
+            nn.init.uniform_(tensor, -(clusters**-0.5), clusters**-0.5)  # as nn.Linear does
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = einsum(x, self.pool(x).softmax(dim=0), "n b c, n b k -> b c k")
+        assignment = self.pool(x).softmax(dim=0)  # (N, B, clusters), normalised over the points
+        pooled = einsum(x, assignment, "n b c, n b k -> b c k")
         pooled = pooled + self.layer(pooled)  # the tokens are the channels, not the clusters
-        return einsum(self.unpool(x).softmax(dim=-1), pooled, "n b k, b c k -> n b c")
+        assignment = self.unpool(x).softmax(dim=-1)  # now normalised over the clusters
+        return einsum(assignment, pooled, "n b k, b c k -> n b c")
 
 
 class Fusion(nn.Module):
-    """Mixes four feature maps, stacked on the last axis, by four mixers and then a fifth."""
+    """Fuses four feature maps into one, from (N, B, C, 4) to (N, B, C).
+
+    A mixer is a linear layer, batch norm and a second linear layer, all along the last axis. Four
+    mixers run in parallel, and a fifth combines their outputs.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.mixers = linear_norm(4, 16, BatchNorm)  # the four side by side
+        self.mixers = linear_norm(4, 16, BatchNorm)  # the four mixers' first layers, as one
+        # The four mixers' second layers, one in each row.
         self.weight = nn.Parameter(torch.empty(4, 4).uniform_(-0.5, 0.5))
         self.bias = nn.Parameter(torch.empty(4).uniform_(-0.5, 0.5))
         self.last = nn.Sequential(*linear_norm(4, 2, BatchNorm), nn.Linear(2, 1))
@@ -186,11 +217,13 @@ class Fusion(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         if self.training:
             return self._mix(maps)
-        # With fixed statistics and no activation, it is affine: its values at 5 points give it.
+        # With running statistics and no activation the whole module is affine, so its values at
+        # the four unit vectors and at zero determine it.
         with full_precision(maps.device):
-            values = self._mix(torch.eye(5, 4, device=maps.device))
+            values = self._mix(torch.eye(5, 4, device=maps.device))  # (5,)
         return maps @ (values[:4] - values[4]) + values[4]
 
     def _mix(self, maps: Tensor) -> Tensor:
-        mixed = F.linear(self.mixers(maps), torch.block_diag(*self.weight), self.bias)
+        hidden = self.mixers(maps)  # (..., 16)
+        mixed = F.linear(hidden, torch.block_diag(*self.weight), self.bias)  # (..., 4)
         return self.last(mixed).squeeze(-1)

@@ -1,4 +1,9 @@
-"""SGA-Net (Liao et al., 2023): from matches, most of them wrong, to an essential matrix."""
+"""SGA-Net (Liao et al., 2023) prunes outliers from two-view matches and fits an essential matrix.
+
+In the shape comments, B is the number of image pairs and C the width. Each pair has N matches, of
+which N1 survive the first pruning stage and N2 the second. Inside the network, matches come first:
+features are (N, B, C).
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,31 +30,38 @@ from models.matching.blocks import (
 from models.pretrained import Pretrained
 
 SideInputUse = Literal["none", "filter", "input", "both"]
-"""What is done with the ratio, or with the mutual flag, of each match."""
+"""How a match's Lowe ratio or mutual flag is used: to filter matches, as an input, or both."""
 
-_FIT = 8  # matches that determine the matrix
+_MIN_FIT_MATCHES = 8  # what the eight-point algorithm needs
 
 
 @dataclass(frozen=True)
 class SGANetConfig:
-    """The defaults are the paper's."""
+    """Architecture of SGA-Net. The defaults are the paper's."""
 
     width: int = 128
+    """Number of feature channels."""
     depth: int = 4
-    """Residual blocks on each side of a stage's graph attention."""
+    """Number of residual blocks before each stage's graph attention, and again after it."""
     clusters: int = 96
+    """Number of soft clusters in the cluster transformer."""
     heads: int = 4
+    """Number of attention heads in the cluster transformer."""
     neighbours: tuple[int, int] = (9, 6)
-    """In each stage."""
+    """Number of nearest neighbours in the graph of each of the two stages."""
     keep_share: float = 0.5
-    """Of its matches, by each stage."""
+    """Fraction of its matches that each stage keeps."""
     ratio: SideInputUse = "none"
+    """How each match's Lowe ratio (nearest over second-nearest descriptor distance) is used."""
     max_ratio: float = 0.8
+    """Threshold of the ratio test, when the ratio is used as a filter."""
     mutual: SideInputUse = "none"
+    """How each match's mutual-nearest-neighbour flag is used."""
     fundamental: bool = False
-    """Work on pixels, centred and scaled, so that the intrinsics do not matter."""
+    """Fit a fundamental matrix to normalised pixel coordinates, so the intrinsics do not matter."""
     original_fusion: bool = False
-    """Fuse first-stage features of unrelated matches, as the original does and its weights need."""
+    """Reproduce the original's indexing bug, which fuses first-stage features of unrelated matches.
+    The original's weights need this."""
 
     def __post_init__(self) -> None:
         if any(count < RING or count % RING for count in self.neighbours):
@@ -61,59 +73,60 @@ class SGANetConfig:
 
     @property
     def fewest_matches(self) -> int:
-        """What it takes to leave each stage its neighbours, and the fit its eight."""
-        second = max(self.neighbours[1], math.ceil(_FIT / self.keep_share - 1e-9))
+        """The fewest input matches that give each stage its neighbours and leave eight to fit."""
+        second = max(self.neighbours[1], math.ceil(_MIN_FIT_MATCHES / self.keep_share - 1e-9))
         return max(self.neighbours[0], math.ceil(second / self.keep_share - 1e-9))
 
     @property
     def needs(self) -> list[str]:
-        """Which of `ratios` and `mutuals` must come with the matches."""
+        """Names of the side inputs, `ratios` and `mutuals`, that must come with the matches."""
         uses = {"ratios": self.ratio, "mutuals": self.mutual}
         return [name for name, use in uses.items() if use != "none"]
 
     def admitted(self, matches: Tensor, ratios: Tensor | None, mutuals: Tensor | None) -> Tensor:
-        """The indices of those of a pair's (n, 4) matches that pass the filters."""
+        """Return the indices of one pair's (N, 4) matches that pass the ratio and mutual tests."""
         passes = torch.ones_like(matches[:, 0], dtype=torch.bool)
         if self.ratio in ("filter", "both"):
-            passes &= _given(ratios, "ratios") < self.max_ratio
+            passes &= _require(ratios, "ratios") < self.max_ratio
         if self.mutual in ("filter", "both"):
-            passes &= _given(mutuals, "mutuals") > 0
+            passes &= _require(mutuals, "mutuals") > 0
         return passes.nonzero()[:, 0]
 
 
 class InlierLogits(NamedTuple):
-    """Logits that some of the matches are right. Both are (batch, n)."""
+    """Inlier predictions for a subset of n matches."""
 
     logits: Tensor
+    """The (B, n) logits that each match is an inlier."""
     indices: Tensor
-    """Into the network's input."""
+    """The (B, n) positions of those matches in the network's input."""
 
 
 class SGANetOutput(NamedTuple):
-    """What the network makes of a batch."""
+    """SGA-Net's output for a batch of image pairs."""
 
     verdicts: list[InlierLogits]
-    """Local and global of the first stage, the same of the second, and the final one."""
+    """Five inlier predictions: each stage's local and global ones, and then the final one."""
     matrix: Tensor
-    """The fit, (batch, 3, 3), of unit norm and either sign, in the coordinates of `frames`."""
+    """The fitted matrix in the network's coordinates, (B, 3, 3), with unit norm and either sign."""
     frames: Tensor
-    """(batch, 2, 3, 3): from each camera's coordinates to the network's. Identities, unless the
-    model fits a fundamental matrix."""
+    """The (B, 2, 3, 3) transforms from each camera's normalised coordinates to the network's.
+    They are identities unless the model fits a fundamental matrix."""
 
 
 class Estimate(NamedTuple):
-    """What the network makes of one pair."""
+    """SGA-Net's estimate for one image pair."""
 
     essential: Tensor
-    """(3, 3), of unit norm and either sign. Its singular values are as fitted."""
+    """The (3, 3) essential matrix, with unit norm and either sign, not projected to rank 2."""
     residuals: Tensor
-    """Every match's squared symmetric epipolar distance under it."""
+    """Every match's squared symmetric epipolar distance under the essential matrix."""
     logits: Tensor
-    """Every match's final logit; minus infinity for one that was filtered or pruned."""
+    """Every match's final inlier logit; minus infinity if it was filtered out or pruned."""
 
 
 class Stage(nn.Module):
-    """Judges each match by its neighbours, and then by the whole set."""
+    """One pruning stage, which scores each match from its neighbours and then from all matches."""
 
     def __init__(self, inputs: int, neighbours: int, config: SGANetConfig) -> None:
         super().__init__()
@@ -128,18 +141,27 @@ class Stage(nn.Module):
         self.local_head, self.global_head = nn.Linear(width, 1), nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Local and global features, side by side in the channels, and the two logits."""
-        with full_precision(x.device):  # 16 bits would blur the coordinates
-            x = self.stem(x).relu_()
-        local = self.after(self.annular(self.attention(self.before(x))))
-        whole = self.merge(torch.cat([local, self.context(local)], dim=-1))
-        with full_precision(x.device):  # and would tie the ranking
-            logits = [self.local_head(local.float()), self.global_head(whole.float())]
-        return torch.cat([local, whole], dim=-1), torch.cat(logits, dim=-1)
+        """Map (N, B, inputs) matches to (N, B, 2C) features and (N, B, 2) inlier logits.
+
+        In both outputs the local part comes first, and the global part second.
+        """
+        with full_precision(x.device):  # 16 bits would lose the coordinates' precision
+            x = self.stem(x).relu_()  # (N, B, C)
+
+        # Local context: graph attention over each match's neighbours, then annular convolution.
+        x = self.annular(self.attention(self.before(x)))  # (N, B, C), via edges of 2C channels
+        local = self.after(x)
+
+        # Global context: a transformer over soft clusters of all the matches.
+        global_ = self.merge(torch.cat([local, self.context(local)], dim=-1))  # (N, B, C)
+
+        with full_precision(x.device):  # 16-bit logits would tie when the matches are ranked
+            logits = [self.local_head(local.float()), self.global_head(global_.float())]
+        return torch.cat([local, global_], dim=-1), torch.cat(logits, dim=-1)
 
 
 class SGANet(Pretrained):
-    """Prunes the matches twice, weights the survivors, and fits a matrix to them."""
+    """Prunes the matches twice, weights the survivors, and fits an essential matrix to them."""
 
     task = "matching"
     config_class = SGANetConfig
@@ -162,35 +184,46 @@ class SGANet(Pretrained):
         mutuals: Tensor | None = None,
         focals: Tensor | None = None,
     ) -> SGANetOutput:
-        """Takes (batch, n, 4) matches that have passed the filters, and (batch, n) side inputs.
+        """Prune and fit (B, N, 4) matches that have already passed the filters.
 
-        `focals` is (batch, 2, 2), fx and fy of each camera. Only a fundamental matrix uses it.
+        `ratios` and `mutuals` are (B, N). `focals` is (B, 2, 2), each camera's fx and fy, and is
+        only used to fit a fundamental matrix.
         """
-        matches, frames = self._conditioned(matches, focals)
-        x = torch.cat([matches, *self._side_inputs(ratios, mutuals)], dim=-1).transpose(0, 1)
-        everyone = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2])
+        matches, frames = self._normalise(matches, focals)
+        x = torch.cat([matches, *self._side_inputs(ratios, mutuals)], dim=-1)
+        x = x.transpose(0, 1)  # (N, B, inputs)
+        all_indices = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2])  # (N, B)
 
-        features0, logits0 = self.first(x)
-        kept0 = self._best(logits0)
-        hints = logits0.detach().tanh().relu()
-        features1, logits1 = self.second(gather_points(torch.cat([x, hints], dim=-1), kept0))
-        kept1 = self._best(logits1)
-        kept = kept0.gather(0, kept1)
+        # The first pruning stage.
+        features0, logits0 = self.first(x)  # (N, B, 2C), (N, B, 2)
+        kept0 = self._prune(logits0)  # (N1, B), indices into the input
 
-        earlier = gather_points(features0, kept1 if self.config.original_fusion else kept)
-        maps = torch.stack(
-            [*gather_points(features1, kept1).chunk(2, -1), *earlier.chunk(2, -1)], dim=-1
-        )
-        logits, log_weights = self.head(self.refine(self.fusion(maps))).float().permute(2, 1, 0)
-        # sigmoid(z) exp(r) over its sum, in a form that cannot overflow.
+        # The second stage sees the survivors, each with the first stage's two scores.
+        scores0 = logits0.detach().tanh().relu()
+        survivors = gather_points(torch.cat([x, scores0], dim=-1), kept0)  # (N1, B, inputs + 2)
+        features1, logits1 = self.second(survivors)  # (N1, B, 2C), (N1, B, 2)
+        kept1 = self._prune(logits1)  # (N2, B), indices into the survivors
+        kept = kept0.gather(0, kept1)  # (N2, B), indices into the input
+
+        # Fuse both stages' local and global features, and predict a logit and a weight.
+        features0 = gather_points(features0, kept1 if self.config.original_fusion else kept)
+        features1 = gather_points(features1, kept1)  # (N2, B, 2C), as features0 now is
+        maps = torch.stack([*features1.chunk(2, -1), *features0.chunk(2, -1)], dim=-1)
+        fused = self.refine(self.fusion(maps))  # from (N2, B, C, 4) to (N2, B, C)
+        logits, log_weights = self.head(fused).float().permute(2, 1, 0)  # (B, N2) each
+
+        # The weighted eight-point algorithm. The weights are sigmoid(logit) * exp(log_weight),
+        # normalised to sum to 1, in a form that cannot overflow.
         weights = (F.logsigmoid(logits) + log_weights).softmax(dim=-1)
-        matrix = weighted_eight_point(gather_points(x, kept)[..., :4].transpose(0, 1), weights)
+        kept_matches = gather_points(x, kept)[..., :4].transpose(0, 1)  # (B, N2, 4)
+        matrix = weighted_eight_point(kept_matches, weights)  # (B, 3, 3)
 
-        stages = [(logits0, everyone), (logits1, kept0)]
-        verdicts = [
-            InlierLogits(z.T, indices.T) for both, indices in stages for z in both.unbind(-1)
-        ]
-        return SGANetOutput([*verdicts, InlierLogits(logits, kept.T)], matrix, frames)
+        # All five sets of logits are returned, since the classification loss supervises each.
+        predictions = []
+        for stage_logits, indices in [(logits0, all_indices), (logits1, kept0)]:
+            predictions += [InlierLogits(z.T, indices.T) for z in stage_logits.unbind(-1)]
+        predictions.append(InlierLogits(logits, kept.T))
+        return SGANetOutput(predictions, matrix, frames)
 
     @torch.no_grad()
     def estimate(
@@ -200,7 +233,7 @@ class SGANet(Pretrained):
         mutuals: Tensor | None = None,
         focals: Tensor | None = None,
     ) -> Estimate:
-        """Filter, prune and fit one pair's (n, 4) matches, in normalised camera coordinates."""
+        """Filter, prune and fit one pair's (N, 4) matches, in normalised camera coordinates."""
         admitted = self.config.admitted(matches, ratios, mutuals)
         if len(admitted) < self.config.fewest_matches:
             passed = f" of {len(matches)} pass its filter" if len(admitted) < len(matches) else ""
@@ -208,41 +241,48 @@ class SGANet(Pretrained):
                 f"too few matches: the model needs {self.config.fewest_matches}, and "
                 f"{'only' if passed else 'there are'} {len(admitted)}{passed}."
             )
-        rows = (
+        batch_of_one = (
             None if x is None else x[None, admitted].float() for x in (matches, ratios, mutuals)
         )
-        out = self(*rows, None if focals is None else focals[None].float())
-        with full_precision(matches.device):
+        out = self(*batch_of_one, None if focals is None else focals[None].float())
+        with full_precision(matches.device):  # map the fit back to camera coordinates
             essential = out.frames[0, 1].T @ out.matrix[0] @ out.frames[0, 0]
         essential = essential / essential.norm()
-        logits = essential.new_full((len(matches),), -math.inf)
-        logits[admitted[out.verdicts[-1].indices[0]]] = out.verdicts[-1].logits[0]
+        final = out.verdicts[-1]
+        logits = essential.new_full((len(matches),), -math.inf)  # (N,)
+        logits[admitted[final.indices[0]]] = final.logits[0]
         return Estimate(essential, epipolar_distance(matches.float(), essential), logits)
 
-    def _best(self, logits: Tensor) -> Tensor:
+    def _prune(self, logits: Tensor) -> Tensor:
+        """Return the indices of the matches with the highest global logits, best first."""
         count = int(len(logits) * self.config.keep_share + 1e-9)
         return logits[..., 1].topk(count, dim=0).indices
 
     def _side_inputs(self, ratios: Tensor | None, mutuals: Tensor | None) -> list[Tensor]:
+        """Return the side inputs that the network takes as channels, each (B, N, 1)."""
         sides = [(self.config.ratio, ratios, "ratios"), (self.config.mutual, mutuals, "mutuals")]
-        return [_given(x, name)[..., None] for use, x, name in sides if use in ("input", "both")]
+        return [_require(x, name)[..., None] for use, x, name in sides if use in ("input", "both")]
 
-    def _conditioned(self, matches: Tensor, focals: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Hartley's normalisation of the pixels: centred, with a mean radius of the root of 2."""
+    def _normalise(self, matches: Tensor, focals: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the matches in the network's coordinates, and the transforms that lead there.
+
+        For a fundamental matrix this is Hartley normalisation: each image's pixel coordinates are
+        centred, and scaled to a mean radius of sqrt(2). Otherwise the matches are unchanged.
+        """
         frames = torch.eye(3, device=matches.device).repeat(len(matches), 2, 1, 1)
         if not self.config.fundamental:
             return matches, frames
-        points = matches.unflatten(-1, (2, 2))  # (batch, n, view, xy)
-        centre = points.mean(dim=1, keepdim=True)
+        points = matches.unflatten(-1, (2, 2))  # (B, N, view, xy)
+        centre = points.mean(dim=1, keepdim=True)  # (B, 1, view, xy)
         focals = torch.ones_like(centre) if focals is None else focals[:, None]
         radius = ((points - centre) * focals).norm(dim=-1, keepdim=True).mean(dim=1, keepdim=True)
-        scale = focals * math.sqrt(2) / radius.clamp(min=1e-6)
+        scale = focals * math.sqrt(2) / radius.clamp(min=1e-6)  # (B, 1, view, xy)
         frames[..., :2, :2] = scale[:, 0].diag_embed()
         frames[..., :2, 2] = -(scale * centre)[:, 0]
         return ((points - centre) * scale).flatten(-2), frames
 
 
-def _given(values: Tensor | None, name: str) -> Tensor:
+def _require(values: Tensor | None, name: str) -> Tensor:
     if values is None:
         raise UserError(f"this model was trained with the matches' {name}, and needs them.")
     return values

@@ -1,8 +1,11 @@
-"""Imports the original's U-Net, and reads the run folders that it shares with the GAN."""
+"""Imports U-Net checkpoints of the original, gbaier/rs_img_synth.
+
+The original's U-Net and GAN share a run folder layout, so the GAN's importer uses these helpers.
+"""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +18,9 @@ from models.segment.unet import UNet, UNetConfig
 
 ORIGINAL_CONFIG = "config.yml"
 ORIGINAL_GENERATOR = "model_gnet.pt"
+# The original's names for the layers, and ours.
 _LAYERS: dict[str, Any] = {"seg": "labels", "rgb": "image", "sar": "sar", "dem": "dem"}
+# From the original's state-dict keys to ours.
 _UNET_RENAMES = [
     (r"^down_path", "encoder"),
     (r"^upsamplers", "enlarge"),
@@ -24,67 +29,75 @@ _UNET_RENAMES = [
 ]
 
 
+class OriginalConfig(NamedTuple):
+    """The `config.yml` of a run of the original, with its dataset section in our terms."""
+
+    settings: Any
+    """The whole file, as parsed."""
+    encoding: LandEncoding
+    inputs: Any
+    """Names of the input layers, in order."""
+    output: Any
+    """Name of a generator's output layer; None for a U-Net."""
+
+
+def is_original_run(path: Path) -> bool:
+    """Whether `path` is a checkpoint file or a run folder of the original, and not one of ours."""
+    markers = (ORIGINAL_CONFIG, ORIGINAL_GENERATOR)
+    return path.is_file() or any((path / name).exists() for name in markers)
+
+
+def count_keys(weights: dict[str, Tensor], pattern: str) -> int:
+    """Count the keys of a state dict that match the regex `pattern` in full."""
+    return sum(bool(re.fullmatch(pattern, name)) for name in weights)
+
+
+def read_original_config(path: Path, *, generator: bool) -> OriginalConfig:
+    """Read the original's `config.yml`, for a generator's run or else for a U-Net's."""
+    try:
+        settings = read_yaml(path)
+        data = settings["dataset"]
+        dataset = {"nrw": GEONRW, "dfc": DFC2020}[data["name"]]
+        names = data.get("input", "seg" if generator else "rgb")
+        inputs = tuple(_LAYERS[name] for name in ([names] if isinstance(names, str) else names))
+        output = _LAYERS[data["output"]] if generator else None
+    except (UserError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"cannot use {path}: {reason(error)}. It should have, under dataset: "
+            "name (nrw or dfc), input (seg, dem, rgb or sar) and, for a generator, output."
+        ) from error
+    scalings = tuple(s for s in (*dataset.scalings, RAW_HEIGHTS) if s.layer in (*inputs, output))
+    return OriginalConfig(settings, LandEncoding(dataset.classes, scalings), inputs, output)
+
+
 def load_unet(path: Path) -> UNet:
-    """One of our model or run folders, or a run folder of the original, or its U-Net's file."""
+    """Load a U-Net from our model or run folder, or from the original's run folder or file."""
     return import_unet(path) if is_original_run(path) else UNet.from_pretrained(path)
 
 
 @checkpoint_importer("the original's U-Net")
 def import_unet(path: str | Path) -> UNet:
-    """The pickled module, or a state dict of it. `config.yml` gives the data set and the sensor."""
+    """Import the original's U-Net from a pickled module or a state dict.
+
+    The `config.yml` beside it gives the dataset and the sensor. The weights give the sizes.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
-        if len(files := [*path.glob("*.pt"), *path.glob("*.pth")]) != 1:
+        files = [*path.glob("*.pt"), *path.glob("*.pth")]
+        if len(files) != 1:
             raise UserError(
-                f"{path} should hold one U-Net, but has {len(files)} .pt files. Name it."
+                f"{path} should hold one U-Net, but has {len(files)} .pt files. "
+                "Name the U-Net's file."
             )
         path = files[0]
     weights = rename_keys(read_pickled_module(path, "models.unet.UNet"), _UNET_RENAMES)
     if "to_classes.weight" not in weights:
         raise UserError(f"{path} is not a U-Net of the original.")
-    _, encoding, inputs, _ = read_original_config(
-        path.with_name(ORIGINAL_CONFIG), default_input="rgb"
-    )
-    width, levels = (
-        weights["to_classes.weight"].shape[1],
-        count_keys(weights, r"enlarge\.\d+\.bias"),
-    )
-    config = UNetConfig(encoding, inputs, width, levels)
+    original = read_original_config(path.with_name(ORIGINAL_CONFIG), generator=False)
+    width = weights["to_classes.weight"].shape[1]
+    levels = count_keys(weights, r"enlarge\.\d+\.bias")
+    config = UNetConfig(original.encoding, original.inputs, width, levels)
     with torch.device("meta"):
-        check_state_dict(
-            path, weights, UNet(config), f"the U-Net that its {ORIGINAL_CONFIG} describes"
-        )
+        model = UNet(config)
+    check_state_dict(path, weights, model, f"the U-Net that its {ORIGINAL_CONFIG} describes")
     return UNet.from_weights(config, weights)
-
-
-def is_original_run(path: Path) -> bool:
-    return path.is_file() or any(
-        (path / name).exists() for name in (ORIGINAL_CONFIG, ORIGINAL_GENERATOR)
-    )
-
-
-def count_keys(weights: dict[str, Tensor], pattern: str) -> int:
-    return sum(bool(re.fullmatch(pattern, name)) for name in weights)
-
-
-def read_original_config(
-    path: Path, default_input: str = "seg"
-) -> tuple[Any, LandEncoding, Any, Any]:
-    """The settings; and in our terms the encoding, the inputs, and the output if there is one."""
-    try:
-        settings = read_yaml(path)
-        data = settings["dataset"]
-        known, given = (
-            {"nrw": GEONRW, "dfc": DFC2020}[data["name"]],
-            data.get("input", default_input),
-        )
-        inputs = tuple(_LAYERS[name] for name in ([given] if isinstance(given, str) else given))
-        output = _LAYERS[data["output"]] if default_input == "seg" else None
-    except (UserError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"cannot use {path}: {reason(error)}. It should have, under dataset: "
-            "name (nrw or dfc), "
-            "input (seg, dem, rgb or sar) and, for a generator, output."
-        ) from error
-    scalings = tuple(s for s in (*known.scalings, RAW_HEIGHTS) if s.layer in (*inputs, output))
-    return settings, LandEncoding(known.classes, scalings), inputs, output

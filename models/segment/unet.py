@@ -1,4 +1,4 @@
-"""The U-Net (Ronneberger et al., 2015) that reads land cover from imagery."""
+"""This U-Net (Ronneberger et al., 2015) segments aerial or satellite imagery into land cover."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,45 +15,52 @@ from models.pretrained import Pretrained
 
 @dataclass(frozen=True)
 class UNetConfig:
-    """The sizes are by default the original's."""
+    """Architecture of the U-Net. The default sizes are the original's."""
 
     encoding: LandEncoding
+    """The land-cover classes, and how each raster is scaled."""
     inputs: tuple[Raster, ...] = ("image",)
+    """The input rasters, in the order in which their channels are concatenated."""
     width: int = 64
+    """Number of channels at full resolution. It doubles at each level."""
     levels: int = 4
+    """Number of times that the encoder downsamples by 2."""
     batch_norm: bool = False
+    """Whether batch norm follows each 3x3 convolution. The original has none."""
 
     @property
     def multiple(self) -> int:
-        """Height and width must be multiples of this."""
+        """The number that the input's height and width must be multiples of."""
         return 2**self.levels
 
     @property
     def reach(self) -> int:
-        """An output pixel depends on no input pixel that is further away than this."""
+        """An upper bound on the radius of the receptive field, in pixels."""
         return 7 * self.multiple
 
 
 class Segmentation(NamedTuple):
-    """What the U-Net makes of a batch."""
+    """The U-Net's output for a batch."""
 
     logits: Tensor
-    """(batch, classes, height, width)."""
+    """Class logits, (B, classes, H, W)."""
     features: Tensor
-    """The spatial means of the encoder's blocks, fine to coarse, for the Fréchet distance."""
+    """Spatial means of the encoder's feature maps, fine to coarse, for the Fréchet distance."""
 
 
-def _block(inputs: int, outputs: int, norm: bool) -> nn.Sequential:
+def _double_conv(inputs: int, outputs: int, norm: bool) -> nn.Sequential:
+    """Two 3x3 convolutions, each followed by optional batch norm and a ReLU."""
     layers: list[nn.Module] = []
     for channels in (inputs, outputs):
         layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=not norm))
-        layers += [SyncedBatchNorm(outputs)] if norm else []
+        if norm:
+            layers.append(SyncedBatchNorm(outputs))
         layers.append(nn.ReLU(inplace=True))
     return nn.Sequential(*layers)
 
 
 class UNet(Pretrained):
-    """Each level of the encoder hands its output across to the decoder."""
+    """An encoder and a decoder, with a skip connection between them at each level."""
 
     task = "segment"
     config_class = UNetConfig
@@ -61,26 +68,38 @@ class UNet(Pretrained):
 
     def __init__(self, config: UNetConfig) -> None:
         super().__init__()
-        self.config, norm = config, config.batch_norm
+        self.config = config
+        norm = config.batch_norm
         widths = [config.width * 2**level for level in range(config.levels)]
-        before = [config.encoding.channels(*config.inputs), *widths[:-1]]
-        self.encoder = nn.ModuleList(_block(*io, norm) for io in zip(before, widths, strict=True))
-        self.body = _block(widths[-1], 2 * widths[-1], norm)
+        in_widths = [config.encoding.channels(*config.inputs), *widths[:-1]]
+        self.encoder = nn.ModuleList(
+            _double_conv(inputs, outputs, norm)
+            for inputs, outputs in zip(in_widths, widths, strict=True)
+        )
+        self.body = _double_conv(widths[-1], 2 * widths[-1], norm)
         self.enlarge = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[::-1])
-        self.decoder = nn.ModuleList(_block(2 * w, w, norm) for w in widths[::-1])
+        self.decoder = nn.ModuleList(_double_conv(2 * w, w, norm) for w in widths[::-1])
         self.to_classes = nn.Conv2d(config.width, len(config.encoding.classes), 1)
 
     def forward(self, layers: Mapping[str, Tensor]) -> Segmentation:
-        """Each input is (batch, channels, height, width), scaled by the encoding."""
-        x, skips = self.config.encoding.stack(layers, *self.config.inputs), []
+        """Segment a batch. Each input layer is (B, channels, H, W), scaled by the encoding."""
+        x = self.config.encoding.stack(layers, *self.config.inputs)  # (B, input channels, H, W)
         if any(side % self.config.multiple for side in x.shape[-2:]):
             raise ValueError(f"{tuple(x.shape)}: sides must be multiples of {self.config.multiple}")
         x = x.contiguous(memory_format=torch.channels_last)
+
+        # The contracting path. At level i, c = width * 2**i and (h, w) = (H, W) / 2**i.
+        skips = []
         for block in self.encoder:
-            skips.append(block(x))
-            x = F.max_pool2d(skips[-1], 2)
-        x = self.body(x)
-        for enlarge, block, skip in zip(self.enlarge, self.decoder, skips[::-1], strict=True):
-            x = block(torch.cat([enlarge(x), skip], dim=1))
-        features = torch.cat([skip.detach().mean((2, 3)) for skip in skips], dim=1)
-        return Segmentation(self.to_classes(x), features)
+            skips.append(block(x))  # (B, c, h, w)
+            x = F.max_pool2d(skips[-1], 2)  # (B, c, h / 2, w / 2)
+        x = self.body(x)  # the bottleneck doubles the channels
+
+        # The expanding path, from the coarsest level back to the finest.
+        for upsample, block, skip in zip(self.enlarge, self.decoder, skips[::-1], strict=True):
+            x = torch.cat([upsample(x), skip], dim=1)  # (B, 2c, h, w)
+            x = block(x)  # (B, c, h, w)
+
+        features = torch.cat([skip.detach().mean((2, 3)) for skip in skips], dim=1)  # (B, sum of c)
+        logits = self.to_classes(x)  # (B, classes, H, W)
+        return Segmentation(logits, features)

@@ -10,7 +10,7 @@ from common.safe_load import read_json
 from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
 from models.vae.vrnn import VRNN, VRNNConfig
 
-# Applied in order to each of the original's names.
+# From the original's state-dict keys to ours. The rules are applied in order.
 _RENAMES = [
     (r"\.(model|main)\b", ""),
     (r"^emb_net", "encoder"),
@@ -37,29 +37,30 @@ _RENAMES = [
 
 
 def load_vrnn(path: Path) -> VRNN:
-    """One of our model or run folders, or a checkpoint file of the original."""
+    """Load a VRNN from one of our model or run folders, or from the original's checkpoint file."""
     return import_vrnn(path) if path.is_file() else VRNN.from_pretrained(path)
 
 
 @checkpoint_importer("the original vrnn or vrnn_hier")
 def import_vrnn(path: str | Path) -> VRNN:
-    """The model in an original `checkpoints/00001.pth`. Its sizes are read from the weights."""
+    """Import a checkpoint such as `checkpoints/00001.pth`, inferring the sizes from its weights."""
     path = Path(path).expanduser()
     _refuse_large_frames(path)
     weights = rename_keys(read_state_dict(path), _RENAMES)
-    config = _config_of(weights)
+    config = _infer_config(weights)
     _split_heads(weights, config)
 
     with torch.device("meta"):
         model = VRNN(config)
+    # On 1x1 feature maps we keep only a 3x3 kernel's centre: its other taps see only padding.
     for name, ours in model.state_dict().items():
         if ours.shape[2:] == (1, 1) and weights.get(name, ours).shape[2:] == (3, 3):
-            weights[name] = weights[name][:, :, 1:2, 1:2]  # the other taps only ever met padding
+            weights[name] = weights[name][:, :, 1:2, 1:2]
     check_state_dict(path, weights, model, "the original vrnn or vrnn_hier")
     return VRNN.from_weights(config, weights)
 
 
-def _config_of(weights: dict[str, Tensor]) -> VRNNConfig:
+def _infer_config(weights: dict[str, Tensor]) -> VRNNConfig:
     width, channels, _, _ = weights["encoder.0.0.weight"].shape
     return VRNNConfig(
         channels=channels,
@@ -72,7 +73,7 @@ def _config_of(weights: dict[str, Tensor]) -> VRNNConfig:
 
 
 def _split_heads(weights: dict[str, Tensor], config: VRNNConfig) -> None:
-    """A posterior's head reads [coarser draws, LSTM output]; ours has a weight for each."""
+    """Split each posterior head, whose input is [coarser latents, LSTM output], by input."""
     for level in range(1, config.levels):
         head, coarser = f"posteriors.{level}.head", config.latents[:level]
         joined = weights[f"{head}.weight"]
@@ -82,11 +83,12 @@ def _split_heads(weights: dict[str, Tensor], config: VRNNConfig) -> None:
 
 
 def _refuse_large_frames(path: Path) -> None:
-    """The weights do not tell the frame size, but the flags that were stored beside them do."""
+    """Refuse a 128x128 model. The weights do not show the frame size, but the run's flags do."""
     flags = path.absolute().parent.parent / "config.json"
     in_run = path.absolute().parent.name == "checkpoints" and flags.is_file()
     if in_run and read_json(flags).get("dataset") == "cityscapes128":
         raise UserError(
-            f"{path} was trained on 128x128 frames, says {flags}. The original's top map is "
-            "then 5x5 and ours is always 1x1, so only its 64x64 models can be imported."
+            f"{path} was trained on 128x128 frames, according to {flags}. At that size the "
+            "original's top feature map is 5x5, while ours is always 1x1, so only its 64x64 "
+            "models can be imported."
         )
