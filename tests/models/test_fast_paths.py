@@ -1,4 +1,4 @@
-"""Each form that is written for speed, against the plain one."""
+"""Each fast path must equal its plain form, in values and in gradients."""
 
 import copy
 
@@ -21,7 +21,7 @@ from training.optim import fused_adam
 
 
 @pytest.fixture(autouse=True)
-def every_layer_is_heavy(monkeypatch):
+def use_matmul_for_every_layer(monkeypatch):
     monkeypatch.setattr(fast_paths, "_MATMUL_MIN_WEIGHTS", 0)
     torch.manual_seed(0)
 
@@ -31,7 +31,7 @@ def random(*shape):
 
 
 def assert_same(fast, plain, sources, plain_sources=None):
-    """In value and in every gradient."""
+    """Assert that two results agree, and so do their gradients with respect to `sources`."""
     torch.testing.assert_close(fast, plain)
     direction = torch.randn_like(plain)
     torch.testing.assert_close(
@@ -40,7 +40,7 @@ def assert_same(fast, plain, sources, plain_sources=None):
     )
 
 
-def counted(action):
+def count_flops(action):
     with FlopCounterMode(display=False) as counter:
         result = action()
     return result, {str(k): v for k, v in counter.get_flop_counts()["Global"].items()}
@@ -60,21 +60,21 @@ def counted(action):
     ],
 )
 @pytest.mark.parametrize("inputs", [1, 3])
-def test_products_equal_a_convolution(kernel, padding, size, inputs):
+def test_the_matmul_convolution_equals_conv2d(kernel, padding, size, inputs):
     conv, x = Conv2d(inputs, 12, kernel, padding=padding).double(), random(2, inputs, *size)
-    fast, operations = counted(lambda: conv(x))
+    fast, operations = count_flops(lambda: conv(x))
     assert list(operations) == ["aten.addmm"]
     plain = F.conv2d(x, conv.weight, conv.bias, padding=padding)
     assert_same(fast, plain, [x, conv.weight, conv.bias])
 
 
-def test_the_products_are_counted_in_all_three_passes():
+def test_matmul_flops_are_counted_for_the_output_and_both_gradients():
     conv, x = Conv2d(3, 12, 3).double(), random(2, 3, 5, 4)
-    _, operations = counted(lambda: conv(x).sum().backward())
+    _, operations = count_flops(lambda: conv(x).sum().backward())
     assert sum(operations.values()) == 3 * 2 * (2 * 3 * 2) * conv.weight.numel()
 
 
-def test_a_convolution_starts_as_torchs_and_keeps_its_layout_when_loaded():
+def test_a_convolution_is_initialised_like_torchs_and_keeps_its_layout_when_loaded():
     ours = Conv2d(3, 4, 3)
     torch.manual_seed(0)
     theirs = nn.Conv2d(3, 4, 3)
@@ -84,7 +84,7 @@ def test_a_convolution_starts_as_torchs_and_keeps_its_layout_when_loaded():
 
 
 @pytest.mark.parametrize("calls", [2, 4])
-def test_one_gradient_for_a_loop_equals_the_sum_of_each_steps(calls):
+def test_the_batched_weight_gradient_equals_the_sum_over_steps(calls):
     conv, x = Conv2d(6, 6, 3, padding=1).double(), random(2, 6, 3, 4)
     fast = plain = x
     with batched_weight_gradient(4, conv):
@@ -96,15 +96,15 @@ def test_one_gradient_for_a_loop_equals_the_sum_of_each_steps(calls):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_model_has_the_same_gradients_by_products(recompute, monkeypatch):
+def test_a_model_has_the_same_gradients_with_matmul_convolutions(recompute, monkeypatch):
     model = JUMP(JUMPConfig(size=(16, 16), width=8, inference_width=8, layers=3))
     checkpoint_activations(model, recompute)
     views = Views(
         torch.randint(256, (1, 2, 3, 16, 16), dtype=torch.uint8), torch.randn(1, 2, POSE_ENTRIES)
     )
     gradients = []
-    for heavy in (0, 2**40):
-        monkeypatch.setattr(fast_paths, "_MATMUL_MIN_WEIGHTS", heavy)
+    for min_weights in (0, 2**40):
+        monkeypatch.setattr(fast_paths, "_MATMUL_MIN_WEIGHTS", min_weights)
         torch.manual_seed(1)
         out = model(views, views, torch.randn)
         loss = out.squared_error(views) + out.kl()
@@ -126,7 +126,7 @@ def test_spectral_norm_equals_dividing_the_weight(side):
     assert_same(fast, plain, [x, conv.weight, conv.bias])
 
 
-def test_modulation_by_halves_equals_one_convolution():
+def test_spade_modulation_in_two_halves_equals_one_convolution():
     norm, x = SPADENorm(4, BlockConfig(3, 5, original_padding=True)).double(), random(2, 4, 6, 6)
     maps = torch.rand(2, 3, 6, 6, dtype=torch.float64)
     gamma, beta = norm.modulation(maps).chunk(2, dim=1)
@@ -135,7 +135,7 @@ def test_modulation_by_halves_equals_one_convolution():
 
 
 @pytest.mark.parametrize("shape", [(7, 3, 4), (7, 2, 3, 4), (7, 1, 4)])
-def test_both_norms_at_once_equal_one_after_the_other(shape):
+def test_the_fused_norm_equals_context_norm_then_batch_norm(shape):
     norm, second = ContextNorm(4, context_eps=0.3).double(), nn.BatchNorm1d(4).double()
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
@@ -156,13 +156,13 @@ def test_pieces_are_normalised_as_if_they_were_stacked():
     torch.testing.assert_close(norm.state_dict(), other.state_dict())
 
 
-def test_ranks_taken_together_equal_each_taken_alone():
+def test_gathering_neighbours_by_rank_equals_one_gather():
     x, ranks = random(7, 2, 4), torch.randint(7, (3, 7, 2))
     fast = torch.stack([y.relu_() for y in gather_neighbours(x, ranks)])
     assert_same(fast, gather_points(x, ranks).relu(), [x])
 
 
-def test_fusing_frame_by_frame_equals_fusing_the_joined_features():
+def test_fusing_frame_by_frame_equals_fusing_the_concatenated_features():
     model = VSRNet(VSRNetConfig(widths=(4, 3), head="sigmoid"))
     plain, windows = copy.deepcopy(model), torch.rand(2, 3, 3, 5, 6)
     frames = plain.align(windows).unbind(1)
@@ -186,7 +186,7 @@ def test_rows_are_chunked_to_fit_the_cache_only_on_an_eager_cpu(monkeypatch):
         assert [len(chunk) for chunk in cache_sized_chunks(rows, 6)] == [5]
 
 
-def test_slots_decoded_in_pieces_equal_one_call(monkeypatch):
+def test_slots_decoded_in_chunks_equal_one_call(monkeypatch):
     decoder = BroadcastDecoder(3, 4, [3, 3, 1], False, nn.ReLU(inplace=True))
     latents = torch.randn(2, 5, 3, requires_grad=True)
     whole = decoder(latents, (4, 4))
@@ -223,9 +223,9 @@ def test_adams_state_loads_from_another_layout():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_a_loop_from_a_constant_state_can_be_recomputed():
+def test_an_lstm_with_a_constant_initial_state_can_be_checkpointed():
     lstm, x = ConvLSTM(4, 16).double(), random(3, 4, 2, 2)
     zeros = torch.zeros(1, 16, 2, 2, dtype=torch.float64)
-    kept = lstm(x, LSTMState(zeros, zeros))[0]
+    plain = lstm(x, LSTMState(zeros, zeros))[0]
     checkpoint_activations(lstm)
-    assert_same(lstm(x, LSTMState(zeros, zeros))[0], kept, [x, *lstm.parameters()])
+    assert_same(lstm(x, LSTMState(zeros, zeros))[0], plain, [x, *lstm.parameters()])

@@ -1,4 +1,4 @@
-"""Model cards, format versions, and models on a Hub that the test serves."""
+"""Model cards, format versions, and loading from a mock Hub on localhost."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def vrnn(width=4):
     return VRNN(VRNNConfig(size=(16, 16), width=width))
 
 
-def test_a_card_is_valid_and_keeps_a_name_as_text(tmp_path):
+def test_a_card_is_valid_and_escapes_class_names(tmp_path):
     name = "x\n```\n---\n<script>{0}</script>"
     classes = LandClass(name, ("0",), "#000000"), LandClass("b", ("1",), "#FFFFFF")
     encoding = LandEncoding(classes, (Scaling("image", (0,), (255,)),))
@@ -53,7 +53,7 @@ def test_a_card_follows_the_model_until_someone_edits_it(tmp_path):
     ("stored", "message"),
     [({"format_version": 2, "task": "new"}, "version 2.*Upgrade"), ({}, "not written by vision")],
 )
-def test_a_newer_or_a_foreign_model_is_refused_as_that(stored, message, tmp_path):
+def test_a_newer_or_a_foreign_model_is_refused_with_the_reason(stored, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(stored))
     for use in (VRNN.from_pretrained, lambda folder: predict.main([str(folder), "a.mp4"])):
         with pytest.raises(UserError, match=message):
@@ -68,19 +68,19 @@ def test_saving_touches_neither_a_run_nor_files_that_are_not_ours(name, tmp_path
     assert snapshot(tmp_path) == {tmp_path / name: b'{"mine": 1}'}
 
 
-def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
+def test_all_files_of_a_model_folder_have_the_same_permissions(tmp_path):
     vrnn().save_pretrained(tmp_path / "model")
     assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
 
 
 @pytest.fixture
 def hub(tmp_path):
-    """Serves `tmp_path/hub/OWNER/NAME` as the Hub does, and gives the paths that were asked for."""
-    asked = []
+    """Serve `tmp_path/hub/OWNER/NAME` like the Hub. Yields its URL and the paths requested."""
+    requested = []
 
     class Files(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            asked.append(self.path)
+            requested.append(self.path)
             repository, _, rest = self.path.lstrip("/").partition("/resolve/")
             file = tmp_path / "hub" / repository / rest.rpartition("/")[2]
             content = file.read_bytes() if file.is_file() else b""
@@ -99,7 +99,7 @@ def hub(tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
+        yield f"http://127.0.0.1:{server.server_port}", requested
         server.shutdown()
 
 
@@ -124,8 +124,8 @@ for name, message in [("lab/none", "cannot be downloaded from"), ("lab/other", "
 """
 
 
-def test_a_model_on_the_hub_loads_predicts_and_trains_on(hub, tmp_path):
-    address, asked = hub
+def test_a_model_on_the_hub_loads_predicts_and_fine_tunes(hub, tmp_path):
+    address, requested = hub
     vrnn().save_pretrained(tmp_path / "hub/lab/tiny")
     vrnn().save_pretrained(tmp_path / "hub/lab/other")
     (tmp_path / "hub/lab/other/config.json").write_text('{"model_type": "vit"}')
@@ -135,6 +135,6 @@ def test_a_model_on_the_hub_loads_predicts_and_trains_on(hub, tmp_path):
     environment = inherited | settings | {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([sys.executable, "-c", USE_THE_HUB], check=True, cwd=tmp_path, env=environment)
     assert (tmp_path / "future.gif").exists() and (tmp_path / "score/eval/001.json").exists()
-    assert {f"/lab/tiny/resolve/{tag}/config.json" for tag in ("v1", "v2")} <= set(asked)
-    weights = {path for path in asked if "safetensors" in path or "typo" in path}
+    assert {f"/lab/tiny/resolve/{tag}/config.json" for tag in ("v1", "v2")} <= set(requested)
+    weights = {path for path in requested if "safetensors" in path or "typo" in path}
     assert weights == {f"/lab/tiny/resolve/{COMMIT}/model.safetensors"}

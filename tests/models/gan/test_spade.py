@@ -1,3 +1,5 @@
+"""The SPADE generator's padding, range and importer, and the EMA and metrics used with it."""
+
 import pickle
 from copy import deepcopy
 from dataclasses import replace
@@ -34,16 +36,16 @@ def layers(width=64):
 
 
 @pytest.mark.parametrize("original", [False, True])
-def test_only_the_original_padding_ties_the_image_to_its_place_in_the_crop(original):
+def test_only_the_original_padding_ties_the_image_to_its_position_in_the_crop(original):
     model, whole = build(original_padding=original), layers(256)
-    for _ in range(10):  # so that the norms' estimates are sound
+    for _ in range(10):  # let batch norm's statistics and the power iteration settle
         model(whole)
     part = model.eval()({name: x[..., 32:] for name, x in whole.items()})
     assert torch.allclose(part[..., 48:], model(whole)[..., 80:], atol=1e-5) != original
 
 
 @pytest.mark.parametrize("original", [False, True])
-def test_only_the_original_padding_frames_an_area_of_one_class(original):
+def test_only_the_original_padding_paints_a_border_on_a_single_class(original):
     model = build(inputs=("labels",), original_padding=original)
     image = model({"labels": torch.arange(2)[:, None, None].expand(2, 32, 32)})
     assert (image.std((2, 3)).max() > 1e-3) == original
@@ -58,13 +60,14 @@ def test_a_new_model_spans_black_to_white_and_no_more(original, darkest):
 
 @pytest.mark.parametrize("inputs", [("labels",), ("dem", "labels"), None])
 @pytest.mark.parametrize("levels", [1, 3])
-def test_no_output_depends_on_a_pixel_beyond_the_reach(inputs, levels):
+def test_no_output_depends_on_a_pixel_beyond_the_receptive_field(inputs, levels):
     model = (
         build(inputs=inputs, levels=levels)
         if inputs
         else UNet(UNetConfig(ENCODING, width=8, levels=levels))
     )
-    run, before = model if inputs else lambda x: model(x).logits, layers(256)
+    run = model if inputs else lambda x: model(x).logits
+    before = layers(256)
     model.eval()
     after = {
         name: torch.cat([x[..., :129].flip(0), x[..., 129:]], -1) for name, x in before.items()
@@ -104,7 +107,7 @@ def test_an_originals_config_may_say_concat_false_and_must_fit_the_weights(tmp_p
             import_spade(run)
 
 
-def test_the_average_starts_at_the_model_and_then_lags():
+def test_the_ema_starts_at_the_model_and_then_lags():
     model, average = build(), build()
     for step, value, expected in [(1, 1.0, 1.0), (1000, 3.0, 1.2)]:
         model.stem.bias.data.fill_(value)
@@ -112,21 +115,19 @@ def test_the_average_starts_at_the_model_and_then_lags():
         assert average.stem.bias.tolist() == pytest.approx([expected] * 4)
 
 
-def test_class_scores_follow_the_paper_and_also_leave_out_what_is_absent_or_unlabelled():
+def test_class_metrics_follow_the_paper_and_also_leave_out_what_is_absent_or_unlabelled():
     classes = [LandClass(name, (), "") for name in ("unlabelled", "a", "b", "absent")]
-    reference, said = (
-        torch.tensor([[[0, 0, 1, 1, 1, 2, 255]]]),
-        torch.tensor([[[0, 1, 1, 1, 2, 2, 3]]]),
-    )
-    scores = class_metrics(
-        confusion_matrix(reference, said, reference < 255, 4)[0].numpy(), classes
+    reference = torch.tensor([[[0, 0, 1, 1, 1, 2, 255]]])
+    predicted = torch.tensor([[[0, 1, 1, 1, 2, 2, 3]]])
+    metrics = class_metrics(
+        confusion_matrix(reference, predicted, reference < 255, 4)[0].numpy(), classes
     )
     expected = {"iou/a": 2 / 3, "iou/b": 1 / 2, "miou": 7 / 12, "accuracy": 3 / 4}
     expected |= {"accuracy/a": 2 / 3, "accuracy/b": 1, "miou_all": 1 / 3, "accuracy_all": 4 / 6}
-    assert scores == pytest.approx(expected)
+    assert metrics == pytest.approx(expected)
 
 
-def test_the_frechet_distance_is_the_textbooks_and_copes_with_few_rows():
+def test_the_frechet_distance_is_the_textbooks_and_copes_with_few_samples():
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(50, 6)), rng.normal(size=(40, 6)) @ rng.normal(size=(6, 6)) + 1
     root = scipy.linalg.sqrtm(np.cov(a.T) @ np.cov(b.T)).real

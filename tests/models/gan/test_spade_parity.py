@@ -1,4 +1,4 @@
-"""The original's numbers, from its weights, through the importer."""
+"""Parity with the original GAN and U-Net: imported weights must reproduce its recorded numbers."""
 
 import sys
 import types
@@ -22,10 +22,11 @@ from training.loader import Step
 
 
 def original_run(folder, *cases):
-    """A run folder as the original leaves it. The first case has the configuration."""
+    """Write a run folder in the original's layout, with the first case's configuration."""
     state = {key: value for case in cases for key, value in case.state_dict().items()}
-    for name, judges in [("model_gnet.pt", False), ("model_dnet.pt", True)]:
-        if part := {k: v for k, v in state.items() if k.startswith("module.disc_") == judges}:
+    for name, is_discriminator in [("model_gnet.pt", False), ("model_dnet.pt", True)]:
+        part = {k: v for k, v in state.items() if k.startswith("module.disc_") == is_discriminator}
+        if part:
             torch.save(part, folder / name)
     config = {key: cases[0].config[key] for key in ("model", "dataset")}
     (folder / "config.yml").write_text(yaml.safe_dump(config))
@@ -51,7 +52,7 @@ def check_loss(case, name, ours):
 
 
 def check_gradients(case, prefix, parts):
-    """`parts` has our modules under the original's names. Every recorded norm is checked."""
+    """Check every recorded gradient norm. `parts` maps the original's names to our modules."""
     expected = {k.split("/")[1]: v for k, v in case.scalars.items() if k.startswith(f"{prefix}/")}
     assert expected
     for name, norm in expected.items():
@@ -113,9 +114,9 @@ def test_the_discriminator_and_the_losses_match_the_original(tmp_path):
 def test_the_scripts_step_is_the_originals(tmp_path):
     case, cfg = Case("spade-step"), options("train_gan", "--preset", "paper")
     generator = import_spade(original_run(tmp_path, case)).train()
-    judge, checked = load_discriminator(tmp_path, generator.config), []
-    adams = [torch.optim.Adam(m.parameters(), betas=(0.0, 0.9)) for m in (generator, judge)]
-    parts = parts_of(generator) | {f"disc_{s}": [judge.scales[s]] for s in range(2)}
+    discriminator, checked = load_discriminator(tmp_path, generator.config), []
+    adams = [torch.optim.Adam(m.parameters(), betas=(0.0, 0.9)) for m in (generator, discriminator)]
+    parts = parts_of(generator) | {f"disc_{s}": [discriminator.scales[s]] for s in range(2)}
     for adam, name in zip(adams, ("g_grad_norm", "d_grad_norm"), strict=True):
         adam.register_step_pre_hook(
             lambda *_, name=name: (
@@ -124,7 +125,7 @@ def test_the_scripts_step_is_the_originals(tmp_path):
         )
     accelerator, batches = Accelerator(cpu=True), [Batch(layers(case), None, [])]
     first, second = (
-        train_step(accelerator, generator, judge, adams, Step(n, 9, 9, 0, batches), cfg)
+        train_step(accelerator, generator, discriminator, adams, Step(n, 9, 9, 0, batches), cfg)
         for n in (1, 2)
     )
     assert len(checked) == 2
@@ -135,8 +136,8 @@ def test_the_scripts_step_is_the_originals(tmp_path):
 
 
 def pickled_unet(folder, state, zipped=True):
-    """A whole module of a class that is then gone, with its tensors in torch's own layers."""
-    module = types.ModuleType("models.unet")  # the original's
+    """Pickle a whole module as the original does, under a class that cannot be imported later."""
+    module = types.ModuleType("models.unet")  # where the original defines its U-Net
     theirs = types.new_class("UNet", (nn.Module,))
     theirs.__module__ = module.__name__
     net = theirs()
@@ -173,8 +174,8 @@ def test_the_unet_matches_the_original(tmp_path):
     logits, features = model(batch)
     check(case, "logits", logits[..., ::3, ::3])
     check(case, "fid_features", features)
-    truth, said = model.config.encoding.one_hot(batch["labels"]) > 0, logits > 0
-    iou = ((truth & said).sum((0, 2, 3)) / ((truth | said).sum((0, 2, 3)) + 1e-7)).mean()
+    truth, predicted = model.config.encoding.one_hot(batch["labels"]) > 0, logits > 0
+    iou = ((truth & predicted).sum((0, 2, 3)) / ((truth | predicted).sum((0, 2, 3)) + 1e-7)).mean()
     assert iou.item() == pytest.approx(case.scalars["threshold_iou"], abs=1e-4)
     loss = segmentation_loss(logits, batch["labels"], batch["valid"], "sigmoid")
     check_loss(case, "bce", loss)

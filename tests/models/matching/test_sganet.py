@@ -1,3 +1,5 @@
+"""SGA-Net's pruning, eight-point fit, blocks and importer, and pose recovery."""
+
 from dataclasses import replace
 
 import cv2
@@ -60,18 +62,18 @@ def test_only_the_original_fusion_depends_on_the_order_of_the_matches(original):
     assert torch.allclose(*logits, atol=1e-3) != original
 
 
-def test_the_paper_model_has_no_idle_parameter():
+def test_the_paper_model_has_no_unused_parameter():
     model = SGANet(SGANetConfig())
     backward(model, stack_pairs([PAIR, PAIRS.pair(1)], 120, None))
     assert [name for name, p in model.named_parameters() if p.grad is None] == []
 
 
-@pytest.mark.parametrize(("share", "fewest"), [(0.3, 90), (0.5, 32), (0.7, 18), (1.0, 9)])
-def test_any_share_can_be_kept_down_to_the_fewest_matches(share, fewest):
-    model = build(keep_share=share).eval()
+@pytest.mark.parametrize(("fraction", "fewest"), [(0.3, 90), (0.5, 32), (0.7, 18), (1.0, 9)])
+def test_any_fraction_can_be_kept_down_to_the_fewest_matches(fraction, fewest):
+    model = build(keep_share=fraction).eval()
     assert model.config.fewest_matches == fewest
     assert model.estimate(PAIR.matches[:fewest]).logits.isfinite().sum() >= 8
-    assert model.estimate(PAIR.matches[:100]).logits.isfinite().sum() == round(100 * share**2)
+    assert model.estimate(PAIR.matches[:100]).logits.isfinite().sum() == round(100 * fraction**2)
     with pytest.raises(UserError, match=f"needs {fewest}, and there are {fewest - 1}"):
         model.estimate(PAIR.matches[: fewest - 1])
 
@@ -91,7 +93,7 @@ def test_side_inputs_reach_the_network_and_filters_keep_matches_from_it():
     assert filtered.residuals.isfinite().sum() == 120
 
 
-def test_a_fundamental_fit_is_mapped_back_and_costs_nothing_on_exact_matches():
+def test_a_fundamental_fit_is_mapped_back_and_has_zero_loss_on_exact_matches():
     exact = virtual_matches(essential_from_pose(PAIR.rotation, PAIR.translation)[None])[0]
     pair = PAIR._replace(
         matches=exact, intrinsics=torch.tensor([[900.0, 700, 5, 5], [50, 60, 1, 1]])
@@ -140,15 +142,17 @@ def test_a_huge_log_weight_does_not_overflow():
 
 def test_virtual_matches_are_those_of_opencv():
     generator = torch.Generator().manual_seed(0)
-    turns = torch.randn(6, 3, 3, generator=generator).double() * 0.4
-    ways = torch.cat([torch.eye(3)[:1], torch.randn(5, 3, generator=generator)]).double()
-    matrices = essential_from_pose((turns - turns.mT).matrix_exp(), ways)
-    matrices[3:] *= torch.tensor([1.0, 2.0, 0.5])  # fundamental ones
+    random_matrices = torch.randn(6, 3, 3, generator=generator).double() * 0.4
+    translations = torch.cat([torch.eye(3)[:1], torch.randn(5, 3, generator=generator)]).double()
+    matrices = essential_from_pose(
+        (random_matrices - random_matrices.mT).matrix_exp(), translations
+    )
+    matrices[3:] *= torch.tensor([1.0, 2.0, 0.5])  # these three are fundamental matrices
     grid = np.stack(np.meshgrid(*[np.arange(-10, 10) / 10] * 2), axis=-1).reshape(1, -1, 2)
     for matrix, ours in zip(matrices, virtual_matches(matrices), strict=True):
         theirs = np.concatenate(cv2.correctMatches(matrix.numpy(), grid, grid), axis=-1)[0]
         assert epipolar_distance(ours, matrix).max() < 1e-12
-        # Where two corrections cost almost the same, either may be taken.
+        # Where two corrections cost almost the same, either may be chosen.
         assert (np.abs(ours.numpy() - theirs).max(axis=1) < 1e-6).mean() > 0.98
 
 
@@ -176,7 +180,7 @@ def test_the_collapsed_fusion_equals_its_layers():
 
 
 @pytest.mark.parametrize("estimator", ["ransac", "magsac", "prosac"])
-def test_an_estimator_copes_with_shared_ends_and_with_nothing(estimator):
+def test_an_estimator_copes_with_shared_keypoints_and_degenerate_input(estimator):
     matches = PAIR.matches[PAIR.distances.argsort()].double().numpy()[:60]
     matches[40:, 2:] = matches[:20, 2:]
     assert max(pose_errors(robust_pose(np.repeat(matches, 2, axis=0), estimator), TRUTH)) < 5

@@ -1,4 +1,4 @@
-"""The original's numbers, from its weights, through the importer."""
+"""Parity with the original SGA-Net: imported weights must reproduce its recorded numbers."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ from train_matching import classification_loss, essential_loss, essential_weight
 from training.loader import Step
 
 CASE, METRICS = Case("sganet"), Case("sganet-metrics")
-VERDICTS = ["local0", "global0", "local1", "global1", "final"]
+PREDICTIONS = ["local0", "global0", "local1", "global1", "final"]
 FIELDS = ["matches", "distances", "rotation", "translation"]
 
 
@@ -59,8 +59,8 @@ def test_every_stage_matches_the_original(model, mode):
         CASE.check(f"{mode}/{name}", seen[name].permute(1, 2, 0)[:, ::8])
     CASE.check(f"{mode}/gate0", seen["gate0"].mT[..., ::8])
     CASE.check(f"{mode}/log_weights", seen["head"][..., 1].T)
-    for name, verdict in zip(VERDICTS, out.verdicts, strict=True):
-        CASE.check(f"{mode}/logits_{name}", verdict.logits)
+    for name, prediction in zip(PREDICTIONS, out.verdicts, strict=True):
+        CASE.check(f"{mode}/logits_{name}", prediction.logits)
     for stage, count in enumerate(model.config.neighbours):
         found = nearest_neighbours(seen[f"trunk{stage}"], count).permute(2, 0, 1)
         assert found.tolist() == expected(f"knn{stage}").tolist()
@@ -94,7 +94,7 @@ def test_virtual_matches_are_the_originals():
 
 
 def gradient_norms(model):
-    """By the original's top-level modules. Its four mixers are slices of our one."""
+    """Compute gradient norms by the original's modules. Its four mixers are slices of ours."""
     fusion = model.fusion
     parts = {"ds_0": model.first, "ds_1": model.second, "conv5": fusion.last, "all": model}
     parts |= {"res": model.refine, "linear": model.head}
@@ -111,7 +111,7 @@ def test_losses_and_gradients_match_the_original(model, which):
     out = model.train()(batch.matches)
     terms = {
         f"classification_{name}": classification_loss(v, batch.distances, cfg.inlier_threshold)
-        for name, v in zip(VERDICTS, out.verdicts, strict=True)
+        for name, v in zip(PREDICTIONS, out.verdicts, strict=True)
     }
     classification = terms["classification"] = sum(terms.values())
     terms["essential"] = essential_loss(out, batch, cfg.essential_margin)
@@ -129,7 +129,7 @@ def test_losses_and_gradients_match_the_original(model, which):
     assert norms == pytest.approx(expected, rel=CASE.tolerance["grad_norm_rtol"])
 
 
-def test_scores_match_the_original():
+def test_metrics_match_the_original():
     tensors, tolerance = METRICS.tensors, METRICS.tolerance
     scorer, rows = PoseScorer(None, None, PoseRecovery(), METRICS.config["inlier_threshold"]), []
     for i, essential in enumerate(tensors["input/essential"]):

@@ -1,3 +1,5 @@
+"""The VRNN's training pass, rollouts, blocks, model folder and importer."""
+
 import json
 import pickle
 from dataclasses import replace
@@ -23,8 +25,8 @@ def noise(*keys):
     return Noise([(key,) for key in keys], torch.device("cpu"))
 
 
-def shaken(config=TINY):
-    """A model whose layers that start at zero no longer are."""
+def perturbed(config=TINY):
+    """Build a model with noise added to its weights, so that no layer is still zero-initialised."""
     torch.manual_seed(0)
     model = VRNN(config)
     for parameter in model.parameters():
@@ -38,7 +40,7 @@ def clips_for(config, batch=2, frames=4):
 
 
 @pytest.mark.parametrize(("levels", "original"), [(3, 207_890_619), (1, 151_423_931)])
-def test_the_paper_model_is_the_original_less_its_idle_taps(levels, original):
+def test_the_paper_model_is_the_original_without_its_unused_taps(levels, original):
     with torch.device("meta"):
         model = VRNN(VRNNConfig(levels=levels, conditioned_prior=False))
     assert sum(p.numel() for p in model.parameters()) == original - 58_884_096
@@ -59,7 +61,7 @@ def test_the_paper_model_is_the_original_less_its_idle_taps(levels, original):
 @pytest.mark.parametrize("loss", ["l1", "bce"])
 def test_every_variant_trains_all_its_parameters_and_rolls_out(changes, loss):
     config = replace(TINY, **changes)
-    model, clips = shaken(config), clips_for(config, frames=config.context + 2)
+    model, clips = perturbed(config), clips_for(config, frames=config.context + 2)
     out = model(clips)
     (out.error(clips[:, config.context :], loss).sum() + out.kl().sum()).backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
@@ -72,40 +74,40 @@ def test_a_new_model_starts_with_no_kl():
     assert VRNN(TINY)(clips_for(TINY)).kl().max() < 0.1
 
 
-def test_a_new_model_of_change_copies_the_last_frame():
+def test_a_new_change_model_copies_the_last_frame():
     clips = clips_for(TINY)
     futures = VRNN(replace(TINY, predict_change=True)).sample(clips, 2)
     assert torch.equal(futures[:, 0], clips[:, -1:].expand(-1, 2, -1, -1, -1))
 
 
-def test_a_model_of_change_leaves_what_stands_still_exact():
+def test_a_change_model_keeps_static_regions_exact():
     clips = clips_for(TINY, frames=2)
     clips[:, 1, :, :16] = clips[:, 0, :, :16]
-    future = shaken(replace(TINY, predict_change=True)).sample(clips, 1)[:, 0, 0]
+    future = perturbed(replace(TINY, predict_change=True)).sample(clips, 1)[:, 0, 0]
     assert torch.equal(future[..., :14, :], clips[:, 1, :, :14])
     assert (future - clips[:, 1])[..., 16:, :].abs().mean() > 0.01
 
 
 @pytest.mark.parametrize("conditioned", [True, False])
-def test_only_the_conditioned_prior_sees_the_coarser_draws(conditioned):
-    model = shaken(replace(TINY, conditioned_prior=conditioned))
+def test_only_the_conditioned_prior_sees_the_coarser_latents(conditioned):
+    model = perturbed(replace(TINY, conditioned_prior=conditioned))
     first, second = (model(clips_for(TINY), noise(k, k + 1)).priors[2].mean for k in (0, 2))
     assert torch.equal(first, second) != conditioned
 
 
 @pytest.mark.parametrize("predict_change", [False, True])
-def test_a_roll_out_is_the_training_pass_on_its_own_frames_and_draws(predict_change):
-    model = shaken(replace(TINY, predict_change=predict_change))
+def test_a_rollout_is_the_training_pass_on_its_own_frames_and_latents(predict_change):
+    model = perturbed(replace(TINY, predict_change=predict_change))
     context = clips_for(TINY, frames=2)
-    drawn = [[], [], []]
+    prior_outputs = [[], [], []]
     hooks = [
         prior.register_forward_hook(lambda _, __, out, kept=kept: kept.append(out[0]))
-        for prior, kept in zip(model.priors, drawn, strict=True)
+        for prior, kept in zip(model.priors, prior_outputs, strict=True)
     ]
     future = model.sample(context, 3, temperature=0)[:, 0]
     for hook in hooks:
         hook.remove()
-    for posterior, steps in zip(model.posteriors, drawn, strict=True):
+    for posterior, steps in zip(model.posteriors, prior_outputs, strict=True):
         same = Gaussian(*map(torch.cat, zip(*steps, strict=True)))
         posterior.register_forward_hook(lambda _, __, out, same=same: (same, out[1]))
 
@@ -115,21 +117,21 @@ def test_a_roll_out_is_the_training_pass_on_its_own_frames_and_draws(predict_cha
     assert out.kl().max() < 1e-3
 
 
-def test_a_longer_roll_out_keeps_the_earlier_frames():
-    model, clips = shaken(), clips_for(TINY)
+def test_a_longer_rollout_keeps_the_earlier_frames():
+    model, clips = perturbed(), clips_for(TINY)
     short, long = (model.sample(clips, steps, samples=2, noise=noise(0, 1)) for steps in (2, 4))
     assert torch.equal(long[:, :, :2], short)
     assert not torch.equal(short[:, 0], short[:, 1])
 
 
 def test_futures_do_not_depend_on_the_rest_of_the_batch():
-    model, clips = shaken(), clips_for(TINY)
+    model, clips = perturbed(), clips_for(TINY)
     together = model.sample(clips, 2, samples=3, noise=noise(0, 1))
     alone = model.sample(clips[1:], 2, samples=3, noise=noise(1))
     torch.testing.assert_close(together[1:], alone, atol=1e-3, rtol=0)
 
 
-def test_a_roll_out_costs_in_proportion_to_its_horizon():
+def test_a_rollout_costs_in_proportion_to_its_horizon():
     def gflop(horizon):
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             model = VRNN(VRNNConfig()).requires_grad_(False)
@@ -138,10 +140,10 @@ def test_a_roll_out_costs_in_proportion_to_its_horizon():
 
     one, two, all_28 = gflop(1), gflop(2), gflop(28)
     assert all_28 == pytest.approx(one + 27 * (two - one))
-    assert all_28 < 22_108 / 20  # the original's count
+    assert all_28 < 22_108 / 20  # the original's GFLOP for 28 frames
 
 
-def test_the_centre_tap_equals_the_padded_kernel_and_keeps_its_bound():
+def test_the_centre_tap_equals_the_padded_kernel_and_keeps_its_initialisation():
     layer, x = conv3x3(40, 24, top=True), torch.randn(3, 40, 1, 1)
     full = torch.randn(24, 40, 3, 3)
     full[:, :, 1:2, 1:2] = layer.weight
@@ -149,7 +151,7 @@ def test_the_centre_tap_equals_the_padded_kernel_and_keeps_its_bound():
     assert 0.9 < layer.weight.abs().max() * (9 * 40) ** 0.5 <= 1
 
 
-def test_projecting_before_enlarging_equals_the_joined_head():
+def test_projecting_before_upsampling_equals_the_concatenated_head():
     branch = LatentBranch(8, 4, [3, 5], top=False)
     torch.nn.init.ones_(branch.head_norm.weight)
     x, coarser = torch.randn(2, 8, 8, 12), [torch.randn(2, 3, 1, 1), torch.randn(2, 5, 2, 3)]
@@ -182,8 +184,8 @@ def test_saturation_leaves_losses_and_gradients_finite():
     assert model.to_frame.bias.grad.tolist() == pytest.approx([32 * 32] * 3)
 
 
-def test_a_model_folder_gives_the_model_back_and_keeps_other_files(tmp_path):
-    model = shaken(replace(TINY, fine_latents=(3, 2), frame_stride=2))
+def test_a_model_folder_round_trips_and_keeps_other_files(tmp_path):
+    model = perturbed(replace(TINY, fine_latents=(3, 2), frame_stride=2))
     VRNN(TINY).save_pretrained(tmp_path / "model")
     (tmp_path / "model" / "notes.txt").write_text("mine")
     model.save_pretrained(tmp_path / "model")
@@ -227,7 +229,7 @@ def test_the_importer_runs_no_pickled_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_importer_names_what_it_cannot_take(tmp_path):
+def test_the_importer_explains_why_it_refuses_a_file(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     case = Case("vrnn-single")
     path = case.checkpoint(tmp_path / "checkpoints")

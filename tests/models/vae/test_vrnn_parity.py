@@ -1,3 +1,5 @@
+"""Parity with the original VRNN: imported weights must reproduce its recorded numbers."""
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from evaluation.metrics import psnr, ssim
 from models.vae.convert import load_vrnn
 from tests.support.parity_cases import Case
 
+# The original's top-level modules, and ours that correspond to them.
 PARTS = {
     "emb_net": ["encoder"],
     "render_nets": ["decoder", "to_frame"],
@@ -16,13 +19,14 @@ PARTS = {
     "prior_init_nets": ["prior_starts"],
     "posterior_init_nets": ["posterior_starts"],
 }
-STORED = [np.s_[:], np.s_[:, :, ::8, ::2, ::2], np.s_[:, :, ::8, ::8, ::8]]  # by level
+# The part of each latent level's tensors that the parity cases store.
+STORED = [np.s_[:], np.s_[:, :, ::8, ::2, ::2], np.s_[:, :, ::8, ::8, ::8]]
 
 
-def replay(draws):
-    """A source of noise that gives these draws in turn."""
-    draws = iter(draws)
-    return lambda shape: next(draws).float().view(shape)
+def replay(samples):
+    """Make a noise source that returns the given samples in order."""
+    samples = iter(samples)
+    return lambda shape: next(samples).float().view(shape)
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("vrnn", "module."), ("vrnn-single", "")])
@@ -66,13 +70,13 @@ def test_the_training_pass_matches_the_original(name, prefix, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vrnn-sample", "vrnn-single"])
-def test_roll_outs_match_the_original(name, tmp_path):
+def test_rollouts_match_the_original(name, tmp_path):
     case = Case(name)
     model = load_vrnn(case.checkpoint(tmp_path))
     context = case.tensors["input/frames"][:, : case.config["n_ctx"]] / 255
     horizon = case.config["n_steps"]
     by_level = [case.tensors[f"noise/prior_level{i}"] for i in range(model.config.levels)]
-    noise = replay(draws[:, step] for step in range(horizon) for draws in by_level)
+    noise = replay(samples[:, step] for step in range(horizon) for samples in by_level)
 
     case.check("sample", model.sample(context, horizon, noise=noise)[:, 0, ..., 1::3, ::3])
     case.check("sample_mean", model.sample(context, horizon, temperature=0)[:, 0, ..., 1::3, ::3])
@@ -95,7 +99,7 @@ def test_moving_digits_match_the_original_generator():
 
 
 @pytest.mark.parametrize(("metric", "key"), [(psnr, "psnr"), (ssim, "ssim_gaussian11")])
-def test_scores_match_the_usual_protocol(metric, key):
+def test_metrics_match_the_usual_protocol(metric, key):
     case = Case("vrnn-smmnist")
     clips = case.tensors["output/frames"] / 255
     expected = pytest.approx(case.scalars[f"copy_last_{key}"], abs=case.tolerance["scalars_atol"])
