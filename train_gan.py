@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from data.land import LandData, Layer, SceneOptions, Sensor, as_floats
-from evaluation.gan import ImageScorer, PretrainedFeatures
+from evaluation.gan import GeneratorScorer, PretrainedFeatures
 from models.gan import SPADE, Discriminator, DiscriminatorOutput, SPADEConfig
 from models.gan import load_discriminator, load_spade, update_ema
 from models.segment import load_unet
@@ -238,7 +238,7 @@ def main(cfg: Config) -> None:
     # The EMA is what is evaluated and saved. Without one, that is the generator itself.
     ema = deepcopy(spade) if cfg.average and not cfg.eval_only else spade
     unet = load_unet(cfg.scorer.expanduser()) if cfg.scorer else None
-    scorer = ImageScorer(ema, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
+    scorer = GeneratorScorer(ema, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
     data.check_size(unet.config.multiple if unet else 1)
     val = data.val(scorer.encoding, cfg.val_stride)
     if discriminator is None:

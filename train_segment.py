@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from data.land import LandData, Raster, SceneOptions, as_floats
-from evaluation.segment import ClassScorer
+from evaluation.segment import SegmentationScorer
 from models.segment import UNet, UNetConfig, load_unet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, load_init_from, parse, pick_options, set_up
@@ -136,7 +136,7 @@ def main(cfg: Config) -> None:
     )
     set_up(accelerator, cfg)
     cfg, data, unet = build(cfg)
-    scorer, val = ClassScorer(unet), data.val(unet.config.encoding, cfg.val_stride)
+    scorer, val = SegmentationScorer(unet), data.val(unet.config.encoding, cfg.val_stride)
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return

@@ -71,7 +71,7 @@ def _check_zip(file: BinaryIO, path: Path) -> bool:
     return is_zip
 
 
-def read_unpacked(path: Path) -> bytes:
+def read_decompressed(path: Path) -> bytes:
     """Read a file's bytes, decompressing them if it is gzipped, whatever its suffix."""
     if not _is_gzipped(path):
         return path.read_bytes()
@@ -119,7 +119,7 @@ def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
 
     try:
         with (
-            BytesIO(read_unpacked(path)) if _is_gzipped(path) else path.open("rb") as file,
+            BytesIO(read_decompressed(path)) if _is_gzipped(path) else path.open("rb") as file,
             torch.serialization.safe_globals([*_NUMPY_SCALAR_GLOBALS, *also_allowed]),
         ):
             _check_zip(file, path)

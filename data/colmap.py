@@ -177,7 +177,7 @@ def scene_folder(reconstruction: Path) -> Path:
     return scene.parent if scene.name == "dense" else scene
 
 
-def reconstruction_around(photograph: Path) -> Path | None:
+def reconstruction_containing(photograph: Path) -> Path | None:
     """The reconstruction whose image folder contains `photograph`, or None."""
     photograph = photograph.absolute()
     found = filter(None, map(find_reconstruction, photograph.parents[:4]))

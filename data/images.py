@@ -20,7 +20,7 @@ from common.panels import to_image, to_pixels
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
-def to_bytes_factor(dtype: np.dtype, low: float, high: float) -> float:
+def uint8_scale(dtype: np.dtype, low: float, high: float) -> float:
     """The factor that scales values in `low`..`high` to 0..255. Raises `ValueError` if none."""
     if dtype.kind == "u" and dtype.itemsize == 2 and high > 255:
         return 1 / 257
@@ -29,11 +29,11 @@ def to_bytes_factor(dtype: np.dtype, low: float, high: float) -> float:
     return 255.0 if high < 1.5 else 1.0
 
 
-def as_bytes(pixels: np.ndarray) -> np.ndarray:
+def to_uint8(pixels: np.ndarray) -> np.ndarray:
     """Convert to uint8 from 16 bits, or from any numbers in 0..1 or 0..255."""
     if pixels.dtype == np.uint8:
         return pixels
-    factor = to_bytes_factor(pixels.dtype, float(pixels.min()), float(pixels.max()))
+    factor = uint8_scale(pixels.dtype, float(pixels.min()), float(pixels.max()))
     return np.rint(pixels.astype(np.float32) * factor).clip(0, 255).astype(np.uint8)
 
 
@@ -83,7 +83,7 @@ def read_image(
         if image.mode in ("I", "F"):
             levels = np.asarray(image)
             is_16_bit = image.mode == "I" and levels.min() >= 0 and levels.max() < 2**16
-            return as_bytes(levels.astype(np.uint16) if is_16_bit else levels)[..., None]
+            return to_uint8(levels.astype(np.uint16) if is_16_bit else levels)[..., None]
         grey = image.mode in ("1", "L", "LA")
         if image.has_transparency_data:
             image = image.convert("RGBA")

@@ -21,7 +21,7 @@ _PAIRINGS = {"real": ("real", "labels"), "fake": ("fake", "labels"), "agreement"
 
 
 @dataclass
-class ImageScorer:
+class GeneratorScorer:
     """Evaluates a generator in a single pass over the validation crops.
 
     The generator runs once per crop. The optional U-Net and feature extractor run twice: on the

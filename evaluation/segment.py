@@ -14,7 +14,7 @@ from models.segment.unet import UNet
 
 
 @dataclass
-class ClassScorer:
+class SegmentationScorer:
     """Evaluates a U-Net by pooling all validation pixels into one confusion matrix."""
 
     model: UNet

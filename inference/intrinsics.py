@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from common.errors import UserError
 from common.logging import log
 from data.cameras import Camera, View
-from data.colmap import find_reconstruction, read_reconstruction, reconstruction_around
+from data.colmap import find_reconstruction, read_reconstruction, reconstruction_containing
 from data.images import read_image
 from data.pairs.sift import read_photograph
 
@@ -90,7 +90,7 @@ def calibrate_image(
 
 def _find_colmap_view(path: Path, colmap: Path | None) -> View | None:
     """Look the image up in the reconstruction `colmap`, or else in the one that contains it."""
-    folder = find_reconstruction(colmap) if colmap else reconstruction_around(path)
+    folder = find_reconstruction(colmap) if colmap else reconstruction_containing(path)
     if folder is None:
         if colmap:
             raise UserError(f"--colmap {colmap} has no cameras.txt or cameras.bin, nor in sparse/.")

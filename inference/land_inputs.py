@@ -16,7 +16,7 @@ from common.flags import NonNegativeInt, PositiveInt
 from common.land import NO_CLASS, LandEncoding, hex_to_rgb
 from common.logging import PREDICT, log, progress_bar
 from data.land.classes import ClassLegend, unknown_class_message
-from data.land.raster import COLOUR, Box, RasterFile, covering_boxes, open_raster
+from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
 from inference.outputs import best_device, check_paths
 
@@ -201,7 +201,7 @@ class LandInputs:
         if not unknown.any():
             return labels, valid
         codes = file.read_codes(box, legend.by_colour)[0]
-        if legend.is_coloured(file) and (legend.by_colour or codes.max() >= COLOUR):
+        if legend.is_coloured(file) and (legend.by_colour or codes.max() >= COLOUR_FLAG):
             labels[unknown] = _snap_to_classes(codes, labels, unknown, legend)[unknown]
             unknown = valid & (labels == NO_CLASS)
             warning = (
@@ -229,7 +229,7 @@ def _snap_to_classes(
 
     distinct, inverse, counts = np.unique(codes[unknown], return_inverse=True, return_counts=True)
     # Unpack the codes to RGB. A code below COLOUR is a grey level.
-    packed = np.where(distinct >= COLOUR, distinct, distinct * 0x010101)
+    packed = np.where(distinct >= COLOUR_FLAG, distinct, distinct * 0x010101)
     colours = (packed[:, None] >> (16, 8, 0)) & 255
     palette = np.array([hex_to_rgb(land.colour) for land in legend.classes])
     blends = np.linspace(palette[:, None], palette, 16).reshape(-1, 3)

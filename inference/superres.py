@@ -64,7 +64,9 @@ def predict(folder: Path, options: Options) -> None:
         for path, name in zip(inputs, names, strict=True):
             target = staged if len(inputs) == 1 else staged / name
             target.parent.mkdir(exist_ok=True)
-            _upscale_file(path, target, partial(_enlarged, model, options.tile, path), options)
+            _upscale_file(
+                path, target, partial(_upscale_frames, model, options.tile, path), options
+            )
     log.info(f"wrote {out}")
 
 
@@ -114,7 +116,7 @@ def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> N
             to_image(pixels).save(out / f"{numbers.popleft():06d}.png")
 
 
-def _enlarged(
+def _upscale_frames(
     model: VSRNet, tile: int, path: Path, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from models.fast_paths import Conv2d
 from models.layers import Gaussian
 
-Sides = int | tuple[int, int]
+Size2d = int | tuple[int, int]
 """A size or stride: one number for both axes, or (height, width)."""
 
 
@@ -42,7 +42,7 @@ class Conv(Conv2d):
         outputs: int,
         kernel: int = 1,
         *,
-        stride: Sides = 1,
+        stride: Size2d = 1,
         bias: bool = True,
         padded: bool = True,
         joined: int = 0,
@@ -87,7 +87,7 @@ def upsample(x: Tensor, weight: Tensor) -> Tensor:
 class Upsample(nn.ConvTranspose2d):
     """A channels-last transposed convolution whose kernel size equals its stride."""
 
-    def __init__(self, inputs: int, outputs: int, stride: Sides, bias: bool = True) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: Size2d, bias: bool = True) -> None:
         super().__init__(inputs, outputs, stride, stride, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]

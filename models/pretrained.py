@@ -162,7 +162,7 @@ class Pretrained(nn.Module):
         }
 
 
-def stored_class(path: Path) -> str:
+def stored_model_name(path: Path) -> str:
     """Return the class name of the model in a model folder or a run folder."""
     return str(read_model_config(find_model_folder(path)).get("model"))
 

@@ -17,7 +17,7 @@ import torch
 import models
 from common import model_folder
 from common.files import atomic_write, remove_path
-from models.pretrained import stored_class
+from models.pretrained import stored_model_name
 from tests.support.running import ROOT, call, series
 from training import run_folder
 
@@ -39,7 +39,7 @@ RUNS = {
 def figures(stored, scratch):
     """The losses as the run goes on and as another starts from its model, and that model's size."""
     run, script = shutil.copytree(stored, scratch / "run"), f"train_{stored.name.split('-')[0]}"
-    model = getattr(models, stored_class(run / "best")).from_pretrained(run / "best")
+    model = getattr(models, stored_model_name(run / "best")).from_pretrained(run / "best")
     flags = ("--config", stored / "config.yaml")
     call(script, *flags, "--init-from", run / "best", "--out", scratch / "other", "--stop-at", 1)
     call(script, *flags, "--out", run)

@@ -15,7 +15,7 @@ import numpy as np
 from common.errors import UserError
 from common.land import NO_CLASS, UNLABELLED, LandClass, hex_to_rgb
 from common.logging import counted, log
-from data.land.raster import COLOUR, Box, RasterFile, colour_codes
+from data.land.raster import COLOUR_FLAG, Box, RasterFile, colour_codes
 from data.land.scan import RasterInfo
 from data.soft_edges import BLURRED_MASK_ADVICE, COLOUR_TOLERANCE, is_blurred
 
@@ -27,13 +27,13 @@ def _parse_code(value: str) -> int:
 
 
 def _format_code(code: int, by_colour: bool) -> str:
-    if code >= COLOUR:
-        return f"#{code - COLOUR:06X}"
+    if code >= COLOUR_FLAG:
+        return f"#{code - COLOUR_FLAG:06X}"
     return f"#{code * 0x010101:06X}" if by_colour and 0 <= code < 256 else str(code)
 
 
 def _code_to_rgb(code: int) -> tuple[int, ...]:
-    return hex_to_rgb(_format_code(code, by_colour=True)) if code >= COLOUR else (code,) * 3
+    return hex_to_rgb(_format_code(code, by_colour=True)) if code >= COLOUR_FLAG else (code,) * 3
 
 
 def _default_colour(number: int) -> int:
@@ -180,7 +180,7 @@ def _parse_class_names(
 
 def find_classes(files: Sequence[RasterInfo], names: Sequence[str]) -> tuple[LandClass, ...]:
     """Make a class for each value in the files. `names` (NAME=VALUE[,VALUE]) name or merge them."""
-    by_colour = any(code >= COLOUR for file in files for code in file.counts)
+    by_colour = any(code >= COLOUR_FLAG for file in files for code in file.counts)
     codes = sorted({code for file in files for code in _pixel_counts(file, by_colour)})
     if len(codes) == 1 and not by_colour:  # one class, on a background tagged as no-data
         codes = sorted({*codes, *(file.nodata for file in files if file.nodata is not None)})

@@ -202,7 +202,7 @@ def check_files(places: Sequence[TileRegion], encoding: LandEncoding) -> None:
             check_raster(file.path, header, scaling)
 
 
-def warn_of_new_classes(places: Sequence[TileRegion], classes: Sequence[LandClass]) -> None:
+def warn_of_unknown_classes(places: Sequence[TileRegion], classes: Sequence[LandClass]) -> None:
     """Warn about validation label maps with unknown values. Raise if all values are unknown."""
     legend = ClassLegend(classes)
     files = [place.files["labels"] for place in places if classes]
@@ -323,7 +323,7 @@ class LandData:
                 "To validate on another area, give more scenes or --val-data."
             )
         check_files(regions, encoding)
-        warn_of_new_classes(regions, encoding.classes)
+        warn_of_unknown_classes(regions, encoding.classes)
         step = (2 * crop[0], 2 * crop[1]) if stride is None else (stride, stride)
         return GridCrops(
             collection.origin, regions, encoding, crop, size, step if step[0] else None

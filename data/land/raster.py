@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
 from common.safe_load import read_arrays
-from data.images import as_bytes, open_image
+from data.images import open_image, to_uint8
 
 RASTER_SUFFIXES = {
     ".tif",
@@ -29,8 +29,8 @@ RASTER_SUFFIXES = {
     ".vrt",
     ".npy",
 }
-COLOUR = 1 << 40
-"""A colour's integer code is `COLOUR` + 0xRRGGBB. The code of a grey or a number is its value."""
+COLOUR_FLAG = 1 << 40
+"""A colour's integer code is `COLOUR_FLAG` + 0xRRGGBB. The code of a grey or a number is its value."""
 _UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 
@@ -61,9 +61,11 @@ class Header(NamedTuple):
 
 
 def colour_codes(rgb: np.ndarray) -> np.ndarray:
-    """Convert (3, ...) RGB values to one integer code per pixel: see `COLOUR`."""
+    """Convert (3, ...) RGB values to one integer code per pixel: see `COLOUR_FLAG`."""
     red, green, blue = rgb.astype(np.int64)
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+    return np.where(
+        (red == green) & (green == blue), red, COLOUR_FLAG | red << 16 | green << 8 | blue
+    )
 
 
 def covering_boxes(height: int, width: int, side: int) -> list[Box]:
@@ -200,7 +202,7 @@ class RasterFile:
         return np.moveaxis(colours.take(numbers, axis=0, mode="clip"), -1, 0)
 
 
-def check_size(dataset: Any, path: Path) -> None:
+def check_raster_size(dataset: Any, path: Path) -> None:
     """Reject a raster that is too large. A GeoTIFF is read in blocks; others are decoded whole."""
     RASTER_LIMIT.check(dataset.height * dataset.width, path)
     if dataset.driver == "GTiff":
@@ -250,7 +252,7 @@ def _restore_uint8(rgb: np.ndarray) -> np.ndarray:
     """Convert floats to uint8 if they are exactly 8-bit levels. Other floats are measurements."""
     with suppress(ValueError):
         if rgb.dtype.kind == "f" and rgb.size:
-            levels = as_bytes(rgb)
+            levels = to_uint8(rgb)
             if any(np.allclose(rgb * scale, levels, atol=1e-3, rtol=0) for scale in (1, 255)):
                 return levels
     return rgb
@@ -294,7 +296,7 @@ def open_raster(
             else:
                 check_file_type(path)  # GDAL would look inside an archive
                 dataset = stack.enter_context(rasterio.open(path))
-                check_size(dataset, path)
+                check_raster_size(dataset, path)
                 dataset = as_displayed(rasterio, stack, dataset, path)
             if not dataset.count or "complex" in dataset.dtypes[0]:
                 raise ValueError("it has no bands of real numbers")
@@ -303,7 +305,7 @@ def open_raster(
         yield RasterFile(path, dataset, palette, alpha)
 
 
-def open_file(path: Path, palette: bool, alpha: bool) -> RasterFile:
+def open_scanned_raster(path: Path, palette: bool, alpha: bool) -> RasterFile:
     """Open a raster that has been scanned. Call this in `gdal_env()`, and close its `dataset`."""
     import rasterio
 

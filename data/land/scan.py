@@ -29,8 +29,8 @@ from data.land.raster import (
     colour_codes,
     covering_boxes,
     gdal_env,
-    open_file,
     open_raster,
+    open_scanned_raster,
 )
 from data.soft_edges import (
     JPEG_MASK_ADVICE,
@@ -205,4 +205,4 @@ class RasterPool:
 
     def __getitem__(self, info: RasterInfo) -> RasterFile:
         path = info.readable
-        return self._open.get(path, lambda: open_file(path, info.palette, info.alpha))
+        return self._open.get(path, lambda: open_scanned_raster(path, info.palette, info.alpha))

@@ -14,7 +14,7 @@ from common.epipolar import homogeneous
 from common.errors import UserError, did_you_mean
 from common.files import atomic_write, natural_key, require_unused
 from common.logging import log, progress_bar
-from data.colmap import reconstruction_around
+from data.colmap import reconstruction_containing
 from data.pairs.base import Pair, PairDataset, PairSubset, label_pair
 from data.pairs.discover import PairScene, find_pair_scenes, sibling_split_files
 from data.pairs.pairing import PairSelection
@@ -131,7 +131,7 @@ def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
     """
     index = len(pairs) // 2
     views = pairs.views(index)
-    if views and reconstruction_around(views[0].path):
+    if views and reconstruction_containing(views[0].path):
         return [view.path for view in views]
     pair, path = pairs.sample(index), run / "samples" / "matches.npz"
     if not path.exists():

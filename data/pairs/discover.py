@@ -11,7 +11,7 @@ from common.files import list_folder, walk
 from common.logging import log
 from data.colmap import find_reconstruction, scene_folder
 from data.pairs.base import PairSubset
-from data.pairs.oanet import is_oanet_scene, oanet_pairing, published_list
+from data.pairs.oanet import find_published_pairs, is_oanet_scene, oanet_pairing
 from data.pairs.pairing import Pairing, PairSelection, colmap_pairing
 from data.pairs.sift import SiftConfig
 from data.splits import canonical_split, split_word
@@ -90,7 +90,7 @@ def _scenes_under(root: Path) -> Iterator[PairScene]:
         elif is_oanet_scene(path):
             entries.clear()  # do not descend into the scene
             split = canonical_split(split_word(path.name))
-            if split != "test" and published_list(path):
+            if split != "test" and find_published_pairs(path):
                 continue  # the other splits of a published test scene are never used
             name = _scene_name(path.parent if split else path, root)
             opener = partial(_open_by_matching, name, partial(oanet_pairing, path))

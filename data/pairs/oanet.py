@@ -50,7 +50,7 @@ def is_oanet_scene(folder: Path) -> bool:
     return (folder / "images.txt").is_file() and (folder / "calibration.txt").is_file()
 
 
-def published_list(folder: Path) -> Path | None:
+def find_published_pairs(folder: Path) -> Path | None:
     """Find the file of a scene's published test pairs, given the folder of any of its splits."""
     files = (
         parent / "pairs" / f"{folder.parent.name}-te-1000-pairs.pkl"
@@ -108,7 +108,7 @@ def oanet_pairing(folder: Path, choice: PairSelection) -> Pairing:
         )
     views = [_read_view(folder, *files) for files in zip(images, calibrations, strict=True)]
     if canonical_split(split_word(folder.name)) == "test" and not choice.ignore_list:
-        file = published_list(folder)
+        file = find_published_pairs(folder)
         if file:
             return Pairing(views, _read_published_pairs(file, len(views)))
 

@@ -17,7 +17,7 @@ from common.errors import UserError, reason
 from common.logging import counted, log
 from common.sampling import BlockShuffle
 from common.viewpoints import focus_point, look_along
-from data.images import as_bytes, centre_crop, channels_last, crop_and_resize
+from data.images import centre_crop, channels_last, crop_and_resize, to_uint8
 from data.splits import ConcatIndex
 
 T = TypeVar("T")
@@ -149,7 +149,7 @@ class SceneSubset(SceneSource):
         return self._whole.name(self._place(index))
 
 
-def report_damage(problem: UserError) -> None:
+def warn_skipped_scene(problem: UserError) -> None:
     """Warn that a scene is skipped. Any rank may do so, and each process warns once per problem."""
     if str(problem) not in _reported:
         _reported.add(str(problem))
@@ -166,7 +166,7 @@ def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) ->
         try:
             return read((index + step) % len(scenes))
         except UserError as error:
-            report_damage(error)
+            warn_skipped_scene(error)
             problem = error
     raise UserError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
 
@@ -244,7 +244,7 @@ def _as_pixels(images: np.ndarray) -> np.ndarray:
     if images.ndim != 4 or not images.size or images.shape[3] > max(4, min(images.shape[1:3]) - 1):
         raise ValueError(f"its images are {images.shape}, not (views, height, width, channels)")
     try:
-        return as_bytes(images)
+        return to_uint8(images)
     except ValueError as error:
         raise ValueError(f"its images have {error}") from error
 

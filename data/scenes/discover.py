@@ -14,14 +14,14 @@ from data.images import IMAGE_SUFFIXES
 from data.scenes.base import ReadConfig, SceneSource
 from data.scenes.hdf5 import HDF5Scenes
 from data.scenes.images import ImageScenes
-from data.scenes.npz import ListedScenes, is_scene_list, read_archive
+from data.scenes.npz import ListedScenes, is_scene_list, read_npz_scene
 from data.scenes.photos import (
     PhotographedScenes,
     is_transforms,
     nerf_scene_folder,
     transforms_files,
 )
-from data.scenes.tfrecord import RecordScenes
+from data.scenes.tfrecord import TFRecordScenes
 from data.scenes.torch_files import SceneFiles, open_torch_files
 from data.splits import split_by_name, split_of, split_word
 from data.video.sources import VIDEO_SUFFIXES
@@ -29,12 +29,12 @@ from data.video.sources import VIDEO_SUFFIXES
 # The reader of each format. A folder may hold several formats, such as TFRecords and their
 # converted copy, and then the first of these is used.
 _READERS: dict[str, Callable[[Sequence[Path], ReadConfig], SceneSource]] = {
-    "TFRecord file": lambda paths, _: RecordScenes(paths),
+    "TFRecord file": lambda paths, _: TFRecordScenes(paths),
     "scene list": lambda paths, _: ListedScenes(paths),
     "photographed scene": PhotographedScenes,
     "HDF5 file": lambda paths, _: HDF5Scenes(paths),
     "PyTorch file": open_torch_files,
-    "NumPy archive": lambda paths, _: SceneFiles(paths, read_archive),
+    "NumPy archive": lambda paths, _: SceneFiles(paths, read_npz_scene),
 }
 _SUFFIXES = {
     "TFRecord file": (".tfrecord", ".tfrecords"),

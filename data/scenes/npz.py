@@ -44,7 +44,7 @@ def _relabel_by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
     return np.stack([table[view] for table, view in zip(tables, labels, strict=True)])
 
 
-def read_archive(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
+def read_npz_scene(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
     """Read a scene from an archive of `images` and `camera`.
 
     With a `record` from a CLEVR list, the cameras and the objects' factors come from the record.
@@ -124,7 +124,7 @@ class ListedScenes(SceneSource):
 
     def scene(self, index: int) -> PosedScene:
         path, record = self._entries[index]
-        return read_archive(path, record) if "camera" in record else read_archive(path)
+        return read_npz_scene(path, record) if "camera" in record else read_npz_scene(path)
 
     def name(self, index: int) -> str:
         return str(self._entries[index].path)

@@ -24,7 +24,7 @@ from data.scenes.base import (
     first_readable,
     gather_images,
     gather_masks,
-    report_damage,
+    warn_skipped_scene,
 )
 from data.scenes.dataset import (
     SceneData,
@@ -213,7 +213,7 @@ class HeldOutViews(_SceneSamples):
         try:
             self._read(index)
         except UserError as error:
-            report_damage(error)
+            warn_skipped_scene(error)
             return False
         return True
 

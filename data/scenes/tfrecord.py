@@ -180,7 +180,7 @@ def _load_index(index: Path) -> tuple[int, list[str]]:
     return count, read_json(notes)["skipped"] if notes.exists() else []
 
 
-class RecordScenes(ShardedScenes):
+class TFRecordScenes(ShardedScenes):
     """Scenes in TFRecord files. A record's checksums are verified every time it is read."""
 
     def __init__(self, paths: Sequence[Path]) -> None:

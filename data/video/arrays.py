@@ -14,7 +14,7 @@ from common.files import natural_key
 from common.logging import log
 from common.safe_load import check_stored_size, read_arrays
 from data.cache import file_stamp
-from data.images import to_bytes_factor
+from data.images import uint8_scale
 from data.video.sources import FrameReader, VideoSource
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
@@ -144,7 +144,7 @@ def _infer_scale(name: str, array: Array) -> float:
     slices = (array[i] for i in range(0, len(array), step))
     bounds = np.array([(part.min(), part.max()) for part in slices], np.float64)
     try:
-        return to_bytes_factor(array.dtype, bounds.min(), bounds.max())
+        return uint8_scale(array.dtype, bounds.min(), bounds.max())
     except ValueError as error:
         raise UserError(f"{name} holds {error}.") from error
 

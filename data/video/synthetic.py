@@ -21,7 +21,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.file_checks import check_file_type, read_error
 from common.logging import counted
-from common.safe_load import read_unpacked
+from common.safe_load import read_decompressed
 from common.sampling import keyed_rng
 from data.video.sources import Window, WindowSpec
 
@@ -71,7 +71,7 @@ def is_idx_images(path: Path) -> bool:
 def read_idx_images(path: Path) -> np.ndarray:
     """Read an idx file, gzipped or not, as uint8 images of shape (count, height, width)."""
     try:
-        content = read_unpacked(path)  # a browser may have decompressed it and kept the .gz
+        content = read_decompressed(path)  # a browser may have decompressed it and kept the .gz
         magic, count, height, width = _IDX_HEADER.unpack_from(content)
     except (OSError, EOFError, zlib.error, struct.error) as error:
         raise read_error(path, error, "MNIST images") from error

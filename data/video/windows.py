@@ -36,7 +36,7 @@ _BUILT_IN_SIZE = (128, 128)
 _Source = VideoCollection | DigitPool | None  # None stands for the built-in textures
 
 
-class Windows:
+class WindowDataset:
     """A dataset of every window of some videos. At most `cursors` windows are held in memory.
 
     A sample does not depend on the order of access. Consecutive indices, which `runs` asks the
@@ -143,7 +143,7 @@ class Windows:
         return drop_empty_videos(kept, f"smaller than {width}x{height}")
 
 
-class FullFrameWindows(Windows):
+class FullFrameWindows(WindowDataset):
     """Uncropped windows for validation. They may differ in size, so a batch is a list."""
 
     def collate(self, samples: list[Window]) -> list[Window]:
@@ -167,7 +167,7 @@ def _scan_collection(
 
 
 @dataclass
-class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
+class WindowData(SplitPolicy[_Source, WindowDataset | MovingTextures]):
     """Training and validation windows for super-resolution. `train` and `val` open on first use.
 
     Validation windows are never cropped, flipped or reversed.
@@ -192,7 +192,7 @@ class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
     def _find(self, spec: str) -> Splits[_Source]:
         return find_videos(spec, side=128, columns=self.columns)
 
-    def _open(self, source: _Source, training: bool) -> Windows | MovingTextures:
+    def _open(self, source: _Source, training: bool) -> WindowDataset | MovingTextures:
         if source is not None:
             make_windows = self._training_windows if training else self._val_windows
             return make_windows(*_scan_collection(source))
@@ -200,7 +200,7 @@ class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
             return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_SIZE)
         return FullFrameTextures("val", 240, self._val_spec, _BUILT_IN_SIZE)
 
-    def _divide(self, source: _Source) -> Divided[Windows | MovingTextures]:
+    def _divide(self, source: _Source) -> Divided[WindowDataset | MovingTextures]:
         assert source is not None  # the built-in textures have both splits
         collection, videos = _scan_collection(source)
         train_videos, val_videos = split_videos(videos)
@@ -209,8 +209,10 @@ class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
             partial(self._val_windows, collection, val_videos),
         )
 
-    def _training_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> Windows:
-        windows = Windows(collection, videos, self.cut, self.runs, self.cursors)
+    def _training_windows(
+        self, collection: VideoCollection, videos: list[UsableVideo]
+    ) -> WindowDataset:
+        windows = WindowDataset(collection, videos, self.cut, self.runs, self.cursors)
         sizes = sorted(windows.sizes())
         if len(sizes) > 1:
             listed = ", ".join(f"{width}x{height}" for height, width in sizes[:5])
@@ -219,7 +221,7 @@ class WindowData(SplitPolicy[_Source, Windows | MovingTextures]):
             )
         return windows
 
-    def _val_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> Windows:
+    def _val_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> WindowDataset:
         return FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
 
     @property

@@ -18,7 +18,7 @@ from common.precision import full_precision
 from models.fast_paths import embed_each, fused_context_batch_norm
 from models.layers import SyncedBatchNorm
 
-RING = 3
+RING_SIZE = 3
 """Number of neighbours, of consecutive rank, in one ring of the annular convolution."""
 _KNN_CHUNK = 512  # rows of the distance matrix that are in memory at a time
 
@@ -125,9 +125,9 @@ class GraphAttention(nn.Module):
         self.edge, self.edge_norm = nn.Linear(2 * width, width, bias=False), ContextNorm(width)
         self.summary = linear_norm(width, width)
         self.gate = nn.Sequential(
-            nn.Linear(neighbours, neighbours // RING),
+            nn.Linear(neighbours, neighbours // RING_SIZE),
             nn.ReLU(),
-            nn.Linear(neighbours // RING, neighbours),
+            nn.Linear(neighbours // RING_SIZE, neighbours),
             nn.Sigmoid(),
         )
         self.widen = linear_norm(width, 2 * width)
@@ -158,20 +158,22 @@ class GraphAttention(nn.Module):
         ]
 
 
-class Annular(nn.Module):
+class AnnularConv(nn.Module):
     """Annular convolution, from edge features to point features: within each ring, then across."""
 
     def __init__(self, width: int, neighbours: int) -> None:
         super().__init__()
-        self.within = linear_norm(RING * 2 * width, width, BatchNorm)
-        self.across = linear_norm(neighbours // RING * width, width, BatchNorm)
+        self.within = linear_norm(RING_SIZE * 2 * width, width, BatchNorm)
+        self.across = linear_norm(neighbours // RING_SIZE * width, width, BatchNorm)
 
     def forward(self, edges: list[Tensor]) -> Tensor:
         # A linear layer on a ring's concatenated edges equals a sum of one linear layer per edge.
         linear, norm = self.within
-        weights = cycle(cast(Tensor, linear.weight).chunk(RING, dim=1))
+        weights = cycle(cast(Tensor, linear.weight).chunk(RING_SIZE, dim=1))
         terms = list(map(F.linear, edges, weights))  # K of (N, B, C), from K of (N, B, 2C)
-        rings = [reduce(Tensor.add, terms[i : i + RING]) for i in range(0, len(terms), RING)]
+        rings = [
+            reduce(Tensor.add, terms[i : i + RING_SIZE]) for i in range(0, len(terms), RING_SIZE)
+        ]
         x = norm(torch.stack(rings, dim=2)).relu_()  # (N, B, K / RING, C)
         return self.across(x.flatten(2)).relu_()  # (N, B, C)
 

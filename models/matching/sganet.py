@@ -17,8 +17,8 @@ from common.epipolar import epipolar_distance, weighted_eight_point
 from common.errors import UserError
 from common.precision import full_precision
 from models.matching.blocks import (
-    RING,
-    Annular,
+    RING_SIZE,
+    AnnularConv,
     BatchNorm,
     ClusterTransformer,
     Fusion,
@@ -64,8 +64,8 @@ class SGANetConfig:
     The original's weights need this."""
 
     def __post_init__(self) -> None:
-        if any(count < RING or count % RING for count in self.neighbours):
-            raise UserError(f"--neighbours {self.neighbours} must be multiples of {RING}.")
+        if any(count < RING_SIZE or count % RING_SIZE for count in self.neighbours):
+            raise UserError(f"--neighbours {self.neighbours} must be multiples of {RING_SIZE}.")
         if self.clusters % self.heads:
             raise UserError(f"--clusters {self.clusters} must be a multiple of --heads.")
         if not 0.05 <= self.keep_share <= 1:
@@ -125,7 +125,7 @@ class Estimate(NamedTuple):
     """Every match's final inlier logit; minus infinity if it was filtered out or pruned."""
 
 
-class Stage(nn.Module):
+class PruningStage(nn.Module):
     """One pruning stage, which scores each match from its neighbours and then from all matches."""
 
     def __init__(self, inputs: int, neighbours: int, config: SGANetConfig) -> None:
@@ -134,7 +134,7 @@ class Stage(nn.Module):
         self.stem = linear_norm(inputs, width, BatchNorm)
         self.before = nn.Sequential(*(PointResBlock(width, width) for _ in range(config.depth)))
         self.attention = GraphAttention(width, neighbours)
-        self.annular = Annular(width, neighbours)
+        self.annular = AnnularConv(width, neighbours)
         self.after = nn.Sequential(*(PointResBlock(width, width) for _ in range(config.depth)))
         self.context = ClusterTransformer(width, config.clusters, config.heads)
         self.merge = PointResBlock(2 * width, width)
@@ -171,8 +171,8 @@ class SGANet(Pretrained):
         super().__init__()
         self.config = config
         inputs = 4 + sum(use in ("input", "both") for use in (config.ratio, config.mutual))
-        self.first = Stage(inputs, config.neighbours[0], config)
-        self.second = Stage(inputs + 2, config.neighbours[1], config)
+        self.first = PruningStage(inputs, config.neighbours[0], config)
+        self.second = PruningStage(inputs + 2, config.neighbours[1], config)
         self.fusion = Fusion()
         self.refine = PointResBlock(config.width, config.width)
         self.head = nn.Linear(config.width, 2)

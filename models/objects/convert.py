@@ -14,7 +14,7 @@ from models.pretrained import (
     checkpoint_importer,
     read_state_dict,
     rename_keys,
-    stored_class,
+    stored_model_name,
 )
 
 Weights = dict[str, Tensor]
@@ -44,7 +44,7 @@ _REFINER_INPUT = "refiner.convolutions.0.weight"
 def load_slot_model(path: Path) -> MulMON | IODINE:
     """Load a model folder, a run folder, or a checkpoint of the original MulMON or IODINE port."""
     if not path.is_file():
-        return (IODINE if stored_class(path) == "IODINE" else MulMON).from_pretrained(path)
+        return (IODINE if stored_model_name(path) == "IODINE" else MulMON).from_pretrained(path)
     weights = read_state_dict(path)
     if "posterior.init_mean" in weights:
         return _convert_iodine(path, weights)

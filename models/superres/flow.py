@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.superres.flownet import MULTIPLE, FlowNetSD
+from models.superres.flownet import SIZE_MULTIPLE, FlowNetSD
 from models.superres.resampling import crop_border, luma, pad_edges, upscale, warp
 
 
@@ -22,7 +22,7 @@ def centre_and_neighbours(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _padded(x: Tensor) -> Tensor:
     """Pad the right and bottom edges up to a size that FlowNet2-SD accepts."""
-    return pad_edges(x, 0, -x.shape[-1] % MULTIPLE, 0, -x.shape[-2] % MULTIPLE)
+    return pad_edges(x, 0, -x.shape[-1] % SIZE_MULTIPLE, 0, -x.shape[-2] % SIZE_MULTIPLE)
 
 
 def _cropped(flow: Tensor, like: Tensor) -> Tensor:

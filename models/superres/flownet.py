@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from models.fast_paths import Conv2d
 
-MULTIPLE = 64
+SIZE_MULTIPLE = 64
 """The input's height and width must be multiples of this."""
 
 # Channels of the encoder stages at 1/2, 1/4, ..., 1/64 resolution, as multiples of the width.

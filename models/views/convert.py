@@ -12,7 +12,7 @@ from models.pretrained import (
     checkpoint_importer,
     read_state_dict,
     rename_keys,
-    stored_class,
+    stored_model_name,
 )
 from models.views.gqn import GQN, Encoder, GQNConfig
 from models.views.jump import JUMP, JUMPConfig
@@ -58,7 +58,7 @@ def load_view_model(
 ) -> GQN | JUMP:
     """Load a model folder, a run folder, or a checkpoint file of the original GQN or JUMP."""
     if not path.is_file():
-        return (JUMP if stored_class(path) == "JUMP" else GQN).from_pretrained(path)
+        return (JUMP if stored_model_name(path) == "JUMP" else GQN).from_pretrained(path)
     weights = read_state_dict(path)
     if "m_gamma.conv.weight" in weights:
         return _convert_jump(path, weights, layers)

@@ -10,10 +10,10 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.grid_layers import Conv, Sides
+from models.grid_layers import Conv, Size2d
 
 
-class Pyramid(nn.Module):
+class PyramidEncoder(nn.Module):
     """The pyramid encoder: a stack of convolutions on the image and its tiled viewpoint.
 
     The first layers have `strides`, each with an equal kernel size. Any later ones have `kernel`.
@@ -24,7 +24,7 @@ class Pyramid(nn.Module):
         channels: int,
         entries: int,
         widths: Sequence[int],
-        strides: Sequence[Sides],
+        strides: Sequence[Size2d],
         kernel: int = 1,
     ) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Pyramid(nn.Module):
         return x  # (N, H/s, W/s, widths[-1]), where s is the product of the strides
 
 
-class Tower(nn.Module):
+class TowerEncoder(nn.Module):
     """The tower encoder: two residual blocks, with the viewpoint concatenated between them."""
 
     def __init__(self, channels: int, entries: int, width: int) -> None:

@@ -19,7 +19,7 @@ from common.sampling import NoiseSource
 from common.viewpoints import Views
 from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix, upsample
 from models.views.base import Rendering, ViewModel, ViewModelConfig
-from models.views.encoders import Pyramid, Tower
+from models.views.encoders import PyramidEncoder, TowerEncoder
 
 Encoder = Literal["pyramid", "tower", "pool"]
 LazyTensor = Callable[[], Tensor]
@@ -183,12 +183,14 @@ class GQN(ViewModel):
         super().__init__()
         self.config = config
         inputs, widths = (config.context_channels, config.viewpoint_size), config.encoder_widths
-        self.encoder: Pyramid | Tower
+        self.encoder: PyramidEncoder | TowerEncoder
         if config.encoder == "pyramid":  # the layer after the strides reduces the map to 1x1
             height, width = (side // math.prod(config.encoder_strides) for side in config.size)
-            self.encoder = Pyramid(*inputs, widths, [*config.encoder_strides, (height, width)])
+            self.encoder = PyramidEncoder(
+                *inputs, widths, [*config.encoder_strides, (height, width)]
+            )
         else:
-            self.encoder = Tower(*inputs, widths[-1])
+            self.encoder = TowerEncoder(*inputs, widths[-1])
 
         shared = config.shared_core and config.layers > 1
         is_first = [False] if shared else [layer == 0 for layer in range(config.layers)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from models.grid_layers import Conv
-from models.views.encoders import Pyramid, Tower
+from models.views.encoders import PyramidEncoder, TowerEncoder
 from models.views.gqn import GQN, GeneratorCore, InferenceCore
 from models.views.jump import JUMP
 
@@ -30,7 +30,7 @@ def init_view_weights(model: GQN | JUMP, grey: float, context_grey: float, camer
     _init_jump(model)
 
 
-def _init_encoder(encoder: Pyramid | Tower, grey: float, viewpoint: Tensor) -> None:
+def _init_encoder(encoder: PyramidEncoder | TowerEncoder, grey: float, viewpoint: Tensor) -> None:
     """He initialisation, with a first-layer bias that cancels the mean input."""
     for layer in encoder.modules():
         if isinstance(layer, Conv):
@@ -38,7 +38,7 @@ def _init_encoder(encoder: Pyramid | Tower, grey: float, viewpoint: Tensor) -> N
             if layer.bias is not None:
                 layer.bias.zero_()
     first = encoder.from_image
-    if isinstance(encoder, Pyramid):
+    if isinstance(encoder, PyramidEncoder):
         _normal([first, encoder.from_viewpoint], 2**0.5)
         _bias(first).sub_(encoder.from_viewpoint.weight.sum(dim=(2, 3)) @ viewpoint)
         first.weight.mul_(4)

@@ -17,7 +17,7 @@ from models.fast_paths import batched_weight_gradient
 from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix
 from models.layers import Checkpointable, Gaussian
 from models.views.base import Rendering, ViewModel, ViewModelConfig
-from models.views.encoders import Pyramid
+from models.views.encoders import PyramidEncoder
 
 _CANVAS_STRIDE = 4  # downsampling factor from the image to the canvas
 
@@ -147,10 +147,10 @@ class JUMP(ViewModel):
         super().__init__()
         self.config = config
         layers = (config.encoder_widths, config.encoder_strides, config.encoder_kernel)
-        self.encoder = Pyramid(config.context_channels, config.viewpoint_size, *layers)
+        self.encoder = PyramidEncoder(config.context_channels, config.viewpoint_size, *layers)
         self.target_encoder = None
         if config.channels != config.context_channels:  # one encoder cannot take both kinds
-            self.target_encoder = Pyramid(config.channels, config.viewpoint_size, *layers)
+            self.target_encoder = PyramidEncoder(config.channels, config.viewpoint_size, *layers)
         self.prior = LatentCore(config, config.encoder_widths[-1])
         self.posterior = LatentCore(config, 2 * config.encoder_widths[-1])
         self.renderer = Renderer(config)

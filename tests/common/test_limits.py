@@ -26,8 +26,8 @@ from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
 from data.scenes.hdf5 import HDF5Scenes
 from data.scenes.images import read_labels
-from data.scenes.npz import read_archive
-from data.scenes.tfrecord import RecordScenes, masked_crc
+from data.scenes.npz import read_npz_scene
+from data.scenes.tfrecord import TFRecordScenes, masked_crc
 from data.video.arrays import array_sources
 from data.video.codec import VideoFile
 from data.video.synthetic import read_idx_images
@@ -114,7 +114,7 @@ def _(path):
     path.write_bytes(gzip.compress(bytes(2**24)) * 100)
 
 
-@case("scene.npz", read_archive, "may expand to")
+@case("scene.npz", read_npz_scene, "may expand to")
 @case("weights.pth", read_torch_file, "may expand to")
 def _(path):
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
@@ -123,13 +123,13 @@ def _(path):
     path.write_bytes(content.getvalue())
 
 
-@case("a.tfrecord", lambda path: RecordScenes([path]), "over the limit")
+@case("a.tfrecord", lambda path: TFRecordScenes([path]), "over the limit")
 def _(path):
     length = struct.pack("<Q", 2**31)
     sparse(path, 2**31 + 16, length + masked_crc(length))
 
 
-@case("zeros.tfrecord", lambda path: RecordScenes([path]), "corrupt")
+@case("zeros.tfrecord", lambda path: TFRecordScenes([path]), "corrupt")
 def _(path):
     sparse(path, 2**26)
 

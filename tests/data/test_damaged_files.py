@@ -10,7 +10,7 @@ import yaml
 
 from common.errors import UserError
 from data.colmap import read_reconstruction
-from data.scenes.tfrecord import RecordScenes
+from data.scenes.tfrecord import TFRecordScenes
 from data.video.synthetic import read_idx_images
 from models.gan.convert import import_spade
 from models.matching.convert import import_sganet
@@ -71,7 +71,7 @@ def test_tfrecords(checksums_hold, tmp_path):
     count = 0
     for number, content in enumerate(contents):
         path = tmp_path / f"{number}.tfrecord"
-        count += refusals(path, [content], lambda p=path: RecordScenes([p]).scene(0).images[1])
+        count += refusals(path, [content], lambda p=path: TFRecordScenes([p]).scene(0).images[1])
     assert count > 100
 
 

@@ -21,7 +21,7 @@ from data.pairs.base import stack_pairs
 from data.pairs.synthetic import SyntheticPairs
 from evaluation.matching import precision_recall_f
 from models.matching.blocks import (
-    Annular,
+    AnnularConv,
     Fusion,
     GraphAttention,
     gather_points,
@@ -168,7 +168,7 @@ def test_graph_attention_equals_its_plain_form():
     ranks = block(x)
     torch.testing.assert_close(torch.stack(ranks, dim=1), F.relu(block.widen(a * gate) + edges))
 
-    annular = Annular(8, 6).double()
+    annular = AnnularConv(8, 6).double()
     rings = annular.within(rearrange(ranks, "(r k) n b c -> n b r (k c)", k=3)).relu()
     torch.testing.assert_close(annular(ranks), annular.across(rings.flatten(2)).relu())
 
