@@ -60,6 +60,8 @@ MOVED = {
     "common.limits:VALUES": "common.file_checks:YAML_VALUES_LIMIT",
     "common.limits:expansion": "common.file_checks:expansion_limit",
     "common.loading": "common.safe_load",
+    "common.loading:check_stored_size": "data.files:check_stored_size",
+    "common.loading:read_pickled_module": "models.segment.convert:read_pickled_module",
     "common.loading:read_plain_pickle": "data.pairs.oanet:read_plain_pickle",
     "common.loading:read_unpacked": "common.safe_load:read_decompressed",
     "common.match_picture": "data.pairs.drawing",

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TextIO
+from typing import Any, BinaryIO, Literal, TextIO
 
 import numpy as np
 import yaml
@@ -31,10 +31,6 @@ from common.file_checks import (
     read_error,
 )
 
-# torch takes seconds to import and `predict.py --help` needs this module, so it loads on first use.
-if TYPE_CHECKING:
-    from torch import Tensor
-
 # Checkpoints often hold their best score as a NumPy scalar, so unpickling one is allowed. NumPy 1
 # kept the constructor in another module.
 _make_scalar = np.float64(0).__reduce__()[0]
@@ -43,10 +39,6 @@ _NUMPY_SCALAR_GLOBALS: list[Any] = [
     (_make_scalar, "numpy.core.multiarray.scalar"),
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
-]
-_TORCH_LAYERS = [
-    *("container.Sequential", "container.ModuleList", "activation.ReLU"),
-    *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
 ]
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([,;\t]|$)")  # a bad row, not a comment
@@ -107,15 +99,9 @@ def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.n
         raise read_error(path, error, "a NumPy file") from error
 
 
-def check_stored_size(dataset: Any, path: Path) -> None:
-    """Reject an HDF5 dataset that is far larger than its file, unless other files store it."""
-    if not (dataset.is_virtual or dataset.external) and Path(dataset.file.filename) == path:
-        expansion_limit(path).check(dataset.nbytes, path)
-
-
 def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
     """Load the tensors and plain values of a `torch.save` file, gzipped or not, onto the CPU."""
-    import torch
+    import torch  # on first use, since `predict.py --help` needs this module and should be quick
 
     try:
         with (
@@ -134,35 +120,6 @@ def read_torch_file(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
         ) from error
     except Exception as error:  # a corrupt file can fail in any part of the unpickler
         raise read_error(path, error, "a PyTorch file") from error
-
-
-def read_pickled_module(path: Path, class_name: str) -> dict[str, "Tensor"]:
-    """Read the parameters of a whole module that `torch.save` pickled, or of a state dict.
-
-    Empty classes stand in for `class_name` and torch's basic layers, so none of their code runs.
-    """
-    import torch
-
-    names = [class_name, *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS)]
-    stand_ins: list[Any] = [(type("StandIn", (), {}), name) for name in names]
-    with torch.serialization.safe_globals([*stand_ins, set]):
-        try:
-            stored = read_torch_file(path)
-        except UserError as error:
-            if not isinstance(error.__cause__, pickle.UnpicklingError):
-                raise
-            raise UserError(
-                f"{error} That includes whole modules from before torch 1.6. Where the file "
-                "still loads, save the model's state_dict() in its place."
-            ) from error
-
-    def parameters(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-        own = module if isinstance(module, dict) else getattr(module, "_parameters", {})
-        yield from ((f"{prefix}{name}", x) for name, x in own.items())
-        for name, child in getattr(module, "_modules", {}).items():
-            yield from parameters(child, f"{prefix}{name}.")
-
-    return {name: x.detach() for name, x in parameters(stored, "") if isinstance(x, torch.Tensor)}
 
 
 def _open_text(path: Path) -> TextIO:

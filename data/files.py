@@ -1,11 +1,13 @@
-"""What every reader does with a dataset's files: keep a few of them open, and report bad ones."""
+"""What readers do with a dataset's files: keep a few of them open, check them, report bad ones."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from common.errors import UserError
+from common.file_checks import expansion_limit
 from common.logging import log
 
 Handle = TypeVar("Handle")
@@ -55,3 +57,9 @@ def report_skipped(
         log.warning(problem)
     if problems:
         log.warning(f"skipped {what}")
+
+
+def check_stored_size(dataset: Any, path: Path) -> None:
+    """Reject an HDF5 dataset that is far larger than its file, unless other files store it."""
+    if not (dataset.is_virtual or dataset.external) and Path(dataset.file.filename) == path:
+        expansion_limit(path).check(dataset.nbytes, path)

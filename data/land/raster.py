@@ -30,7 +30,7 @@ RASTER_SUFFIXES = {
     ".npy",
 }
 COLOUR_FLAG = 1 << 40
-"""A colour's integer code is `COLOUR_FLAG` + 0xRRGGBB. The code of a grey or a number is its value."""
+"""A colour's integer code is this plus 0xRRGGBB. The code of a grey or a number is its value."""
 _UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 

@@ -7,9 +7,8 @@ from typing import Any
 from common.errors import UserError, reason
 from common.file_checks import SCENE_LIMIT, read_error
 from common.logging import counted
-from common.safe_load import check_stored_size
 from data.cache import file_stamp
-from data.files import OpenFiles, report_skipped
+from data.files import OpenFiles, check_stored_size, report_skipped
 from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
 
 # The names that each role's array may have, in order of preference.

@@ -12,8 +12,9 @@ from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, read_error
 from common.files import natural_key
 from common.logging import log
-from common.safe_load import check_stored_size, read_arrays
+from common.safe_load import read_arrays
 from data.cache import file_stamp
+from data.files import check_stored_size
 from data.images import uint8_scale
 from data.video.sources import FrameReader, VideoSource
 

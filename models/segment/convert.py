@@ -3,7 +3,9 @@
 The original's U-Net and GAN share a run folder layout, so the GAN's importer uses these helpers.
 """
 
+import pickle
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from common.errors import UserError, reason
 from common.land import DFC2020, GEONRW, RAW_HEIGHTS, LandEncoding
-from common.safe_load import read_pickled_module, read_yaml
+from common.safe_load import read_torch_file, read_yaml
 from models.pretrained import check_state_dict, checkpoint_importer, rename_keys
 from models.segment.unet import UNet, UNetConfig
 
@@ -27,6 +29,37 @@ _UNET_RENAMES = [
     (r"^up_path", "decoder"),
     (r"^last", "to_classes"),
 ]
+_TORCH_LAYERS = [
+    *("container.Sequential", "container.ModuleList", "activation.ReLU"),
+    *("conv.Conv2d", "conv.ConvTranspose2d", "pooling.MaxPool2d"),
+]
+
+
+def read_pickled_module(path: Path, class_name: str) -> dict[str, Tensor]:
+    """Read the parameters of a whole module that `torch.save` pickled, or of a state dict.
+
+    Empty classes stand in for `class_name` and torch's basic layers, so none of their code runs.
+    """
+    names = [class_name, *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS)]
+    stand_ins: list[Any] = [(type("StandIn", (), {}), name) for name in names]
+    with torch.serialization.safe_globals([*stand_ins, set]):
+        try:
+            stored = read_torch_file(path)
+        except UserError as error:
+            if not isinstance(error.__cause__, pickle.UnpicklingError):
+                raise
+            raise UserError(
+                f"{error} That includes whole modules from before torch 1.6. Where the file "
+                "still loads, save the model's state_dict() in its place."
+            ) from error
+
+    def parameters(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        own = module if isinstance(module, dict) else getattr(module, "_parameters", {})
+        yield from ((f"{prefix}{name}", x) for name, x in own.items())
+        for name, child in getattr(module, "_modules", {}).items():
+            yield from parameters(child, f"{prefix}{name}.")
+
+    return {name: x.detach() for name, x in parameters(stored, "") if isinstance(x, torch.Tensor)}
 
 
 class OriginalConfig(NamedTuple):
