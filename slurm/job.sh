@@ -33,7 +33,7 @@ srun --wait=30 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
     sh -c "$task" task "${PYTHON:-python}" "$@"
 status=$?
 
-# 75 says that the run has moved on and saved. One that had no time for that would never end.
+# 75 says that the run has made progress and saved. Requeueing one that has not would never end.
 if ! $cancelled && [ $status = 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
