@@ -59,15 +59,15 @@ def main(options: Options) -> None:
         raise UserError(f"{options.videos} should hold video files, and no other clips.")
 
     with TemporaryDirectory() as temporary:
-        pictures = Path(temporary)
+        pngs = Path(temporary)
         for number, source in enumerate(progress_bar(sources, "writing PNG files", len(sources))):
-            (pictures / str(number)).mkdir()
+            (pngs / str(number)).mkdir()
             for index, frame in enumerate(skip_damaged(source.frames())):
-                to_image(frame).save(pictures / str(number) / f"{index}.png")
+                to_image(frame).save(pngs / str(number) / f"{index}.png")
 
         print("| stored as | MB | windows a second, in runs | fully shuffled |")
         print("| --- | --- | --- | --- |")
-        forms = [("videos", options.videos, files), ("PNG", pictures, pictures.rglob("*.png"))]
+        forms = [("videos", options.videos, files), ("PNG", pngs, pngs.rglob("*.png"))]
         for name, folder, stored in forms:
             size = sum(file.stat().st_size for file in stored) / 1e6
             runs = BlockShuffle(options.run_length, options.lanes)

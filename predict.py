@@ -18,7 +18,6 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import check_bounds
 from common.logging import PREDICT, print_messages
 from common.model_folder import CONFIG, locate_model, read_model_config
-from inference import __name__ as inference
 
 
 def main(argv: Sequence[str]) -> None:
@@ -28,6 +27,8 @@ def main(argv: Sequence[str]) -> None:
         return
     if argv[0].startswith("-"):
         raise UserError(f"the model comes first: {PREDICT} MODEL INPUT... --out PATH")
+    from inference import __name__ as inference  # only now, since it loads torch
+
     print_messages()
     folder = locate_model(argv[0])
     name = str(read_model_config(folder).get("task"))

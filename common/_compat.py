@@ -15,7 +15,6 @@ from functools import cache, cached_property
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -162,10 +161,12 @@ MOVED = {
     "data.pair_scenes:find_scenes": "data.pairs.discover:find_pair_scenes",
     "data.pair_synthetic": "data.pairs.synthetic",
     "data.pair_training": "data.pairs.dataset",
-    "data.pairs": "data.pairs.base",
+    "data.pairs:Pair": "data.pairs.base:Pair",
+    "data.pairs:PairSource": "data.pairs.base:PairSource",
     "data.pairs:Pairs": "data.pairs.base:PairDataset",
     "data.pairs:Part": "data.pairs.base:PairSubset",
     "data.pairs:labelled": "data.pairs.base:label_pair",
+    "data.pairs:stack_pairs": "data.pairs.base:stack_pairs",
     "data.photographs": "data.pairs.sift",
     "data.photographs:Sift": "data.pairs.sift:SiftConfig",
     "data.photographs:normalised": "data.pairs.sift:normalise_matches",
@@ -232,7 +233,6 @@ MOVED = {
     "data.scene_tabletops:paint_blocks": "data.scenes.synthetic:shade_blocks",
     "data.scene_tabletops:paint_clevr": "data.scenes.synthetic:shade_clevr",
     "data.scene_views": "data.scenes.sampling",
-    "data.scenes": "data.scenes.base",
     "data.scenes:Lazy": "data.scenes.base:LazyImages",
     "data.scenes:Part": "data.scenes.base:SceneSubset",
     "data.scenes:Pictures": "data.scenes.base:ViewImages",
@@ -240,6 +240,8 @@ MOVED = {
     "data.scenes:Scene": "data.scenes.base:PosedScene",
     "data.scenes:Scenes": "data.scenes.base:SceneSource",
     "data.scenes:Shards": "data.scenes.base:ShardedScenes",
+    "data.scenes:T": "data.scenes.base:T",
+    "data.scenes:first_readable": "data.scenes.base:first_readable",
     "data.scenes:report_damage": "data.scenes.base:warn_skipped_scene",
     "data.soft_edges:BLURRED": "data.soft_edges:BLURRED_MASK_ADVICE",
     "data.soft_edges:JPEG_MASK": "data.soft_edges:JPEG_MASK_ADVICE",
@@ -253,9 +255,12 @@ MOVED = {
     "data.textures": "data.video.synthetic",
     "data.tfrecords": "data.scenes.tfrecord",
     "data.tfrecords:scan": "data.scenes.tfrecord:scan_records",
-    "data.video": "data.video.codec",
+    "data.video:KeyFrame": "data.video.codec:KeyFrame",
     "data.video:Numbered": "data.video.codec:NumberedFrame",
+    "data.video:VideoFile": "data.video.codec:VideoFile",
     "data.video:address": "data.video.codec:ffmpeg_address",
+    "data.video:quarter_turns": "data.video.codec:quarter_turns",
+    "data.video:read_video": "data.video.codec:read_video",
     "data.video_copy": "data.video.transcode",
     "data.video_copy:Filter": "data.video.transcode:FrameFilter",
     "data.video_index": "data.video.seek",
@@ -296,12 +301,11 @@ MOVED = {
     "evaluation.segmentation:overlaps": "evaluation.object_metrics:overlap_table",
     "evaluation.superres:SharpnessScorer": "evaluation.superres:SuperResScorer",
     "evaluation.vae:FutureScorer": "evaluation.vae:RolloutScorer",
-    "inference.animation": "inference.outputs",
     "inference.intrinsics:Calibrated": "inference.intrinsics:CalibratedImage",
     "inference.intrinsics:calibrated": "inference.intrinsics:calibrate_image",
     "inference.intrinsics:from_flag": "inference.intrinsics:camera_from_flag",
     "inference.scene_inputs:GivenScene": "inference.scene_inputs:InputScene",
-    "inference.setting": "inference.outputs",
+    "inference.setting": "inference",
     "inference.tiling": "inference.land_inputs",
     "inference.tiling:tiled": "inference.land_inputs:apply_in_tiles",
     "models.averaging": "models.layers",
@@ -506,14 +510,9 @@ class _Forwarding(ModuleType):
             return _lookup(MOVED[f"{old}:{name}"])
         if f"{old}.{name}" in _OLD_MODULES:
             return import_module(f"{self.__name__}.{name}")
-        if old in MOVED and name[0] != "_" and not self._has_submodule(name):
+        if old in MOVED and name[0] != "_":
             return _lookup(f"{MOVED[old]}:{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-
-    def _has_submodule(self, name: str) -> bool:
-        """Whether `name` is a file of a package that took an old module's place."""
-        folders = vars(self).get("__path__", [])
-        return any(Path(folder, f"{name}.py").exists() for folder in folders)
 
 
 class _Finder(Loader):

@@ -16,8 +16,8 @@ from common.sampling import keyed_rng
 from data.land.drawing import layer_to_rgb
 from data.land.raster import Box, covering_boxes
 from data.land.writer import write_raster
+from inference import best_device
 from inference.land_inputs import LandInputs, RasterOptions
-from inference.outputs import best_device
 from models.gan.spade import SPADE
 
 _BLOCK = 64  # side, in pixels, of a block of noise that has its own seed

@@ -18,7 +18,7 @@ from common.logging import PREDICT, log, progress_bar
 from data.land.classes import ClassLegend, unknown_class_message
 from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
-from inference.outputs import best_device, check_paths
+from inference import best_device, check_paths
 
 _MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
 _FADE = 32  # width, in pixels, of the cross-fade between neighbouring tiles

@@ -18,8 +18,8 @@ from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, read_matches
 from data.pairs.sift import Matches, SiftConfig, find_features, match_features, normalise_matches
+from inference import best_device, check_paths
 from inference.intrinsics import CalibratedImage, calibrate_image, camera_from_flag
-from inference.outputs import best_device, check_paths
 from inference.two_views import Motion, best_pose, find_motion
 from models.matching.pose import PoseRecovery, robust_pose, rotation_angle
 from models.matching.sganet import Estimate, SGANet

@@ -23,7 +23,8 @@ from common.viewpoints import Views
 from data.images import centre_crop, resize
 from data.scenes.drawing import PALETTE, colour_labels, slot_columns
 from data.scenes.sampling import ViewFormat
-from inference.outputs import best_device, write_animation
+from inference import best_device
+from inference.animation import write_animation
 from inference.scene_inputs import InputScene, SceneChoice, read_scene
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model

@@ -10,8 +10,8 @@ import numpy as np
 from common.land import LandClass, hex_to_rgb
 from common.logging import log
 from data.land.writer import write_raster
+from inference import best_device
 from inference.land_inputs import LandInputs, RasterOptions
-from inference.outputs import best_device
 from models.segment.unet import UNet
 
 

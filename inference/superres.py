@@ -20,7 +20,7 @@ from common.panels import to_image, to_pixels
 from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
 from data.video.sources import Frames, skip_damaged
-from inference.outputs import best_device, check_paths
+from inference import best_device, check_paths
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")

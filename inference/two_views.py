@@ -61,7 +61,7 @@ def find_motion(
         if np.median(residuals[planar]) < _TOLERANCE / 2:
             same = rotation_angle(rotation) < 0.01
             what = "show the same view" if same else "differ by a rotation alone, or nearly"
-            warning = f"the pictures {what}: there is no translation to find, and t and E are null"
+            warning = f"the images {what}: there is no translation to find, and t and E are null"
             return Motion(rotation, None, None, 2 * residuals**2 < threshold, [warning])
     if pose is None or essential is None:
         raise UserError(

@@ -18,7 +18,8 @@ from common.panels import rollout_animation
 from common.sampling import Noise
 from data.images import crop_and_resize, write_frames
 from data.video.discover import single_source
-from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
+from inference import best_device, check_paths
+from inference.animation import ANIMATIONS, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
 
 

@@ -22,7 +22,8 @@ from data.scenes.sampling import ViewFormat
 from data.scenes.video import frame_times
 from data.video.discover import single_source
 from data.video.sources import VIDEO_SUFFIXES
-from inference.outputs import ANIMATIONS, best_device, check_paths, write_animation
+from inference import best_device, check_paths
+from inference.animation import ANIMATIONS, write_animation
 from inference.scene_inputs import InputScene, SceneChoice, read_scene
 from models.views.base import ViewModel
 from models.views.convert import load_view_model

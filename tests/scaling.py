@@ -139,9 +139,9 @@ READERS = {
         "digits",
     ),
     "hf: clips": ("vae", hub_clips, 100, "rows"),
-    "videos, sharp": ("superres", lambda f, n: videos(f, n, size=LARGE), 200, "files"),
-    "one video, sharp": ("superres", lambda f, n: videos(f, 1, n, LARGE), 3000, "frames"),
-    "frame folders, sharp": ("superres", lambda f, n: frame_folders(f, n, LARGE), 50, "folders"),
+    "videos, HR": ("superres", lambda f, n: videos(f, n, size=LARGE), 200, "files"),
+    "one video, HR": ("superres", lambda f, n: videos(f, 1, n, LARGE), 3000, "frames"),
+    "frame folders, HR": ("superres", lambda f, n: frame_folders(f, n, LARGE), 50, "folders"),
     "COLMAP": ("matching", each(lambda f, n: scenes.colmap_scene(f, 4, seed=n)), 5, "scenes"),
     "OANet raw": (
         "matching",
@@ -163,7 +163,7 @@ READERS = {
     "NeRF": ("views", rooms(posed.nerf_folders), 300, "scenes"),
     "hf: scenes": ("views", rooms(posed.hub), 500, "rows"),
     "CLEVR": ("objects", clevr, 500, "scenes"),
-    "pictures": ("objects --arch iodine", pictures, 1000, "files"),
+    "images": ("objects --arch iodine", pictures, 1000, "files"),
 }
 
 

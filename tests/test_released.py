@@ -114,8 +114,7 @@ def test_our_own_code_uses_no_old_name():
     for path in [*ROOT.glob("*.py"), *(path for path in files if "released" not in path.parts)]:
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom):
-                is_package = (ROOT / node.module.replace(".", "/")).is_dir()
-                keys = [] if is_package else [node.module]
+                keys = [node.module]
                 keys += [f"{node.module}:{alias.name}" for alias in node.names]
                 keys += [f"{node.module}.{alias.name}" for alias in node.names]
             else:

@@ -249,7 +249,7 @@ def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
         )
     if not stored and (folder / "final").exists():
         raise UserError(
-            f"{folder} holds a finished run without an intact checkpoint, so it cannot be "
+            f"{folder} holds a finished run without checkpoints that are intact, so it cannot be "
             "continued. To train on from its weights, give it as --init-from, with another --out."
         )
 
