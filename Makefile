@@ -3,8 +3,10 @@ BIN := .venv/bin
 
 .PHONY: demo install test test-slow test-gpu soak lint format wheel
 
+# The script chooses its own number of threads. The flag only spares the launcher's warning.
 demo: .venv/.installed
-	$(BIN)/accelerate launch --quiet --config_file accelerate_configs/cpu.yaml train_vae.py
+	$(BIN)/accelerate launch --quiet --config_file accelerate_configs/cpu.yaml \
+		--num_cpu_threads_per_process 1 train_vae.py
 
 install: .venv/.installed
 

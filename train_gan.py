@@ -32,7 +32,7 @@ class ModelOptions:
 
     inputs: tuple[Layer, ...] = ("labels",)
     """The layers that the generator is conditioned on.
-    Labels together with a raster is the paper's fusion model."""
+    Giving labels and a raster together selects the paper's fusion model."""
     output: Sensor = "image"
     """What the generator produces: an optical image with any number of bands, or SAR."""
     concat: bool = False

@@ -50,7 +50,7 @@ class PairOptions:
     """Augmentation: pan and tilt each camera by up to this many degrees."""
     spoil: NonNegativeFloat = 0.0
     """Augmentation that imitates less overlap between the views:
-    all matches in up to this fraction of the first image become outliers."""
+    up to this fraction of the matches, those beyond a random line, become outliers."""
 
 
 @dataclass

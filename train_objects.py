@@ -37,8 +37,8 @@ class ViewOptions:
     jitter: NonNegativeFloat = 0.015
     """Standard deviation of the noise that is added to MulMON's viewpoints in training."""
     widen: tuple[NonNegativeInt, PositiveInt] | None = None
-    """Camera curriculum, as two steps:
-    train on a quarter circle of cameras until the first, widening to all cameras by the second."""
+    """Camera curriculum, as two step numbers.
+    Train on a quarter circle of cameras until the first, and widen to all cameras by the second."""
 
 
 @dataclass
@@ -52,8 +52,7 @@ class ModelOptions:
     """Number of slots: one more than the most objects in a scene.
     A trained model accepts any number."""
     iterations: PositiveInt = 4
-    """Number of decodes of a view, with a refinement step between each two.
-    A trained model accepts any number."""
+    """Number of iterations of inference on each view. A trained model accepts any number."""
     latent: PositiveInt = 8
     """Latent dimension of a slot."""
     decoder_width: PositiveInt = 24
@@ -90,7 +89,8 @@ class LossOptions:
     sigma: NonNegativeFloat = 0.25
     """Standard deviation of the Gaussian pixel likelihood."""
     background_sigma: NonNegativeFloat | None = None
-    """A smaller standard deviation for the first slot, which makes it a one-colour background."""
+    """A smaller standard deviation for the first slot, which makes it a one-colour background.
+    It is phased in during the third quarter of the run."""
     sigma_start: NonNegativeFloat = 0.0
     """Anneal σ linearly from this value towards 0, until it reaches --sigma.
     A value below --sigma has no effect."""
@@ -138,7 +138,7 @@ class Config(
 SMALL = Config(generated="blocks", scenes=2000, steps=2500, batch_size=8, lr=3e-3, lr_warmup=100,
                lr_hold=0.7, lr_floor=0.02, val_samples=256, eval_batch_size=16, log_every=250,
                eval_every=1250, save_every=500)
-# At σ = 0.4 the Gaussian's constant is 0, so the loss stays away from 0 and ratios are meaningful.
+# At σ = 0.4 the Gaussian's constant is 0, so the loss stays away from 0, as relative tests need.
 TINY = replace(SMALL, scenes=24, steps=8, lr_warmup=0, size=(12,), iterations=3, decoder_width=8,
                refiner_widths=(8, 8), sigma=0.4, val_samples=5, log_every=1)
 PAPER = Config(generated="clevr", scenes=1500, steps=800_000, batch_size=8, lr=2e-4, lr_warmup=0,
@@ -163,7 +163,7 @@ SHAPE_INDEPENDENT = ("slots", "iterations", "sigma", "nll_weight", "beta")
 
 
 def pixel_sigma(step: Step, cfg: Config) -> Sigma:
-    """σ of the likelihood. The background's narrows mid-run: sooner, it would take every pixel."""
+    """σ of the likelihood. The background slot's shrinks late, or it would take every pixel."""
     sigma = max(cfg.sigma_start * (1 - (step.number - 1) / cfg.sigma_steps), cfg.sigma)
     if cfg.background_sigma is None:
         return Sigma(sigma)
@@ -238,7 +238,7 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
     else:
         entries = data.survey.cameras.shape[1]
         if isinstance(initial, MulMON):
-            # The original can also read CLEVR's viewpoints already encoded. Its files do not say.
+            # An original's checkpoint does not record whether its viewpoints came encoded.
             encoded = path and path.is_file() and (entries, cfg.viewpoint) == (3, "azimuth")
             entries = entries if encoded else initial.config.camera_entries
         cfg = replace(

@@ -53,11 +53,11 @@ class WindowOptions:
     rounded: bool = False
     """Quantise the LR frames to 8 bits, as real ones are."""
     run_length: PositiveInt = 48
-    """Block shuffle: the number of consecutive windows that are decoded between seeks.
+    """Windows are shuffled in blocks of this many consecutive ones, which decode without a seek.
     1 shuffles fully, and is much slower."""
     interleave: PositiveInt = 4
-    """Number of blocks that are read side by side, in multiples of --batch-size.
-    Each block keeps a video decoder open."""
+    """How many blocks of --run-length windows are read side by side, in multiples of --batch-size.
+    Each keeps a video decoder open."""
 
 
 @dataclass
@@ -156,13 +156,13 @@ def train_step(
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            hr_frames = batch.data.frames / 255  # (B, T, 3, H, W); the model never sees them
-            lr_frames = downsample(hr_frames, cfg.shrink, cfg.rounded)  # (B, T, 3, H/4, W/4)
+            high_res = batch.data.frames / 255  # (B, T, 3, H, W); the model never sees them
+            low_res = downsample(high_res, cfg.shrink, cfg.rounded)  # (B, T, 3, H/4, W/4)
             pairs = None
             if flow_lr:
-                pairs = downsample(make_flow_pairs(hr_frames, batch.noise), cfg.shrink, cfg.rounded)
-            out = model(lr_frames, pairs)
-            target = luma(hr_frames[:, cfg.frames // 2])  # (B, 1, H, W)
+                pairs = downsample(make_flow_pairs(high_res, batch.noise), cfg.shrink, cfg.rounded)
+            out = model(low_res, pairs)
+            target = luma(high_res[:, cfg.frames // 2])  # (B, 1, H, W)
             mse = F.mse_loss(crop_border(out.luma, cfg.border), crop_border(target, cfg.border))
             terms = {"mse": mse}
             if out.flow_loss is not None:  # it trains only the flow, which the MSE does not train
@@ -251,9 +251,9 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
     """Write a few LR validation frames to the run folder, and print how to upscale them."""
     folder = run.folder / "samples" / "small"
     if not folder.exists():
-        hr_frames = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
+        high_res = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
         with atomic_write(folder) as staged:
-            write_frames(staged, downsample(hr_frames, cfg.shrink))
+            write_frames(staged, downsample(high_res, cfg.shrink))
     print_next_command(run.folder, [folder], "large.mp4")
 
 

@@ -109,7 +109,7 @@ class RolloutOptions(MayChangeOnResume):
     temperature: NonNegativeFloat = 1.0
     """Sampling temperature, which scales the prior's standard deviation."""
     export: Path | None = None
-    """With --eval-only, write every clip's rollouts as PNG files into this new folder."""
+    """With --eval-only, write each evaluated clip's rollouts as PNG files into this new folder."""
 
 
 @dataclass

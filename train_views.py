@@ -34,7 +34,7 @@ class ViewOptions:
     None uses the original's range."""
     targets: PositiveInt | None = 1
     """Number of target views to predict.
-    With None, context and targets together are one view more than the largest --context."""
+    None takes one view more than the largest --context, and predicts all that are not context."""
     size: tuple[PositiveInt, ...] = (32,)
     """Image size: one side, or height and width. Images are centre-cropped and resized to it."""
     channels: PositiveInt | None = None
@@ -63,7 +63,8 @@ class ModelOptions:
     encoder_widths: tuple[PositiveInt, ...] = (32, 64, 128, 256)
     """Number of channels in each layer of the encoder."""
     encoder_strides: tuple[PositiveInt, ...] = (4, 2, 2)
-    """Strides of the encoder's first layers. In GQN, the next layer spans the whole feature map."""
+    """Strides of the first layers in JUMP's encoder, or in GQN's pyramid encoder.
+    In the pyramid, the next layer spans the whole feature map."""
     encoder_kernel: PositiveInt = 1
     """Kernel size of the unstrided layers in JUMP's encoder."""
     layers: PositiveInt = 3
@@ -99,7 +100,8 @@ class LossOptions:
     """The negative ELBO. GQN: KL + Gaussian NLL, for each query. JUMP: KL + SSE / s."""
 
     pixel_noise: tuple[NonNegativeFloat, ...] = (2.0, 0.3)
-    """Annealing schedule of the pixel noise: the successive values of GQN's σ, or of JUMP's s."""
+    """The values through which the pixel noise is annealed.
+    For GQN it is the likelihood's σ, and for JUMP the s by which the squared error is divided."""
     noise_steps: tuple[PositiveInt, ...] = ()
     """The steps at which --pixel-noise reaches its second and later values.
     By default they are spread evenly over the run."""

@@ -502,6 +502,9 @@ class _Forwarding(ModuleType):
         own = vars(self).get("__all__", [name for name in vars(self) if name[0] != "_"])
         return list(dict.fromkeys([*own, *_old_names(self.__name__.removeprefix(_PREFIX))]))
 
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self.__all__})
+
     def __getattr__(self, name: str) -> Any:
         old = self.__name__.removeprefix(_PREFIX)
         if f"{old}:{name}" in MOVED:
@@ -576,6 +579,7 @@ def hold_out(collection: Any, names: Sequence[str], given: Any) -> tuple[list[An
 @cache
 def _stops() -> type:
     """`PreemptionHandler`, with the start time that it used to keep in the class."""
+    starts = _lookup("training.run:_starts")
 
     class Stops(_lookup("training.preemption:PreemptionHandler")):  # type: ignore[misc]
         _start = None
@@ -583,9 +587,10 @@ def _stops() -> type:
         @classmethod
         def start_clock(cls, cfg: Any) -> None:
             cls._start = _lookup("training.preemption:ProcessStart").of(cfg)
+            starts.update(dict.fromkeys(starts, cls._start))
 
         def __init__(self, max_minutes: float | None, save_seconds: float) -> None:
-            super().__init__(max_minutes, save_seconds, self._start)
+            super().__init__(max_minutes, save_seconds, [self._start, *starts.values()][-1])
 
     return Stops
 

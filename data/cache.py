@@ -1,8 +1,9 @@
 """The cache: whatever is computed once from a user's data, such as decoded frames or matches."""
 
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,15 +27,29 @@ def load_or_build(entry: Path, load: Callable[[Path], T], build: Callable[[Path]
     `load(entry)` raises an `OSError` or a `UserError` if any part is missing, as happens when a
     system purges old files. `build(path)` writes the file or folder, which appears atomically.
     """
-    with suppress(OSError, UserError):
+    try:
         return load(entry)
+    except (OSError, UserError) as error:
+        _require_incomplete(entry, error)
     with cache_lock(entry):
-        with suppress(OSError, UserError):  # another process may have built it while we waited
-            return load(entry)
+        try:
+            return load(entry)  # another process may have built it while we waited
+        except (OSError, UserError) as error:
+            _require_incomplete(entry, error)
         remove_path(entry)
         with atomic_write(entry) as staged:
             build(staged)
         return load(entry)
+
+
+def _require_incomplete(entry: Path, error: BaseException) -> None:
+    """An I/O error or a lack of file descriptors says nothing about an entry, which must stay."""
+    cause = error.__cause__ or error
+    if getattr(cause, "errno", None) not in (None, errno.ENOENT, errno.ENOTDIR):
+        raise UserError(
+            f"cannot read the cache {entry}: {reason(cause)}. "
+            "Try again, or set VISIONLOOPS_CACHE to another folder."
+        ) from error
 
 
 def require_files(folder: Path, names: Iterable[str]) -> Path:

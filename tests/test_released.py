@@ -71,6 +71,7 @@ assert data.footage.Footage.__name__ == "VideoCollection"
 assert models.vrnn.VRNN is models.VRNN is pickle.loads(b"cmodels.vrnn\\nVRNN\\n.")
 assert stopping.CutShort is training.preemption.Preempted
 assert Scene.__name__ == "PosedScene"
+assert "agree" in dir(training.together)
 assert not hasattr(data.clips, "nothing") and not hasattr(data.video, "nothing")
 """
 

@@ -97,7 +97,7 @@ class Checkpointer:
         self.save_seconds = self._saved_at - began
 
     def prune(self) -> None:
-        """Delete all but the newest `--keep` checkpoints. It does nothing until the next save."""
+        """Delete all but the newest `--keep` checkpoints, at most once between two saves."""
         if not self._pruned and self._accelerator.is_main_process:
             prune_checkpoints(self._run, self._cfg.keep)
         self._pruned = True

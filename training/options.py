@@ -14,7 +14,7 @@ from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, flag
 
 
 class MayChangeOnResume:
-    """Marks a group of options that do not affect the weights, and so may change on a resume."""
+    """Marks a group of options that may change on a resume, and are not in the run's name."""
 
 
 @dataclass
@@ -28,8 +28,7 @@ class RunOptions(MayChangeOnResume):
     """A YAML file of options, such as a run's config.yaml.
     It overrides the preset, and flags override it."""
     out: Path | None = None
-    """The run folder.
-    By default it is under runs/, named after the options that affect the weights."""
+    """The run folder. By default it is under runs/, named after the options that define the run."""
     stop_at: PositiveInt | None = None
     """Save and stop after this step, keeping the schedules of the full run."""
     max_minutes: NonNegativeFloat | None = None
@@ -48,8 +47,8 @@ class DataOptions:
     """Training data: a file, a folder, or a Hugging Face dataset as hf:NAME[:CONFIG].
     By default the script trains on built-in synthetic data."""
     columns: tuple[str, ...] = ()
-    """ROLE=NAME pairs that choose the columns of an hf:
-    dataset, or the folders of land-cover data, where their names do not settle it."""
+    """Which columns of an hf: dataset, or folders of land-cover data, to read.
+    Give ROLE=NAME pairs, such as video=clip or labels=masks_2020."""
 
 
 @dataclass
@@ -78,7 +77,7 @@ class EvaluationOptions(MayChangeOnResume):
     """Validation data.
     By default it is the data's own validation split, or else every ninth clip, scene or image."""
     val_samples: NonNegativeInt | None = None
-    """Number of evenly spaced validation samples to evaluate: 0 for all, None for ten batches.
+    """Number of evenly spaced validation samples: 0 for all, None for 10 times --batch-size.
     --eval-only evaluates all of them unless this is given."""
     eval_batch_size: PositiveInt = 4
     """Batch size of each process during evaluation."""
@@ -157,7 +156,7 @@ def option_groups(config_class: type[Options]) -> list[type]:
 
 
 def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
-    """The options as YAML or JSON values. `shaping_only` keeps those that affect the weights."""
+    """The options as YAML or JSON values. `shaping_only` keeps those that define the run."""
     values = {}
     for group in option_groups(type(cfg)):
         if shaping_only and issubclass(group, MayChangeOnResume):

@@ -42,7 +42,7 @@ Model = TypeVar("Model")
 
 
 def run_folder(cfg: Options) -> Path:
-    """`--out`, or a default name with a hash of the options that affect the weights."""
+    """`--out`, or a default name with a hash of the options that define the run."""
     if cfg.out:
         return cfg.out
     options = options_as_dict(cfg, shaping_only=True)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
 from common.files import list_folder, walk
-from common.logging import log
+from common.logging import counted, log
 from data.colmap import find_reconstruction, scene_folder
+from data.files import report_skipped
 from data.pairs.base import PairSubset
 from data.pairs.oanet import find_published_pairs, is_oanet_scene, oanet_pairing
 from data.pairs.pairing import Pairing, PairSelection, colmap_pairing
@@ -78,13 +79,14 @@ def sibling_split_files(path: Path) -> list[PairScene]:
 
 def _scenes_under(root: Path) -> Iterator[PairScene]:
     """Yield a scene for each HDF5 file, OANet scene and COLMAP reconstruction under `root`."""
+    problems = []
     for path, entries in walk(root):
         if entries is None:  # a file
             if path.suffix.lower() in _HDF5_SUFFIXES:
                 from data.pairs.hdf5 import is_hdf5_without_pairs
 
                 if is_hdf5_without_pairs(path):
-                    log.warning(f"skipped {path}, which has no group xs")
+                    problems.append(f"{path} has no group xs.")
                 else:
                     yield _file_scene(path, root)
         elif is_oanet_scene(path):
@@ -104,6 +106,7 @@ def _scenes_under(root: Path) -> Iterator[PairScene]:
             name, split = _scene_name(scene, root), _split_from_parents(path.relative_to(root))
             opener = partial(_open_by_matching, name, partial(colmap_pairing, model))
             yield PairScene(name, split, str(scene.resolve()), opener)
+    report_skipped(problems, counted(len(problems), "HDF5 file"), remaining=None)
 
 
 def _scene_name(folder: Path, root: Path) -> str:

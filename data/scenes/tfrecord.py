@@ -169,15 +169,14 @@ def decode_frame(scene: str, file: Any) -> np.ndarray:
 def _write_index(path: Path, notes: Path, check_payloads: bool, index: Path) -> None:
     """Write the offsets of a file's valid records to `index`, and any problems to `notes`."""
     starts, problems = scan_records(path, check_payloads)
-    if problems:
-        write_text(notes, json.dumps({"skipped": problems}))
+    write_text(notes, json.dumps({"skipped": problems}))
     index.write_bytes(np.array(starts, _OFFSET).tobytes())
 
 
 def _load_index(index: Path) -> tuple[int, list[str]]:
     """The number of valid records in a file, and what is wrong with the rest."""
     count, notes = index.stat().st_size // _OFFSET.itemsize, index.with_suffix(".json")
-    return count, read_json(notes)["skipped"] if notes.exists() else []
+    return count, read_json(notes)["skipped"]
 
 
 class TFRecordScenes(ShardedScenes):

@@ -30,7 +30,6 @@ VIDEO_SUFFIXES = {
 _READ_AHEAD = 8  # images that are decoded in parallel
 _MIN_VAL_FRAMES = 30  # when the validation split is cut from a single video
 _SHORT_VIDEO_FRAMES = 12  # a video with fewer frames than this counts as very short
-_MAX_NAMES = 10  # skipped videos that a warning lists by name
 
 T = TypeVar("T")
 
@@ -232,10 +231,8 @@ def split_videos(videos: list[UsableVideo]) -> tuple[list[UsableVideo], list[Usa
 
 def drop_empty_videos(videos: list[UsableVideo], why: str) -> list[UsableVideo]:
     """Drop the videos that have no segments left, with a warning that names them and says `why`."""
-    names = [video.name for video in videos if not video.pieces]
-    if names:
-        listed = ", ".join(names[:_MAX_NAMES]) + (", and more" if len(names) > _MAX_NAMES else "")
-        log.warning(f"skipped {counted(len(names), 'video')} {why}: {listed}")
+    problems = [f"{video.name} is a video {why}." for video in videos if not video.pieces]
+    report_skipped(problems, f"{counted(len(problems), 'video')} {why}", remaining=None)
     return [video for video in videos if video.pieces]
 
 

@@ -1,5 +1,6 @@
 """The pieces that all four kinds of data share."""
 
+import errno
 import os
 import pickle
 from types import SimpleNamespace
@@ -33,6 +34,16 @@ def test_a_cache_entry_is_built_once_and_again_if_a_part_is_purged(tmp_path):
     assert load() == load() == tmp_path / "entry" and len(builds) == 1
     (tmp_path / "entry/a").unlink()
     assert sorted(os.listdir(load())) == ["a", "b"] and len(builds) == 2
+
+
+def test_a_failure_of_the_machine_does_not_delete_an_entry(tmp_path):
+    def load(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    (tmp_path / "entry").write_text("good")
+    with pytest.raises(UserError, match=r"cannot read the cache.*Too many open files"):
+        load_or_build(tmp_path / "entry", load, lambda staged: staged.write_text("new"))
+    assert (tmp_path / "entry").read_text() == "good"
 
 
 def test_a_failed_build_leaves_no_entry(tmp_path):
