@@ -170,7 +170,8 @@ def train_step(
             terms["colour"] = colour_loss(fake, real, layers["valid"])
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
             accelerator.backward(skip_if_nonfinite(g_loss))
-            if accelerator.sync_gradients:  # Accelerate's own clipping would unscale both networks
+            if accelerator.sync_gradients and not cfg.clip_grad_norm:
+                # By hand, since Accelerate's own clipping would unscale both networks.
                 accelerator.unscale_gradients(g_optimizer)
                 nn.utils.clip_grad_norm_(generator.parameters(), MAX_GRAD_NORM)
             g_optimizer.step()

@@ -105,7 +105,7 @@ class LossOptions:
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser. For the original's RMSprop with a constant learning rate, add --lr-floor 1."""
     clip: NonNegativeFloat = 5.0
-    """Clip the gradient norm to this value. 0 turns clipping off."""
+    """Clip the gradient norm to this value, unless --clip-grad-norm is given. 0 turns it off."""
 
 
 @dataclass
@@ -210,7 +210,7 @@ def train_step(
                 terms = iodine_loss(out, cfg)
             loss = torch.stack([*terms.values()]).sum()
             accelerator.backward(skip_if_nonfinite(loss))
-            if accelerator.sync_gradients and cfg.clip:
+            if accelerator.sync_gradients and cfg.clip and not cfg.clip_grad_norm:
                 accelerator.clip_grad_norm_(model.parameters(), cfg.clip)
             optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()

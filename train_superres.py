@@ -24,7 +24,7 @@ from training import NonNegativeFloat, NonNegativeInt, Options, PositiveInt, hei
 from training import BlockShuffle, adopt_options, load_init_from, parse, pick_options, set_up
 from training import Metrics, Noise, Run, Step, fused_adam, mean_metrics, skip_if_nonfinite
 from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
-from training import UserError, atomic_write, exit_on_user_error, log
+from training import UserError, atomic_write, exit_on_user_error, log, to_float_images
 
 
 @dataclass
@@ -156,7 +156,7 @@ def train_step(
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            high_res = batch.data.frames / 255  # (B, T, 3, H, W); the model never sees them
+            high_res = to_float_images(batch.data.frames)  # (B, T, 3, H, W), for the loss alone
             low_res = downsample(high_res, cfg.shrink, cfg.rounded)  # (B, T, 3, H/4, W/4)
             pairs = None
             if flow_lr:
@@ -251,9 +251,9 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
     """Write a few LR validation frames to the run folder, and print how to upscale them."""
     folder = run.folder / "samples" / "small"
     if not folder.exists():
-        high_res = data.val.sample(len(data.val) // 2, keyed_rng("example")).frames / 255
+        window = data.val.sample(len(data.val) // 2, keyed_rng("example"))
         with atomic_write(folder) as staged:
-            write_frames(staged, downsample(high_res, cfg.shrink))
+            write_frames(staged, downsample(to_float_images(window.frames), cfg.shrink))
     print_next_command(run.folder, [folder], "large.mp4")
 
 

@@ -21,7 +21,14 @@ from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options
 from training import adopt_options, height_and_width, load_init_from, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
 from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
-from training import UserError, atomic_write, exit_on_user_error, log, require_unused
+from training import (
+    UserError,
+    atomic_write,
+    exit_on_user_error,
+    log,
+    require_unused,
+    to_float_images,
+)
 
 
 @dataclass
@@ -162,7 +169,7 @@ def train_step(
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
-            clips = batch.data / 255  # (B, context + horizon, C, H, W)
+            clips = to_float_images(batch.data)  # (B, context + horizon, C, H, W)
             out = model(clips, batch.noise)  # teacher forcing; the noise is seeded per sample
             reconstruction = out.error(clips[:, cfg.context :], cfg.loss).mean()
             kl_by_level = out.kl(cfg.closed_form_kl).mean(dim=0)  # (levels,)
@@ -212,8 +219,9 @@ def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
     """Write a validation clip to the run folder, and print the command that continues it."""
     clip = run.folder / "samples" / "clip"
     if not clip.exists():
+        frames = data.val.sample(len(data.val) // 2, keyed_rng("example"))
         with atomic_write(clip) as staged:
-            write_frames(staged, data.val.sample(len(data.val) // 2, keyed_rng("example")) / 255)
+            write_frames(staged, to_float_images(frames))
     stride = ["--frame-stride", "1"] if cfg.frame_stride > 1 else []  # the clip is strided already
     print_next_command(run.folder, [clip, *stride], "future.gif")
 

@@ -17,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.workloads import WORKLOADS
 from training.cli import parse
 from training.loader import HostBatch, Step
-from training.metrics import peak_memory
+from training.logs import peak_memory
 from training.optim import NonFiniteGuard
-from training.run import set_up
+from training.start import set_up
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:

@@ -29,7 +29,7 @@ from models.vae.vrnn import VRNN, VRNNConfig
 from models.views.gqn import GQN, GQNConfig
 from models.views.jump import JUMP, JUMPConfig
 from training.loader import Step
-from training.metrics import Metrics
+from training.logs import Metrics
 from training.optim import fused_adam
 from training.options import pick_options
 

@@ -422,10 +422,10 @@ MOVED = {
     "training.failures": "training.preemption",
     "training.failures:explained": "training.preemption:explain_failure",
     "training.failures:give_up": "training.checkpoints:abort_diverged",
-    "training.figures": "training.metrics",
-    "training.figures:Figures": "training.metrics:Metrics",
-    "training.figures:Tally": "training.metrics:MetricTracker",
-    "training.figures:mean_of": "training.metrics:mean_metrics",
+    "training.figures": "training.logs",
+    "training.figures:Figures": "training.logs:Metrics",
+    "training.figures:Tally": "training.logs:MetricTracker",
+    "training.figures:mean_of": "training.logs:mean_metrics",
     "training.guard": "training.optim",
     "training.guard:Guard": "training.optim:NonFiniteGuard",
     "training.guard:guarded": "training.optim:skip_if_nonfinite",
@@ -443,10 +443,10 @@ MOVED = {
     "training.options:pick": "training.options:pick_options",
     "training.options:plain_values": "training.options:options_as_dict",
     "training.order": "training.loader",
-    "training.process": "training.run",
+    "training.process": "training.start",
     "training.resume": "training.run_folder",
     "training.resume:locked": "training.run_folder:run_lock",
-    "training.resume:take_up": "training.checkpoints:resume_or_start",
+    "training.resume:take_up": "training.start:resume_or_start",
     "training.run_folder:INVENTORY_FILE": "training.run_folder:MANIFEST_FILE",
     "training.run_folder:shown": "training.run_folder:display_path",
     "training.run_folder:starting_model": "training.run_folder:init_from_path",
@@ -457,8 +457,8 @@ MOVED = {
     "training.scoring": "training.validation",
     "training.scoring:Report": "training.validation:EvalReport",
     "training.scoring:Table": "training.validation:MetricTable",
-    "training.speed": "training.metrics",
-    "training.speed:Speed": "training.metrics:StepTimer",
+    "training.speed": "training.logs",
+    "training.speed:Speed": "training.logs:StepTimer",
     "training.stopping": "training.preemption",
     "training.stopping:CutShort": "training.preemption:Preempted",
     "training.stopping:Stops": "common._compat:Stops",
@@ -579,7 +579,7 @@ def hold_out(collection: Any, names: Sequence[str], given: Any) -> tuple[list[An
 @cache
 def _stops() -> type:
     """`PreemptionHandler`, with the start time that it used to keep in the class."""
-    starts = _lookup("training.run:_starts")
+    starts = _lookup("training.start:process_starts")
 
     class Stops(_lookup("training.preemption:PreemptionHandler")):  # type: ignore[misc]
         _start = None

@@ -32,7 +32,10 @@ _ARCHIVE_MAGIC = {
 _GZIPPED_SUFFIXES = (".pt.gz", ".pth.gz", "ubyte.gz")
 _MAX_FILES_CHECKED = 500  # files that `wrong_type_hint` looks at
 
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_SYSTEM_NAMES = {
+    *("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"),
+    "__pycache__",
+}
 
 
 class Limit(NamedTuple):

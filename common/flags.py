@@ -36,7 +36,7 @@ def check_bounds(options: Any) -> None:
         least, value = _lower_bound(hints[field.name]), getattr(options, field.name)
         if least is None or value is None:
             continue
-        values = value if type(value) is tuple else [value]
+        values = value if isinstance(value, tuple | list) else [value]
         if not all(least <= v < math.inf for v in values):
             raise UserError(f"{flag(field.name)} is {value}, but must be {least} or more.")
 

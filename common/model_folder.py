@@ -1,12 +1,18 @@
 """Finding a saved model: in a model folder, inside a run folder, or on the Hugging Face Hub."""
 
+import json
 import re
+import textwrap
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
+
+from safetensors import SafetensorError
 
 from common.errors import UserError, reason
 from common.file_checks import wrong_type_hint
-from common.safe_load import read_json
+from common.files import atomic_write, write_text
+from common.safe_load import read_json, read_torch_file
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
@@ -15,6 +21,7 @@ WEIGHTS = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
+@runtime_checkable
 class Storable(Protocol):
     """A model that can be stored as a model folder."""
 
@@ -23,6 +30,52 @@ class Storable(Protocol):
 
     def save_config(self, folder: Path) -> None:
         """Write only `config.json` to `folder`."""
+
+
+@dataclass
+class PlainModel:
+    """Makes any `nn.Module` storable. Its `config.json` can only name its class and its task."""
+
+    module: Any
+    task: str
+
+    def save_pretrained(self, path: str | Path) -> None:
+        """Write a model folder, or replace the weights in the one that is there."""
+        from safetensors.torch import save_model  # unlike `save_file`, it accepts tied weights
+
+        folder = Path(path)
+        if folder.exists():
+            with atomic_write(folder / WEIGHTS) as staged:
+                save_model(self.module, str(staged))
+            self.save_config(folder)
+        else:
+            with atomic_write(folder) as staged:
+                staged.mkdir()
+                self.save_pretrained(staged)
+
+    def save_config(self, folder: Path) -> None:
+        """Write only `config.json`."""
+        name = f"{type(self.module).__module__}.{type(self.module).__qualname__}"
+        content = {"format_version": FORMAT_VERSION, "task": self.task, "model": name}
+        write_text(folder / CONFIG, json.dumps(content, indent=2) + "\n")
+
+
+def load_weights(module: Any, path: str | Path) -> None:
+    """Load into an `nn.Module` the weights of a run folder, a model folder or a state-dict file."""
+    from safetensors.torch import load_model
+
+    path = Path(path).expanduser()
+    file = path if path.is_file() else find_model_folder(path) / WEIGHTS
+    try:
+        if file.suffix == ".safetensors":
+            load_model(module, file)
+        else:
+            module.load_state_dict(read_torch_file(file))
+    except (OSError, RuntimeError, SafetensorError, TypeError) as error:
+        raise UserError(
+            f"cannot load {file} into the {type(module).__name__}: "
+            + textwrap.shorten(str(error), 300)
+        ) from error
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:

@@ -1,10 +1,13 @@
 """Keyed randomness, and the dataset and batch types that use it.
 
-Random numbers depend only on a key, never on the rank, the worker or a global generator.
+Our random numbers depend only on a key, never on the rank, the worker or a global generator. For a
+user's code that does draw from the global generators, those are seeded from keys too.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,6 +30,28 @@ def keyed_seed(*key: int | str) -> int:
 def keyed_rng(*key: int | str) -> np.random.Generator:
     """A new NumPy generator, seeded from the key."""
     return np.random.default_rng(keyed_seed(*key))
+
+
+def seed_global_generators(*key: int | str, device: torch.device | None = None) -> None:
+    """Seed Python's, NumPy's and torch's global generators, and that of `device`, from a key."""
+    seed = keyed_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed >> 31)  # or its stream would be NumPy's
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def fork_global_generators() -> Iterator[None]:
+    """Restore the global generators on the CPU to their present states when the block ends."""
+    python, numpy, pytorch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(pytorch)
 
 
 class Noise:
@@ -80,3 +105,8 @@ class Batch(NamedTuple):
     data: Any
     noise: Noise
     indices: list[int]
+
+
+def to_float_images(images: Tensor) -> Tensor:
+    """Images as floats in 0..1. Integers are divided by 255, and floats are already in range."""
+    return images.float() if images.is_floating_point() else images / 255

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.panels import ImageFrames, panel
-from common.sampling import Batch
+from common.sampling import Batch, to_float_images
 from evaluation.metrics import metric_key, psnr, ssim
 from models.superres.flow import centre_and_neighbours
 from models.superres.resampling import SCALE, crop_border, downsample, luma, upscale, warp
@@ -121,4 +121,4 @@ class SuperResScorer:
 def _mod_crop(frames: Tensor) -> Tensor:
     """Crop the right and bottom to a multiple of the scale; return a batch of one in 0..1."""
     height, width = (side - side % SCALE for side in frames.shape[-2:])
-    return frames[None, ..., :height, :width] / 255
+    return to_float_images(frames[None, ..., :height, :width])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.files import atomic_write
 from common.panels import ImageFrames, line_plot, rollout_animation
-from common.sampling import Batch
+from common.sampling import Batch, to_float_images
 from data.images import write_frames
 from evaluation.metrics import metric_key, psnr, ssim
 from models.vae.vrnn import VRNN, PixelLoss
@@ -92,7 +92,7 @@ class RolloutScorer:
 
     def _split(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the clips in 0..1, their context frames and their ground-truth future."""
-        clips, num_context = batch.data / 255, self.model.config.context
+        clips, num_context = to_float_images(batch.data), self.model.config.context
         return clips, clips[:, :num_context], clips[:, num_context:]
 
     def _roll_out(self, batch: Batch, samples: int, temperature: float) -> Tensor:

@@ -24,7 +24,7 @@ from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
 from tests.support import media, posed, rasters, scenes
 from tests.support.running import ROOT, call
-from training.metrics import peak_memory
+from training.logs import peak_memory
 from training.run import Run
 
 STEPS = 12

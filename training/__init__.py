@@ -5,11 +5,12 @@ from common.errors import UserError, exit_on_user_error
 from common.files import atomic_write, require_unused
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, height_and_width
 from common.logging import log
-from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng
+from common.model_folder import load_weights
+from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng, to_float_images
 from training.cli import for_arch, parse
 from training.distributed import min_across_ranks
 from training.loader import Step
-from training.metrics import Metrics, mean_metrics
+from training.logs import Metrics, mean_metrics
 from training.optim import (
     ScheduleOptions,
     fused_adam,
@@ -19,8 +20,9 @@ from training.optim import (
 )
 from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
 from training.preemption import raise_if_preempted
-from training.run import Run, set_up
+from training.run import Run
 from training.run_folder import init_from_path, load_init_from, print_next_command
+from training.start import set_up
 from training.validation import Best, Scorer, baseline_data, evaluate, evaluate_saved_model
 
 __all__ = [
@@ -54,6 +56,7 @@ __all__ = [
     "keyed_rng",
     "linear_decay",
     "load_init_from",
+    "load_weights",
     "log",
     "mean_metrics",
     "min_across_ranks",
@@ -65,4 +68,5 @@ __all__ = [
     "scheduled_lr",
     "set_up",
     "skip_if_nonfinite",
+    "to_float_images",
 ]

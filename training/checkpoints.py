@@ -1,4 +1,4 @@
-"""Checkpoints: atomic saves with checksums, pruning, and resuming from the newest intact one."""
+"""Checkpoints: atomic saves with checksums, pruning, and finding the newest intact one."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,14 +23,19 @@ from common.files import (
     write_error,
     write_text,
 )
-from common.logging import log
-from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
+from common.model_folder import (
+    Storable,
+    check_format,
+    checkpoint_folder,
+    saved_steps,
+)
 from common.private_apis import prepared_models
-from common.sampling import SeededDataset
 from training.distributed import run_on_all_ranks, run_on_main_rank
-from training.manifest import DataManifest, build_manifest
 from training.options import Options
-from training.run_folder import FORMAT_VERSION, check_folder, display_path, write_config
+from training.run_folder import (
+    FORMAT_VERSION,
+    display_path,
+)
 
 _PROGRESS_FILE = "progress.json"
 _SLOW_DISK = 50e6  # bytes a second, assumed until a save has been timed
@@ -55,6 +60,13 @@ class Progress:
     """The metrics of the last evaluation."""
     pictures: list[str] = field(default_factory=list)
     """The names of the last evaluation's images, under `samples/`."""
+    stopped_early: bool = False
+    """Whether the script left its loop at this step, which finishes the run."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run has no step left to take, and none left to evaluate."""
+        return (self.step == self.total or self.stopped_early) and self.open_line is None
 
 
 class NewestCheckpoint(NamedTuple):
@@ -201,59 +213,6 @@ def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
     accelerator.step = 0  # its count of micro-batches is stale if --grad-accum has changed
 
 
-def resume_or_start(
-    accelerator: Accelerator, folder: Path, cfg: Options, train_set: SeededDataset, total: int
-) -> Progress:
-    """Restore the newest intact checkpoint, and prepare the folder. A refusal changes nothing."""
-    manifest: DataManifest  # it may be large, and so stays on the main process
-
-    def check() -> NewestCheckpoint:
-        nonlocal manifest
-        check_folder(folder, cfg)
-        newest = find_newest_checkpoint(folder)
-        _check_length(folder, newest.progress, total)
-        manifest = build_manifest(cfg, folder, train_set, resuming=bool(newest.progress))
-        return newest
-
-    def write() -> None:
-        write_config(folder, cfg)
-        manifest.write(folder)
-        for step, damage in damaged.items():
-            bad = checkpoint_folder(folder, step)
-            moved = bad.rename(set_aside_path(folder, step, "damaged"))
-            log.warning(
-                f"{display_path(bad)} is damaged: {damage}. It is set aside as {moved.name}"
-            )
-        if damaged and not stored:
-            log.warning("no checkpoint is intact, so the run starts again")
-        final = folder / "final"
-        if final.exists():  # the run is being extended, or its last steps repeated
-            final.rename(unused_path(final.with_name(f"final-step-{progress.total:08d}")))
-
-    stored, damaged = run_on_main_rank(accelerator, check)
-    progress = stored or Progress()
-    if stored:
-        run_on_all_ranks(
-            lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step))
-        )
-    if progress.step < total or progress.open_line is not None or damaged:
-        run_on_main_rank(accelerator, write)
-    return replace(progress, total=total)
-
-
-def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
-    if stored and total <= stored.step and not total == stored.step == stored.total:
-        raise UserError(
-            f"{folder} has reached step {stored.step}, and --steps or --epochs now asks "
-            f"for {total}. Ask for more, or choose another --out."
-        )
-    if not stored and (folder / "final").exists():
-        raise UserError(
-            f"{folder} holds a finished run without checkpoints that are intact, so it cannot be "
-            "continued. To train on from its weights, give it as --init-from, with another --out."
-        )
-
-
 def abort_diverged(
     accelerator: Accelerator, run: Path, model: Storable, progress: Progress, why: str
 ) -> NoReturn:
@@ -297,6 +256,8 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
+    if not progress.stopped_early:  # so that earlier releases can resume from it too
+        del content["stopped_early"]
     write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))
 
 

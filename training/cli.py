@@ -4,10 +4,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, make_dataclass, replace
+from dataclasses import field, fields, is_dataclass, make_dataclass, replace
 from decimal import Decimal
+from keyword import iskeyword
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -15,7 +16,7 @@ from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
 from training.distributed import refuse_sharding
-from training.options import C, Options, option_groups, options_as_dict
+from training.options import C, Options, fields_by_group, options_as_dict
 from training.run_folder import CONFIG_FILE, is_run_folder, read_config
 
 _PATH_OPTIONS = ("data", "val_data", "init_from", "out")
@@ -24,13 +25,17 @@ _NULLS = ("null", "Null", "NULL", "~", "None")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
-    """Parse `argv`, by default the command line, into one of `presets` with its overrides.
+def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = None) -> C:
+    """Parse `argv`, by default the command line, into a script's `Config`.
 
-    A preset with a name such as `small/jump` replaces `small` when `--arch` is `jump`.
+    `presets` is that dataclass, or an instance of it, or a table of instances for `--preset`. In a
+    table, a name such as `small/jump` replaces `small` when `--arch` is `jump`.
     """
     argv = sys.argv[1:] if argv is None else argv
+    presets = presets if isinstance(presets, Mapping) else {"small": _as_preset(presets)}
     small = presets["small"]
+    if not hasattr(small, "task"):
+        type(small).task = Path(sys.argv[0]).stem.removeprefix("train_").strip("-") or "run"
     given = _given_in(_parse_flags(small, argv), argv)
     if given.get("config"):
         file = given["config"].expanduser()
@@ -47,6 +52,8 @@ def parse(presets: Mapping[str, C], argv: Sequence[str] | None = None) -> C:
         _options_of_evaluated_run(small, given) if given.get("eval_only") else {}, given
     )
     preset = values.get("preset", "small")
+    if preset not in presets:
+        raise UserError(f"this script has no --preset {preset}. It has: {', '.join(presets)}.")
     base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
     cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))
     check_bounds(cfg)
@@ -67,6 +74,29 @@ def for_arch(cfg: C, presets: Mapping[str, C], arch: str) -> C:
         cfg,
         **{k: new[k] for k, v in vars(cfg).items() if k not in chosen and v == old[k] != new[k]},
     )
+
+
+def _as_preset(config: Any) -> Any:
+    """An `Options` with the defaults of a dataclass, or the values of one of its instances."""
+    cls = config if isinstance(config, type) else type(config)
+    # Python would silently ignore either of these two slips.
+    if not is_dataclass(cls) or (cls.__annotations__ and "__dataclass_fields__" not in vars(cls)):
+        raise UserError(f"{cls.__name__} needs the @dataclass decorator.")
+    for option in fields(Options):
+        if option.name in vars(cls).keys() - cls.__annotations__.keys():
+            raise UserError(f"{cls.__name__}.{option.name} needs a type annotation to take effect.")
+    try:
+        values = config if config is not cls else cls()
+        if isinstance(values, Options):
+            return values
+        namespace = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+        return make_dataclass("Config", [], bases=(cls, Options), namespace=namespace)(
+            **vars(values)
+        )
+    except TypeError as error:
+        raise UserError(
+            f"{cls.__name__} must not be frozen, and each field needs a default: {error}."
+        ) from error
 
 
 def _absolute(place: str | Path) -> str | Path:
@@ -130,7 +160,8 @@ def _from_file(small: Options, path: Path) -> dict[str, Any]:
 def _given_in(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
     """The entries of `values` that `argv` has a flag for."""
     flags = (re.match(r"--([\w-]+)", word) for word in argv)
-    names = {match[1].replace("-", "_").removeprefix("no_") for match in flags if match}
+    names = {match[1].replace("-", "_") for match in flags if match}
+    names |= {name.removeprefix("no_") for name in names if name not in values}
     return {name: value for name, value in values.items() if name in names}
 
 
@@ -144,23 +175,44 @@ def _is_installed() -> bool:
 
 def _parse_flags(defaults: Options, argv: Sequence[str]) -> dict[str, Any]:
     """Every option's value after `argv`. tyro gets nested groups, so that `--help` has titles."""
-    titled = {
-        cls.__name__.removesuffix("Options").lower(): cls for cls in option_groups(type(defaults))
-    }
-    nested = make_dataclass("Nested", list(titled.items()))
-    parts = (
-        cls(**{f.name: getattr(defaults, f.name) for f in fields(cls)}) for cls in titled.values()
-    )
+    groups = fields_by_group(type(defaults))
+    titled: dict[str, Any] = {}
+    for cls, options in groups.items():
+        title = (
+            "script" if issubclass(cls, Options) else cls.__name__.removesuffix("Options").lower()
+        )
+        while title in titled or not title.isidentifier() or iskeyword(title):
+            title += "_"
+        titled[title] = _group(cls, {option.name for option in options}, defaults)
+    nested = make_dataclass("Nested", [(title, type(group)) for title, group in titled.items()])
     parsed: Any = tyro.cli(
         nested,
         prog=f"visionloops train {defaults.task}" if _is_installed() else None,
         args=argv,
-        default=nested(*parts),
+        default=nested(*titled.values()),
         description=type(defaults).__doc__,
         config=(tyro.conf.OmitArgPrefixes,),
         console_outputs=os.environ.get("RANK", "0") == "0",
     )
-    return {name: value for title in titled for name, value in vars(getattr(parsed, title)).items()}
+    return {
+        option.name: getattr(getattr(parsed, title), option.name)
+        for title, options in zip(titled, groups.values(), strict=True)
+        for option in options
+    }
+
+
+def _group(cls: Any, own: set[str], defaults: Options) -> Any:
+    """An instance of a group for tyro, in which any fields that belong to others are hidden."""
+    values = {x.name: getattr(defaults, x.name) for x in fields(cls) if x.init}
+    if own != values.keys():
+        # A subclass, so that tyro still finds the docstrings of the fields.
+        hidden = [
+            (name, Annotated[Any, tyro.conf.Suppress], field(default=None))
+            for name in values.keys() - own
+        ]
+        namespace = {"__doc__": cls.__doc__, "__post_init__": lambda self: None}
+        cls = make_dataclass(cls.__name__, hidden, bases=(cls,), namespace=namespace)
+    return cls(**{name: value for name, value in values.items() if name in own})
 
 
 def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
@@ -168,7 +220,8 @@ def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
     kinds, words = _types_in(hint), value if isinstance(value, list) else [value]
     if not all(isinstance(word, str) for word in words):
         raise UserError(f"{path}: {name} takes a value or a list of them, and nothing nested.")
-    if value == "" and tuple not in kinds:
+    is_sequence = bool(kinds & {tuple, list})
+    if value == "" and not is_sequence:
         raise UserError(f"{path}: {name} has no value. Give one, or remove the line.")
     if value in _NULLS and type(None) in kinds:
         return None
@@ -178,7 +231,7 @@ def as_flags(path: Path, name: str, value: Any, hint: Any) -> list[str] | None:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if not kinds & {str, Path}:  # so `64 64` is two numbers, and `1e4` an integer
         words = [_as_integer(w) if int in kinds else w for w in " ".join(words).split()]
-    if tuple in kinds:
+    if is_sequence:
         return [flag(name), *(word for word in words if word not in ("", *_NULLS))]
     return [f"{flag(name)}={' '.join(words)}"]
 

@@ -7,17 +7,29 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from common.errors import UserError, stop_signals
+from common.errors import UserError, reason, stop_signals
+from common.logging import counted
 from common.private_apis import shut_down_workers
-from common.sampling import Batch, BlockShuffle, Key, Noise, SeededDataset, keyed_rng, keyed_seed
+from common.sampling import (
+    Batch,
+    BlockShuffle,
+    Key,
+    Noise,
+    SeededDataset,
+    fork_global_generators,
+    keyed_rng,
+    keyed_seed,
+    seed_global_generators,
+)
 from training.options import Options
 
 _PREFETCH = 12  # steps that workers read ahead, which hides a slow read such as a seek
@@ -56,12 +68,67 @@ class HostBatch(NamedTuple):
 
 
 def read_batch(samples: SeededDataset, indices: Sequence[int], keys: list[Key]) -> HostBatch:
-    """Read and collate samples, each with a generator that is seeded by its key.
+    """Read and collate samples, each with its own `rng` and global generators seeded by its key.
 
     A dataset whose samples differ in size supplies its own `collate` method.
     """
-    rows = [samples.sample(i, keyed_rng("sample", *k)) for i, k in zip(indices, keys, strict=True)]
-    return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
+    rows = []
+    with fork_global_generators():
+        for index, key in zip(indices, keys, strict=True):
+            seed_global_generators("sample", *key)
+            rows.append(samples.sample(index, keyed_rng("sample", *key)))
+        return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
+
+
+@dataclass
+class _MapStyle:
+    """A torch `Dataset`, or anything else with `__len__` and `__getitem__`."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __str__(self) -> str:
+        return f"{counted(len(self), 'sample')} of {type(self.dataset).__name__}"
+
+    def sample(self, index: int, rng: np.random.Generator) -> Any:
+        return self.dataset[index]
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+    def collate(self, rows: list[Any]) -> Any:
+        if hasattr(self.dataset, "collate"):
+            return self.dataset.collate(rows)
+        try:
+            return default_collate(rows)
+        except (TypeError, RuntimeError) as error:
+            raise UserError(
+                f"the {self} cannot be batched: {reason(error)}. Return tensors of one shape, or "
+                "give the dataset a method `collate(samples)`."
+            ) from error
+
+
+def as_seeded(dataset: Any) -> SeededDataset:
+    """A dataset of ours as it is, or a map-style one behind the same interface."""
+    sample = getattr(dataset, "sample", None)
+    if callable(sample) and (
+        not hasattr(dataset, "__getitem__") or "rng" in signature(sample).parameters
+    ):
+        return dataset
+    name = type(dataset).__name__
+    if isinstance(dataset, IterableDataset) or not all(
+        hasattr(dataset, method) for method in ("__len__", "__getitem__")
+    ):
+        hint = " Pass its `.dataset`." if isinstance(dataset, DataLoader) else ""
+        raise UserError(
+            f"a {name} cannot be resumed exactly: the data must be a map-style dataset, with "
+            f"`__len__` and `__getitem__`.{hint}"
+        )
+    if not len(dataset):
+        raise UserError(f"the {name} is empty.")
+    return _MapStyle(dataset)
 
 
 @dataclass

@@ -1,30 +1,42 @@
-"""`data.json`: a manifest of the training data, so that a resume can say what has changed.
+"""What a run was trained with, so that a resume can say what has changed: its data and its code.
 
-A file is identified by its name, its size and a checksum, so a copy of the data is the same data.
-The checksums read 512 MiB at most. Of larger data, they read evenly spaced files and blocks.
+`data.json` identifies a file by its name, its size and a checksum, so a copy of the data is the
+same data. The checksums read 512 MiB at most. Of larger data, they read evenly spaced blocks.
+
+`code/step-N/` has the script that trained from step N on, its git commit, and checksums of the
+user's other modules.
 """
 
+import inspect
 import json
+import linecache
 import os
 import re
+import subprocess
+import sys
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import xxhash
 
 from common.errors import UserError
 from common.file_checks import is_hidden
-from common.files import natural_key, walk, write_text
+from common.files import atomic_write, natural_key, remove_path, walk, write_text
 from common.logging import counted, log
 from common.safe_load import read_json
 from common.sampling import SeededDataset
 from training.options import Options
-from training.run_folder import MANIFEST_FILE, is_written_by_runs
+from training.run_folder import CODE_FOLDER, MANIFEST_FILE, display_path, is_written_by_runs
 
 _BUDGET = 2**29  # bytes that all checksums together may read
 _BLOCK = 2**16
+_CODE_FILE = "code.json"
 _NAMED = 3  # changed files that a message lists
 # Notes, and what other programs leave beside the data that they open.
 _NOT_DATA = re.compile(
@@ -174,9 +186,127 @@ def _describe_file(path: Path, before: _File) -> _File:
 def _read(path: Path) -> DataManifest:
     try:
         content = read_json(path)
-        content["files"] = {name: _File(*file) for name, file in content["files"].items()}
+        files = content["files"].items()
+        content["files"] = {k: _File(*v) for k, v in files if not any(map(is_hidden, k.split("/")))}
         return DataManifest(**content)
     except (UserError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged, so a change in the data would go unnoticed. Delete it to go on."
         ) from error
+
+
+class CodeSnapshot:
+    """The running script's text, and checksums of the modules that are not installed libraries.
+
+    Files are read as soon as they are seen, so that a later edit is not taken for the running code.
+    """
+
+    def __init__(self, script: str) -> None:
+        self._script = Path(script)
+        # A notebook's cell has no file, but is in the line cache.
+        self._text = _read_code(self._script) or "".join(linecache.getlines(script)).encode()
+        self._name = self._script.name if self._script.is_file() else "cell.py"
+        self._modules: dict[str, str] = {}
+        self._folder: Path | None = None
+        self._add_imported_modules()
+
+    def changes(self, run: Path, step: float) -> list[str]:
+        """The files that differ from those that trained `run` up to `step`, if that is known."""
+        folder = _code_before(run, step)
+        if folder is None or not self._text:
+            return []
+        try:
+            stored = read_json(folder / _CODE_FILE)
+            script, modules = _read_code(folder / stored["script"]), dict(stored["modules"])
+        except (UserError, KeyError, TypeError, ValueError):
+            log.warning(f"{folder} is damaged, so a change in the code would go unnoticed")
+            return []
+        changed = [self._name] if script and script != self._text else []
+        return changed + [
+            name for name, was in modules.items() if self._now(name) not in (was, None)
+        ]
+
+    def begin(self, run: Path, step: int) -> None:
+        """Record that this code trains `run` from `step` on."""
+        for later in (folder for start, folder in _code_folders(run) if start >= step):
+            remove_path(later)  # no checkpoint has anything of its training
+        self._folder = _code_before(run, step)
+        if self._text and (self._folder is None or self.changes(run, step)):
+            self._folder = run / CODE_FOLDER / f"step-{step:08d}"
+            content: dict[str, Any] = {
+                "script": self._name,
+                "git_commit": self._git_commit(),
+                "modules": {},
+            }
+            with atomic_write(self._folder) as staged:
+                write_text(staged / _CODE_FILE, json.dumps(content))
+                (staged / self._name).write_bytes(self._text)
+        self.update()
+
+    def update(self) -> None:
+        """Add to the record any modules that have been imported since it was written."""
+        self._add_imported_modules()
+        if self._folder:
+            with suppress(UserError, KeyError, TypeError):  # a damaged record has been reported
+                stored = read_json(self._folder / _CODE_FILE)
+                if self._modules.keys() - stored["modules"]:
+                    stored["modules"] = self._modules | stored["modules"]
+                    write_text(self._folder / _CODE_FILE, json.dumps(stored, indent=1) + "\n")
+
+    def _add_imported_modules(self) -> None:
+        installed = [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+        installed = [entry for entry in installed if Path(entry) != self._script.parent]
+        libraries = tuple(os.path.join(x, "") for x in [*installed, sysconfig.get_path("stdlib")])
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if not isinstance(file, str) or not file.endswith(".py") or file.startswith(libraries):
+                continue
+            # Known by its import path, so that the project can move.
+            key = name.replace(".", "/") + (
+                "/__init__.py" if file.endswith("__init__.py") else ".py"
+            )
+            key = Path(file).name if name in ("__main__", "__mp_main__") else key
+            if key not in self._modules and Path(file) != self._script and os.path.isfile(file):
+                self._modules[key] = xxhash.xxh3_64_hexdigest(_read_code(Path(file)))
+
+    def _now(self, name: str) -> str | None:
+        """A module's checksum. It may be one that is only imported later in the run."""
+        files = (Path(entry, name) for entry in sys.path)
+        on_disk = (xxhash.xxh3_64_hexdigest(_read_code(x)) for x in files if os.path.isfile(x))
+        return self._modules.get(name) or next(on_disk, None)
+
+    def _git_commit(self) -> str | None:
+        command = ["git", "-C", str(self._script.parent), "rev-parse", "HEAD"]
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).strip()
+        return None
+
+
+def calling_script() -> str:
+    """The file of the innermost function on the stack that is not one of this package's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(file for file in files if Path(file).parent != Path(__file__).parent)
+
+
+def describe_code_changes(run: Path, changed: Sequence[str]) -> str:
+    """A sentence that names the files which `CodeSnapshot.changes` found."""
+    return f"the code has changed since {display_path(run)} was trained: {', '.join(changed)}."
+
+
+def _read_code(file: Path) -> bytes:
+    try:
+        return file.read_bytes().replace(b"\r\n", b"\n")
+    except OSError:
+        return b""
+
+
+def _code_folders(run: Path) -> list[tuple[int, Path]]:
+    folders = run.glob(f"{CODE_FOLDER}/step-{'[0-9]' * 8}*/{_CODE_FILE}")
+    return sorted(
+        (int(x.parent.name[5:]), x.parent) for x in folders if x.parent.name[5:].isdigit()
+    )
+
+
+def _code_before(run: Path, step: float) -> Path | None:
+    """The record of the code that trained `step`."""
+    return next((folder for start, folder in reversed(_code_folders(run)) if start < step), None)

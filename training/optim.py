@@ -108,11 +108,14 @@ class NonFiniteGuard:
     """Keeps a step with a non-finite loss or gradient from changing any prepared model.
 
     The decision is made on the device, from gradients that all ranks share. So all decide alike,
-    and none has to read a value back before its optimiser steps.
+    and none has to read a value back before its optimiser steps. Having the gradient's norm, it
+    also clips the gradient to `max_norm`, unless that is 0.
     """
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, max_norm: float = 0.0) -> None:
+        self._accelerator, self._max_norm = accelerator, max_norm
+        self.norms: list[Tensor] = []
+        """The gradient norm, before clipping, of each optimiser that has stepped since `begin`."""
         self._optimizers = prepared_optimizers(accelerator)
         self._buffers = [x for model in prepared_models(accelerator) for x in model.buffers()]
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
@@ -124,6 +127,7 @@ class NonFiniteGuard:
         scaler = self._accelerator.scaler
         self._scaler_state = scaler.state_dict() if void and scaler else None
         self._vetoed = torch.full((), void, device=self._accelerator.device)
+        self.norms = []
         copy_tensors(self._saved_buffers, self._buffers)
 
     def flags(self) -> dict[str, Tensor | bool]:
@@ -133,6 +137,11 @@ class NonFiniteGuard:
         statistics = [buffer for buffer in self._buffers if buffer.is_floating_point()]
         overflowed = any_nonfinite(statistics) if statistics else False
         return {"gradient": not_called or self._vetoed, "statistic": overflowed}
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The norms to log when clipping: `grad_norm`, and a second optimiser's `grad_norm_2`."""
+        norms = enumerate(self.norms if self._max_norm else [], 1)
+        return {"grad_norm" + (f"_{number}" if number > 1 else ""): x for number, x in norms}
 
     def settle(self, raised: set[str]) -> bool:
         """Undo the step if any rank raised one of `flags`. Return whether it was skipped."""
@@ -171,11 +180,17 @@ class NonFiniteGuard:
             vars(optimizer.optimizer).pop("found_inf", None)
 
     def _veto(self, optimizer: Optimizer, *_: Any) -> None:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        # With several optimisers, once one update of a step is skipped, so are those after it.
-        self._vetoed = self._vetoed | any_nonfinite(
-            p.grad for p in parameters if p.grad is not None
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gradients = (p.grad for p in parameters if p.grad is not None)
+        norm = nn.utils.get_total_norm(
+            x.coalesce().values() if x.is_sparse else x for x in gradients
         )
+        # With several optimisers, once one update of a step is skipped, so are those after it.
+        self._vetoed = self._vetoed | ~norm.isfinite()
+        scale = getattr(optimizer, "grad_scale", None)  # under fp16, a fused optimiser unscales
+        self.norms.append(norm if scale is None else norm / scale.reshape(()))
+        if self._max_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self._max_norm, self.norms[-1])
         if optimizer.defaults.get("fused"):
             vars(optimizer)["found_inf"] = self._vetoed.float()  # how a GradScaler asks for a skip
         elif self._vetoed:

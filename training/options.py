@@ -1,13 +1,27 @@
 """The options that every script takes.
 
 Options come in groups, each a dataclass that `--help` shows under its own title. A script's
-`Config` inherits from its own groups and from `Options`, so every option reads as `cfg.name`.
+`Config` inherits from its groups and from `Options`, so every option reads as `cfg.name`. Fields of
+`Config` itself form one more group.
 """
 
+import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from types import NoneType, UnionType
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from common.errors import UserError
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt, flag
@@ -63,6 +77,8 @@ class TrainingOptions:
     """Global batch size: the number of samples in one step, summed over all processes."""
     lr: NonNegativeFloat = 1e-4
     """Learning rate."""
+    clip_grad_norm: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Clip the gradient norm to this value, and log it as train/grad_norm. 0 turns this off."""
     seed: NonNegativeInt = 0
     """Random seed for the initialisation, the data order, augmentation and latent noise."""
     init_from: Path | None = None
@@ -145,27 +161,64 @@ T = TypeVar("T")
 
 def option_groups(config_class: type[Options]) -> list[type]:
     """The groups that a script's options are made of, the common ones first."""
-    found = [
-        cls
-        for cls in config_class.__mro__
-        if "__dataclass_fields__" in vars(cls)
-        and cls.__name__.endswith("Options")  # a group may inherit from a plain dataclass
-        and not issubclass(cls, Options)
-    ]
-    return sorted(found, key=lambda cls: cls.__module__ != __name__)
+    return list(fields_by_group(config_class))
+
+
+def fields_by_group(config_class: type[Options]) -> dict[type, list[Field[Any]]]:
+    """Each option, under the first group that declares it. `Config` itself comes last."""
+    classes = [cls for cls in config_class.__mro__ if "__dataclass_fields__" in vars(cls)]
+    classes.sort(key=lambda cls: (issubclass(cls, Options), cls.__module__ != __name__))
+    hints, seen, groups = get_type_hints(config_class), {"given", "task"}, {}
+    for cls in classes:
+        own = [x for x in fields(cls) if x.init and x.name not in seen]
+        seen |= {x.name for x in own}
+        unchecked = cls.__name__.endswith("Options")  # these take any type that tyro does
+        for option in [x for x in own if not (unchecked or _is_plain(hints[x.name]))]:
+            own.remove(option)
+            warnings.warn(
+                f"{cls.__name__}.{option.name} is no flag, and is not saved in config.yaml. An "
+                "option must be a number, string, bool, Path, Literal or Enum, or a tuple of them.",
+                stacklevel=1,
+            )
+        if own:
+            groups[cls] = own
+    return groups
+
+
+def _is_plain(hint: Any) -> bool:
+    """Whether values of this type can be typed as flags and stored in YAML."""
+    if get_origin(hint) in (Union, UnionType, tuple, list):
+        return all(part is ... or _is_plain(part) for part in get_args(hint))
+    plain = (int, float, str, Path, Enum, NoneType)
+    return get_origin(hint) is Literal or (isinstance(hint, type) and issubclass(hint, plain))
 
 
 def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
     """The options as YAML or JSON values. `shaping_only` keeps those that define the run."""
-    values = {}
-    for group in option_groups(type(cfg)):
-        if shaping_only and issubclass(group, MayChangeOnResume):
-            continue
-        for field in fields(group):
-            value = getattr(cfg, field.name)
-            value = list(value) if isinstance(value, tuple) else value
-            values[field.name] = str(value) if isinstance(value, Path) else value
-    return values
+    return {
+        option.name: _as_yaml(getattr(cfg, option.name))
+        for group, options in fields_by_group(type(cfg)).items()
+        if not (shaping_only and issubclass(group, MayChangeOnResume)) or issubclass(group, Options)
+        for option in options
+    }
+
+
+def options_at_default(cfg: Options) -> set[str]:
+    """The names of the options whose values are those that their dataclasses declare."""
+    return {
+        x.name
+        for x in fields(cfg)
+        if getattr(cfg, x.name)
+        == (x.default if x.default_factory is MISSING else x.default_factory())
+    }
+
+
+def _as_yaml(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_as_yaml(item) for item in value]
+    return (
+        value.name if isinstance(value, Enum) else str(value) if isinstance(value, Path) else value
+    )
 
 
 def adopt_options(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str] = ()) -> C:

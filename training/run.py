@@ -1,120 +1,90 @@
-"""`set_up` and `Run`: everything around a training loop. The loop itself stays in the script."""
+"""`Run`: everything around a training loop. The loop itself stays in the script."""
 
-import atexit
 import math
 import os
 import socket
 import sys
-import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import TracebackType
-from typing import Self
-from weakref import WeakKeyDictionary
+from typing import Any, Self
 
-import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from common.errors import UserError
 from common.logging import counted, log, progress_bar
 from common.model_folder import Storable
-from common.sampling import SeededDataset
-from training.checkpoints import Checkpointer, resume_or_start
-from training.distributed import any_across_ranks, check_launch, cores_per_process, run_on_main_rank
-from training.loader import Step, load_steps
-from training.logs import RunLogger, append_traceback, check_trackers, log_to_file, start_logging
-from training.metrics import Metrics, MetricTracker, StepTimer
+from common.sampling import SeededDataset, seed_global_generators
+from training.checkpoints import Checkpointer
+from training.distributed import any_across_ranks, run_on_main_rank
+from training.loader import Step, as_seeded, load_steps, read_batch
+from training.logs import (
+    Metrics,
+    MetricTracker,
+    RunLogger,
+    StepTimer,
+    append_traceback,
+    check_trackers,
+    log_to_file,
+)
+from training.manifest import CodeSnapshot, calling_script
 from training.optim import NonFiniteGuard
 from training.options import Options
 from training.preemption import (
     OUT_OF_TIME,
     Preempted,
     PreemptionHandler,
-    ProcessStart,
     explain_failure,
 )
-from training.run_folder import display_path, run_folder, run_lock
-from training.validation import Best, EvalReport
+from training.run_folder import display_path, run_lock
+from training.start import (
+    as_storable,
+    choose_folder,
+    code_snapshots,
+    process_starts,
+    resume_or_start,
+)
+from training.validation import Best, EvalReport, describe_scores
 
-_EXIT_DELAY = 0.5  # seconds
 _EXIT_PREEMPTED = (
     75  # EX_TEMPFAIL: the run has made progress and saved, so slurm/job.sh requeues it
 )
-_STRIDES_OF_1X1 = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
-
-_starts: WeakKeyDictionary[Accelerator, ProcessStart] = WeakKeyDictionary()  # from set_up to Run
-
-
-def set_up(accelerator: Accelerator, cfg: Options) -> None:
-    """Check the launch, and set the threads and the seed. Call it before building data or model."""
-    start_logging(accelerator.is_main_process)
-    _starts[accelerator] = ProcessStart.of(cfg)
-    check_launch(accelerator)
-    _check_batch_size(accelerator.num_processes, cfg)
-    if accelerator.num_processes > 1:
-        # gloo's threads outlive their group, and need Python to free the last tensors that they
-        # exchanged. If Python is already shutting down by then, a finished run aborts.
-        atexit.register(time.sleep, _EXIT_DELAY)
-        # A 1x1 kernel has the same bytes in either memory format, so this warning is wrong.
-        warnings.filterwarnings("ignore", _STRIDES_OF_1X1)
-
-    torch.set_num_threads(cfg.threads or cores_per_process(accelerator))
-    torch.manual_seed(cfg.seed % 2**64)  # for the initialisation; all later randomness is keyed
-    torch.backends.cudnn.benchmark = not cfg.deterministic
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = cfg.tf32
-    if cfg.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    # An environment variable would otherwise override the constructor's argument.
-    accelerator.gradient_accumulation_steps = cfg.grad_accum
-
-    device = accelerator.device.type
-    precision = "float32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
-    if precision == "fp16" and device == "cpu":
-        log.warning("fp16 needs a GPU: this run is in float32")
-        precision = "float32"
-    log.info(
-        f"device {device}, {counted(accelerator.num_processes, 'process')} of "
-        f"{counted(torch.get_num_threads(), 'thread')}, precision {precision}, "
-        f"global batch {cfg.batch_size}"
-    )
-
-
-def _check_batch_size(processes: int, cfg: Options) -> None:
-    micro_batches = processes * cfg.grad_accum
-    if cfg.batch_size % micro_batches and not cfg.eval_only:
-        raise UserError(
-            f"--batch-size {cfg.batch_size} cannot be shared evenly among "
-            f"{counted(processes, 'process')} with --grad-accum {cfg.grad_accum}. "
-            f"It is the global batch size: make it a multiple of {micro_batches}."
-        )
 
 
 class Run:
     """Resumes a run, hands out its steps, and logs, saves and stops it.
 
     Enter it after `accelerator.prepare`, since entering restores the newest checkpoint. `model` is
-    the unwrapped model that goes into `best/` and `final/`. Every rank makes the same calls, which
-    include `record` in every step.
+    the unwrapped model that goes into `best/` and `final/`. It may be any `nn.Module`, and the data
+    any map-style `Dataset`. Every rank makes the same calls, including `record` in every step.
     """
 
     def __init__(
         self,
         accelerator: Accelerator,
         cfg: Options,
-        model: Storable,
-        train_set: SeededDataset,
-        held_out: SeededDataset,
-        best: Best,
+        model: Storable | nn.Module,
+        train_set: SeededDataset | Dataset[Any],
+        held_out: SeededDataset | Dataset[Any] | None = None,
+        best: Best | None = None,
     ) -> None:
-        self.folder = run_folder(cfg)
+        if cfg.eval_only:
+            raise UserError("for --eval-only, the script must call evaluate_saved_model, not Run.")
+        self._code = code_snapshots.get(accelerator) or CodeSnapshot(calling_script())
+        self.folder = run_on_main_rank(accelerator, lambda: choose_folder(cfg, self._code))
         self.skipped = False
         """Whether the recorded step was skipped as not finite. If so, do not update an EMA."""
         self._accelerator, self._cfg = accelerator, replace(cfg, out=self.folder)
-        self._model, self._train_set, self._val_set, self._best = model, train_set, held_out, best
+        self._model, self._best = as_storable(accelerator, cfg, model), best
+        self._train_set = train_set = as_seeded(train_set)
+        self._val_set = None if held_out is None else as_seeded(held_out)
+        if (
+            self._val_set is not None and self._val_set is not held_out
+        ):  # find faults before training
+            read_batch(self._val_set, [0, len(self._val_set) - 1], [(0,), (1,)])
         self._steps_per_epoch = math.ceil(len(train_set) / cfg.batch_size)
         self._total = cfg.steps or max(
             1, math.ceil((cfg.epochs or 0) * len(train_set) / cfg.batch_size)
@@ -122,22 +92,27 @@ class Run:
         self._last = min(cfg.stop_at or self._total, self._total)
         self._logger: RunLogger | None = None  # only the main process has one
         self._line: dict[str, float] = {}  # this step's line of metrics.jsonl
+        self._in_step = False  # true while the loop's body runs, and so also after a `break`
         self._evaluating = False  # true from `record` to the end of the step
+        self._left_loop = False
         self._cleanup = ExitStack()
 
     @property
     def finished(self) -> bool:
-        """Whether the run has taken all of its steps, and evaluated the last."""
-        return self._progress.step == self._total and not self._evaluation_pending
+        """Whether the last step has been taken and evaluated, or the script has left the loop."""
+        return self._progress.is_complete or self._left_loop
 
     def steps(self) -> Iterator[Step]:
         """Yield the remaining steps, logging and saving after each as due. Then write `final/`.
+
+        Leaving the loop with `break` is early stopping: the run then saves and finishes when its
+        `with` block ends. Every rank must leave at the same step.
 
         A step whose evaluation was interrupted is yielded again, with its update suppressed.
         """
         accelerator, progress = self._accelerator, self._progress
         done = progress.step - self._evaluation_pending
-        numbers = range(done + 1, self._last + 1)
+        numbers = range(done + 1, 0 if progress.stopped_early else self._last + 1)
         steps = load_steps(accelerator, self._cfg, self._train_set, numbers, self._total)
         self._cleanup.callback(steps.close)
         self._timer = StepTimer(accelerator, self._cfg.batch_size)
@@ -147,7 +122,15 @@ class Run:
                 self._timer.loaded()
                 self._guard.begin(void=self._evaluation_pending)
                 progress.step = step.number
-                yield step
+                # For dropout and the like, which must differ between the ranks' samples.
+                key = self._cfg.seed, step.number, accelerator.process_index
+                seed_global_generators("step", *key, device=accelerator.device)
+                self._in_step, self._left_loop = True, False
+                try:
+                    yield step
+                except GeneratorExit:  # by a `break` or an error, which `__exit__` can tell apart
+                    self._left_loop = True
+                    raise
                 self._end_step()
                 if self._preemption.reason:
                     break
@@ -180,7 +163,7 @@ class Run:
             self._line = self._progress.open_line
             return
 
-        self._metrics.add(figures, self.skipped)
+        self._metrics.add({**figures, **self._guard.metrics()}, self.skipped)
         divergence = self._guard.count_step(self._progress, raised)
         if divergence:
             self._checkpointer.abort(divergence)
@@ -191,16 +174,17 @@ class Run:
 
     def report(self, report: EvalReport) -> None:
         """Log an evaluation, and save the model as `best/` if its score is the best so far."""
-        step, score = self._progress.step, report.scores[self._best.score]
-        if not math.isfinite(score):
-            self._checkpointer.abort(f"{self._best.score} is not finite at step {step}")
+        step, best = self._progress.step, self._best
+        if best and not math.isfinite(best.value(report.scores)):
+            self._checkpointer.abort(f"{best.score} is not finite at step {step}")
         self._line |= report.scores
         self._progress.scores = report.scores
         if self._logger:
             paths = [self._logger.picture(step, *named) for named in report.pictures.items()]
             self._progress.pictures = [path.name for path in paths]
+        if self._logger and best:
             test = f"{len(report.indices)} of {self._val_set}"
-            self._best.offer(self.folder, self._model, step, score, test)
+            best.offer(self.folder, self._model, step, best.value(report.scores), test)
 
     def __enter__(self) -> Self:
         try:
@@ -223,6 +207,8 @@ class Run:
                     self._postpone_evaluation()
                 elif error:
                     raise error
+                elif self._in_step:
+                    self._stop_early()
             except Exception as failure:
                 message = explain_failure(failure, self._cfg, self.folder, self._evaluating)
                 if message or isinstance(failure, UserError):
@@ -235,7 +221,7 @@ class Run:
                 raise
             accelerator.wait_for_everyone()
         accelerator.end_training()
-        if self._preemption.reason not in (None, OUT_OF_TIME) and not self.finished:
+        if self._preemption.reason not in (None, OUT_OF_TIME) and not self._progress.is_complete:
             sys.exit(_EXIT_PREEMPTED)
         return True
 
@@ -248,20 +234,23 @@ class Run:
         accelerator, cfg, enter = self._accelerator, self._cfg, self._cleanup.enter_context
         check_trackers(cfg.log_with)
         run_on_main_rank(accelerator, lambda: enter(run_lock(self.folder, cfg)))
-        progress = resume_or_start(accelerator, self.folder, cfg, self._train_set, self._total)
-        self._progress = progress
+        progress = resume_or_start(
+            accelerator, self.folder, cfg, self._train_set, self._total, self._code
+        )
+        self._progress, self._was_finished = progress, progress.is_complete
         self._metrics = MetricTracker(accelerator, progress.unlogged)
-        self._guard = enter(closing(NonFiniteGuard(accelerator)))
+        self._guard = enter(closing(NonFiniteGuard(accelerator, cfg.clip_grad_norm)))
         self._checkpointer = Checkpointer(accelerator, cfg, self.folder, self._model, progress)
         self._preemption = PreemptionHandler(
-            cfg.max_minutes, self._checkpointer.save_seconds, _starts.get(accelerator)
+            cfg.max_minutes, self._checkpointer.save_seconds, process_starts.get(accelerator)
         )
         enter(closing(self._preemption.listen()))
         if accelerator.is_main_process:
             enter(log_to_file(self.folder / "train.log"))
             self._logger = enter(closing(RunLogger(accelerator, cfg, self.folder, progress)))
             log.info(f"training on {self._train_set}")
-            log.info(f"holding out {self._val_set}")
+            if self._val_set is not None:
+                log.info(f"holding out {self._val_set}")
             log.info(f"main process: {os.getpid()} on {socket.gethostname()}")
             start = f"resuming after step {progress.step} of" if progress.step else "steps 1 to"
             log.info(f"run folder {display_path(self.folder)}: {start} {self._total}")
@@ -278,16 +267,31 @@ class Run:
         step, line = self._progress.step, self._line
         if self._evaluation_pending or self.due(self._cfg.save_every):
             self._checkpointer.request()
-        self._progress.open_line, self._line, self._evaluating = None, {}, False
+        self._progress.open_line, self._line = None, {}
+        self._in_step = self._evaluating = False
         if self._logger and line:
             self._logger.figures(step, line)
             if "train/loss" in line:
                 speed = line["perf/samples_per_s"]
                 log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.4g} samples/s")
-            if "val/count" in line and not self.finished:
-                log.info(f"step {step}: {self._best.summary(line)}")
-        if self._preemption.reason or step == self._last or self._checkpointer.is_due():
+            if "val/count" in line and not self._progress.is_complete:
+                log.info(f"step {step}: {describe_scores(line, self._best)}")
+        ends = self._preemption.reason or step == self._last or self._progress.stopped_early
+        if ends or self._checkpointer.is_due():
             self._save()
+
+    def _stop_early(self) -> None:
+        """Finish a run whose script has left the loop."""
+        progress = self._progress
+        if not (self._evaluating or self._guard.norms or self._evaluation_pending):
+            progress.step -= 1  # it left before this step's update
+        elif (
+            self._evaluating and not self._evaluation_pending and not self.due(self._cfg.log_every)
+        ):
+            self._line = self._training_metrics() | self._line  # the last step is always logged
+        progress.stopped_early = progress.step < self._total
+        self._end_step()
+        self._conclude()
 
     def _postpone_evaluation(self) -> None:
         """Save a run that was stopped during an evaluation, so that a resume evaluates again."""
@@ -304,16 +308,17 @@ class Run:
         self._metrics.read_back()
         if self._logger:
             self._progress.metrics_bytes = self._logger.sync()
+            self._code.update()
         self._checkpointer.save()
         self._preemption.save_seconds = self._checkpointer.save_seconds
 
     def _conclude(self) -> None:
         progress, final = self._progress, self.folder / "final"
-        if self.finished or not progress.skipped_in_a_row:
+        if progress.is_complete or not progress.skipped_in_a_row:
             self._checkpointer.prune()
         if not self._accelerator.is_main_process:
             return
-        if not self.finished:
+        if not progress.is_complete:
             why, where = self._preemption.reason, f"step {progress.step} of {self._total}"
             how = "the same command goes on" if why else "run it without --stop-at to go on"
             log.info(f"stopped by {why or '--stop-at'}, and saved at {where}: {how}")
@@ -322,9 +327,21 @@ class Run:
             self._model.save_pretrained(final)
         if progress.skipped:
             log.warning(f"skipped {counted(progress.skipped, 'step')} in all")
+        if progress.stopped_early:
+            log.info(f"the script stopped early, after step {progress.step} of {self._total}")
         self._timer.restart()
-        log.info(f"time, {self._timer}")
-        log.info(f"finished: {self._best.summary(progress.scores)}")
+        if not self._was_finished:
+            log.info(f"time, {self._timer}")
+        outcome = (
+            "nothing was trained, as the run had already finished"
+            if self._was_finished
+            else "finished"
+        )
+        log.info(
+            f"{outcome}: {describe_scores(progress.scores, self._best)}"
+            if progress.scores
+            else outcome
+        )
         for name in progress.pictures:
             log.info(f"image: {display_path(self.folder / 'samples' / name)}")
         log.info(f"model: {display_path(final)}")

@@ -4,9 +4,10 @@ import json
 import platform
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,12 +21,13 @@ from common.logging import PREDICT, log
 from common.model_folder import WEIGHTS, check_format, checkpoint_folder, saved_steps
 from common.safe_load import read_yaml
 from common.sampling import keyed_seed
-from training.options import Options, options_as_dict
+from training.options import Options, fields_by_group, options_as_dict, options_at_default
 
 CONFIG_FILE = "config.yaml"
 FORMAT_VERSION = 1
 """The format version of the run folder, including its checkpoints."""
 MANIFEST_FILE = "data.json"
+CODE_FOLDER = "code"
 _WRITTEN = (
     *(CONFIG_FILE, MANIFEST_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
@@ -38,18 +40,90 @@ _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending
 
+# The options that are in a default name even at their default values. Never add to these lists, so
+# that a new option leaves the names of existing runs as they are.
+_ALWAYS_IN_NAME = {
+    "": "data columns steps epochs batch_size lr seed init_from",
+    "vae": """context horizon size frame_stride channels digits time_axis levels width width_factors
+        top_latent fine_latents conditioned_prior predict_change loss beta closed_form_kl
+        weight_decay beta_warmup lr_batch lr_warmup warmup_unit lr_decay""",
+    "superres": """frames frame_stride window_step resize crop crop_at flip reverse shrink rounded
+        run_length interleave widths head flow flow_width flow_divisor min_lr cycle_epochs
+        weight_decay border flow_lr flow_steps""",
+    "matching": """val_scenes pairs_per_scene ignore_pair_lists keypoints max_side matches flip roll
+        tilt spoil width depth clusters heads neighbours keep_share ratio max_ratio mutual
+        fundamental original_fusion reference_batch essential_after classification_weight
+        essential_weight essential_margin inlier_threshold weight_decay lr_decay""",
+    "gan": """crop val_crop resize flip bands classes val_scenes inputs output concat width levels
+        label_width body_blocks noise original_padding original_range d_width d_scales d_lr lr_decay
+        feature_weight colour_weight average reuse_fake""",
+    "segment": """crop val_crop resize flip bands classes val_scenes inputs width levels batch_norm
+        loss weight_decay lr_decay""",
+    "views": """generated scenes context targets size channels context_channels frames frame_stride
+        arch viewpoint position_scale encoder encoder_widths encoder_strides encoder_kernel layers
+        shared_core tile stride kernel width inference_width canvas_width latent viewpoint_width
+        scene_width read_width tuned_init pixel_noise noise_steps noise_ramps beta lr_warmup lr_hold
+        lr_decay_steps lr_floor adam_beta2""",
+    "objects": """generated scenes size context targets jitter widen arch slots iterations latent
+        decoder_width decoder_layers kernel refiner_widths refiner_padding lstm_width viewpoint
+        position_scale view_width projector_width tuned_init sigma background_sigma sigma_start
+        sigma_steps nll_weight beta target_weight optimizer clip lr_warmup lr_hold lr_decay_steps
+        lr_floor adam_beta2""",
+}
+
 Model = TypeVar("Model")
 
 
-def run_folder(cfg: Options) -> Path:
-    """`--out`, or a default name with a hash of the options that define the run."""
+def run_folder(cfg: Options, is_outdated: Callable[[Path], bool] = lambda folder: False) -> Path:
+    """`--out`, or a default name with a hash of the options that define the run.
+
+    If that folder holds another run, or one that `is_outdated`, the name gets `-2`, `-3` and so on.
+    """
     if cfg.out:
         return cfg.out
     options = options_as_dict(cfg, shaping_only=True)
+    always = {*_ALWAYS_IN_NAME[""].split(), *_ALWAYS_IN_NAME.get(cfg.task, "").split()}
+    first = _default_folder(cfg, options.keys() - (options_at_default(cfg) - always))
+    # Runs of earlier releases are named after all options of the groups called `...Options`.
+    groups = fields_by_group(type(cfg))
+    named = {x.name for cls in groups if cls.__name__.endswith("Options") for x in groups[cls]}
+    earlier = _default_folder(cfg, (options.keys() & named) - {"clip_grad_norm"})
+    numbered = (first.with_name(f"{first.name}-{number}") for number in count(2))
+
+    outdated = None
+    for folder in chain([earlier] if earlier.exists() else [], [first], numbered):
+        if not folder.exists():
+            break
+        if not _changed_options(folder, cfg):
+            if not is_outdated(folder):
+                return folder
+            outdated = folder
+    return outdated if outdated and cfg.eval_only else folder
+
+
+def _default_folder(cfg: Options, names: Set[str]) -> Path:
+    options = {name: value for name, value in options_as_dict(cfg).items() if name in names}
     digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
     data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
     kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset
     return Path("runs", f"{cfg.task}-{kind}-{data}-{digest:08x}").absolute()
+
+
+def _changed_options(folder: Path, cfg: Options) -> list[str]:
+    """Describe each option that would make `cfg` another run than the one in `folder`."""
+    if not is_run_folder(folder):
+        return []
+    stored = read_config(folder / CONFIG_FILE, cfg.task)
+    if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
+        return []  # an attempt that never saved a model
+    # An option that did not exist then may have any value that the script gives it.
+    stored = dict.fromkeys(cfg.given - options_at_default(cfg), "not set") | stored
+    free = (*_MAY_CHANGE_WITH_OUT, "data") if cfg.accept_changed_data else _MAY_CHANGE_WITH_OUT
+    return [
+        f"{flag(name)} was {stored[name]} and is now {value}"
+        for name, value in options_as_dict(cfg, shaping_only=True).items()
+        if name not in free and stored.get(name, value) != value
+    ]
 
 
 def init_from_path(cfg: Options) -> Path | None:
@@ -69,7 +143,7 @@ def load_init_from(cfg: Options, load: Callable[[Path], Model]) -> Model | None:
 
 def is_written_by_runs(name: str) -> bool:
     """Whether a name in a run folder is one that runs write."""
-    return name in (*_WRITTEN, "eval") or name.startswith("final-step-")
+    return name in (*_WRITTEN, "eval", CODE_FOLDER) or name.startswith("final-step-")
 
 
 def display_path(path: Path) -> Path:
@@ -99,15 +173,7 @@ def check_folder(folder: Path, cfg: Options) -> None:
             )
         return
 
-    stored = read_config(folder / CONFIG_FILE, cfg.task)
-    if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
-        return  # an attempt that never saved a model
-    free = (*_MAY_CHANGE_WITH_OUT, "data") if cfg.accept_changed_data else _MAY_CHANGE_WITH_OUT
-    changed = [
-        f"{flag(name)} was {stored[name]} and is now {value}"
-        for name, value in options_as_dict(cfg, shaping_only=True).items()
-        if name not in free and stored.get(name, value) != value
-    ]
+    changed = _changed_options(folder, cfg)
     if changed:
         flags = shlex.join(["--config", str(folder / CONFIG_FILE), "--out", str(folder)])
         raise UserError(

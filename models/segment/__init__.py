@@ -1,6 +1,6 @@
 """Land cover from imagery: the U-Net."""
 
 from models.segment.convert import import_unet, load_unet
-from models.segment.unet import UNet, UNetConfig
+from models.segment.unet import Segmentation, UNet, UNetConfig
 
-__all__ = ["UNet", "UNetConfig", "import_unet", "load_unet"]
+__all__ = ["Segmentation", "UNet", "UNetConfig", "import_unet", "load_unet"]

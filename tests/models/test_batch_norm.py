@@ -36,7 +36,7 @@ def run_rank(rank, folder):
     results = [train(kind(3), SHARDS[rank]) for kind in (SyncedBatchNorm, ImageContextNorm)]
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
-    time.sleep(0.5)  # wait before exiting, as training/run.py does
+    time.sleep(0.5)  # wait before exiting, as training/start.py does
 
 
 def test_two_processes_normalise_as_one_does(tmp_path):

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from common import files
-from training import checkpoints, logs, preemption, run, validation
+from training import checkpoints, logs, preemption, run, start, validation
 
 FAULTS = {}
 now = {"step": 0}
@@ -134,7 +134,7 @@ def busy_at_exit():
         for handler in [*handlers, [exchange]]:
             atexit.register(*handler)
 
-    run.atexit = SimpleNamespace(register=lambda *handler: handlers.append(handler))
+    start.atexit = SimpleNamespace(register=lambda *handler: handlers.append(handler))
     before(run.Run, "__exit__", ours_alone)
 
 

@@ -1,0 +1,243 @@
+"""Everything before a run's first step: setting up the process, checks, and resuming."""
+
+import atexit
+import math
+import os
+import time
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from common.errors import UserError, reason
+from common.files import unused_path
+from common.logging import counted, log
+from common.model_folder import PlainModel, Storable, checkpoint_folder, load_weights
+from common.private_apis import prepared_models, prepared_optimizers
+from common.sampling import SeededDataset, seed_global_generators
+from training.checkpoints import (
+    NewestCheckpoint,
+    Progress,
+    find_newest_checkpoint,
+    load_checkpoint,
+    set_aside_path,
+)
+from training.distributed import check_launch, cores_per_process, run_on_all_ranks, run_on_main_rank
+from training.logs import start_logging
+from training.manifest import (
+    CodeSnapshot,
+    DataManifest,
+    build_manifest,
+    calling_script,
+    describe_code_changes,
+)
+from training.options import Options
+from training.preemption import ProcessStart
+from training.run_folder import check_folder, display_path, init_from_path, run_folder, write_config
+
+_EXIT_DELAY = 0.5  # seconds
+_STRIDES_OF_1X1 = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
+
+# What `set_up` notes early, before the data is opened, for the `Run` of the same accelerator.
+process_starts: WeakKeyDictionary[Accelerator, ProcessStart] = WeakKeyDictionary()
+code_snapshots: WeakKeyDictionary[Accelerator, CodeSnapshot] = WeakKeyDictionary()
+
+
+def set_up(accelerator: Accelerator, cfg: Options) -> None:
+    """Check the launch, and set the threads and the seed. Call it before building data or model."""
+    start_logging(accelerator.is_main_process)
+    process_starts[accelerator] = ProcessStart.of(cfg)
+    code_snapshots[accelerator] = CodeSnapshot(calling_script())
+    check_launch(accelerator)
+    _check_batch_size(accelerator.num_processes, cfg)
+    if accelerator.num_processes > 1:
+        # gloo's threads outlive their group, and need Python to free the last tensors that they
+        # exchanged. If Python is already shutting down by then, a finished run aborts.
+        atexit.register(time.sleep, _EXIT_DELAY)
+        # A 1x1 kernel has the same bytes in either memory format, so this warning is wrong.
+        warnings.filterwarnings("ignore", _STRIDES_OF_1X1)
+
+    torch.set_num_threads(cfg.threads or cores_per_process(accelerator))
+    seed_global_generators("set-up", cfg.seed)  # for a script's own split of its data
+    torch.manual_seed(cfg.seed % 2**64)  # for the initialisation; all later randomness is keyed
+    torch.backends.cudnn.benchmark = not cfg.deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = cfg.tf32
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    # An environment variable would otherwise override the constructor's argument.
+    accelerator.gradient_accumulation_steps = cfg.grad_accum
+
+    device = accelerator.device.type
+    precision = "float32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+    if precision == "fp16" and device == "cpu":
+        log.warning("fp16 needs a GPU: this run is in float32")
+        precision = "float32"
+    log.info(
+        f"device {device}, {counted(accelerator.num_processes, 'process')} of "
+        f"{counted(torch.get_num_threads(), 'thread')}, precision {precision}, "
+        f"global batch {cfg.batch_size}"
+    )
+
+
+def _check_batch_size(processes: int, cfg: Options) -> None:
+    micro_batches = processes * cfg.grad_accum
+    if cfg.batch_size % micro_batches and not cfg.eval_only:
+        raise UserError(
+            f"--batch-size {cfg.batch_size} cannot be shared evenly among "
+            f"{counted(processes, 'process')} with --grad-accum {cfg.grad_accum}. "
+            f"It is the global batch size: make it a multiple of {micro_batches}."
+        )
+
+
+def as_storable(accelerator: Accelerator, cfg: Options, model: Any) -> Storable:
+    """Check, before any training, that `model` can be saved. A plain module gets `--init-from`."""
+    unwrap = partial(accelerator.unwrap_model, keep_torch_compile=False)
+    if isinstance(model, nn.Module):
+        model = unwrap(model)
+        _check_module(accelerator, model)
+    if isinstance(model, Storable):
+        _check_config(model)
+        return model
+    if not isinstance(model, nn.Module):
+        raise UserError(f"the model must be an nn.Module, but is a {type(model).__name__}.")
+
+    path = init_from_path(cfg)
+    if path:
+        # Its copies are initialised too, since it may be the EMA of the network that is trained.
+        twins = [x for x in map(unwrap, prepared_models(accelerator)) if type(x) is type(model)]
+        copies = [x for x in twins if all(map(torch.equal, x.parameters(), model.parameters()))]
+        for each in copies or [model]:
+            load_weights(each, path)
+    return PlainModel(model, cfg.task)
+
+
+def _check_module(accelerator: Accelerator, model: nn.Module) -> None:
+    for name, value in model.state_dict().items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided or is_lazy(value):
+            raise UserError(
+                f"the model cannot be saved, as {name} in its state_dict is not a dense, "
+                "initialised tensor. A lazy module needs one forward pass first."
+            )
+    prepared = {id(x) for each in prepared_models(accelerator) for x in each.parameters()}
+    if not prepared_optimizers(accelerator) or {*map(id, model.parameters())} - prepared:
+        problem = "to be resumed, the model and its optimiser must go through accelerator.prepare."
+        if not isinstance(model, Storable):
+            raise UserError(problem)
+        log.warning(problem)  # scripts have been able to do this with our own models
+
+
+def _check_config(model: Storable) -> None:
+    try:
+        with TemporaryDirectory() as folder:
+            model.save_config(Path(folder))
+    except (AttributeError, TypeError) as error:
+        raise UserError(
+            f"the {type(model).__name__} cannot be saved: {reason(error)}. A Pretrained model "
+            "needs a `task`, and a `config` that is a dataclass of numbers, strings and tuples."
+        ) from error
+
+
+def choose_folder(cfg: Options, code: CodeSnapshot) -> Path:
+    """The run folder. Without `--out`, a run that other code has finished is left as it is."""
+    changed: dict[Path, list[str]] = {}
+
+    def is_outdated(run: Path) -> bool:
+        files = code.changes(run, math.inf) if (run / "final").exists() else []
+        if files:
+            changed[run] = files
+        return run in changed
+
+    folder = run_folder(cfg, is_outdated)
+    if changed and not folder.exists():
+        log.warning(f"{describe_code_changes(*changed.popitem())} A new run starts.")
+    return folder
+
+
+def resume_or_start(
+    accelerator: Accelerator,
+    folder: Path,
+    cfg: Options,
+    train_set: SeededDataset,
+    total: int,
+    code: CodeSnapshot | None = None,
+) -> Progress:
+    """Restore the newest intact checkpoint, and prepare the folder. A refusal changes nothing."""
+    manifest: DataManifest  # it may be large, and so stays on the main process
+
+    def check() -> NewestCheckpoint:
+        nonlocal manifest
+        check_folder(folder, cfg)
+        newest = find_newest_checkpoint(folder)
+        _check_length(folder, newest.progress, total)
+        if code and newest.progress:
+            finished = not newest.damaged and _with_total(newest.progress, total).is_complete
+            _check_code(folder, code.changes(folder, newest.progress.step), finished)
+        manifest = build_manifest(cfg, folder, train_set, resuming=bool(newest.progress))
+        return newest
+
+    def write() -> None:
+        write_config(folder, cfg)
+        manifest.write(folder)
+        if code:
+            code.begin(folder, progress.step)
+        for step, damage in damaged.items():
+            bad = checkpoint_folder(folder, step)
+            moved = bad.rename(set_aside_path(folder, step, "damaged"))
+            log.warning(
+                f"{display_path(bad)} is damaged: {damage}. It is set aside as {moved.name}"
+            )
+        if damaged and not stored:
+            log.warning("no checkpoint is intact, so the run starts again")
+        final = folder / "final"
+        if final.exists():  # the run is being extended, or its last steps repeated
+            end = progress.step if progress.stopped_early else progress.total
+            final.rename(unused_path(final.with_name(f"final-step-{end:08d}")))
+
+    stored, damaged = run_on_main_rank(accelerator, check)
+    progress = stored or Progress()
+    if stored:
+        run_on_all_ranks(
+            lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step))
+        )
+    if damaged or not _with_total(progress, total).is_complete:
+        run_on_main_rank(accelerator, write)
+    return _with_total(progress, total)
+
+
+def _with_total(progress: Progress, total: int) -> Progress:
+    """A new length also continues a run that stopped early."""
+    stopped_early = progress.stopped_early and total == progress.total
+    return replace(progress, total=total, stopped_early=stopped_early)
+
+
+def _check_code(folder: Path, changed: list[str], finished: bool) -> None:
+    what = describe_code_changes(folder, changed)
+    if changed and finished and (folder / "final").exists():
+        raise UserError(
+            f"{what} That run has finished, and its results are those of the old code. Choose "
+            "another --out, or none, to train the new code; or raise --steps to train further."
+        )
+    if changed:
+        log.warning(f"{what} The run goes on with the new code.")
+
+
+def _check_length(folder: Path, stored: Progress | None, total: int) -> None:
+    if stored and total <= stored.step and not total == stored.step == stored.total:
+        raise UserError(
+            f"{folder} has reached step {stored.step}, and --steps or --epochs now asks "
+            f"for {total}. Ask for more, or choose another --out."
+        )
+    if not stored and (folder / "final").exists():
+        raise UserError(
+            f"{folder} holds a finished run without checkpoints that are intact, so it cannot be "
+            "continued. To train on from its weights, give it as --init-from, with another --out."
+        )
