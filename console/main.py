@@ -16,14 +16,14 @@ from console.tasks import PREFIX, ROOT, check_task, task_name, tasks
 _HELP = """\
 usage: visionloops train [LAUNCHER OPTIONS] TASK [OPTIONS]
        visionloops predict MODEL INPUT... --out PATH
-       visionloops new DIR --task TASK
+       visionloops new DIR --task TASK [--script | --package NAME]
        visionloops --version
 
 train    Train or resume, through `accelerate launch` and your Accelerate config.
          Options before TASK are the launcher's, such as --config_file cpu_2_processes.yaml.
          `visionloops train TASK --help` lists the task's own.
 predict  Apply a run folder, a model folder or a model on the Hub to your files.
-new      Copy one task's script, and the modules that it needs, into a folder of your own.
+new      Copy one task's script into a folder of your own, alone or with the modules that it needs.
 
 tasks:
 """
@@ -121,15 +121,26 @@ def _new(argv: list[str]) -> None:
         help="the folder to copy into, which is created if need be",
     )
     parser.add_argument("--task", required=True, help=f"the task to copy: {', '.join(tasks())}")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--script",
+        action="store_true",
+        help="write only the training script, which imports from the installed visionloops",
+    )
+    form.add_argument(
+        "--package",
+        metavar="NAME",
+        help="put the copied modules in one package of this name, not at the top of DIR",
+    )
     parser.add_argument(
         "--list", action="store_true", help="list the files instead of writing them"
     )
     given = parser.parse_args(argv)
     task = check_task(given.task)
+    folder = given.folder and given.folder.expanduser()
     if given.list:
-        print("\n".join(files_of(task)))
-    elif given.folder is None:
+        print("\n".join(files_of(task, folder, script=given.script, package=given.package)))
+    elif folder is None:
         parser.error("name a folder, or add --list")
     else:
-        count = copy_task(task, given.folder.expanduser())
-        print(f"wrote {count} files to {given.folder}. Its README.md says how to train.")
+        copy_task(task, folder, script=given.script, package=given.package)

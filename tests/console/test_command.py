@@ -11,7 +11,7 @@ from common.errors import UserError
 from console.main import main
 from console.new import files_of
 from console.tasks import tasks
-from tests.support.running import ROOT, snapshot
+from tests.support.running import ROOT
 
 
 @pytest.mark.parametrize("task", tasks())
@@ -44,25 +44,6 @@ def test_a_copy_leaves_out_what_other_tasks_need():
     names = re.findall(r"^([\w-]+)==", files["requirements.txt"], re.MULTILINE)
     assert {"torch", "opencv-python-headless", "PyYAML", "pillow"} <= set(names)
     assert not {"av", "rasterio", "scikit-learn", "google-crc32c"} & set(names)
-
-
-def test_a_copy_goes_beside_other_files(tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/mine.mp4").write_text("mine")
-    main(["new", str(tmp_path), "--task", "train_vae.py"])
-    assert (tmp_path / "data/mine.mp4").read_text() == "mine"
-    assert (tmp_path / "data/video/dataset.py").exists()
-
-
-@pytest.mark.parametrize("taken", ["README.md", "training/run.py", "training", "predict.py@"])
-def test_a_copy_overwrites_nothing_and_is_whole_or_absent(taken, tmp_path):
-    path = tmp_path / taken.rstrip("@")
-    path.parent.mkdir(exist_ok=True)
-    path.symlink_to(tmp_path / "nowhere") if "@" in taken else path.write_text("mine")
-    before = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
-    with pytest.raises(UserError, match=path.name):
-        main(["new", str(tmp_path), "--task", "vae"])
-    assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
 
 @pytest.mark.parametrize(

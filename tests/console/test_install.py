@@ -8,10 +8,11 @@ import tomllib
 import pytest
 
 from console.new import files_of
+from console.prefix import PACKAGES
 from console.tasks import tasks
 from tests.support import media, posed, rasters, scenes
 from tests.support.environments import Environment
-from tests.support.running import ROOT, metrics
+from tests.support.running import ROOT, metrics, series, snapshot
 
 pytestmark = pytest.mark.slow
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -32,12 +33,29 @@ def installed(wheel, tmp_path_factory):
     return environment
 
 
+def copy_of_the_source(folder):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "dist", "tests", "docs")
+    return shutil.copytree(ROOT, folder / "clone", ignore=ignored)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    return copy_of_the_source(tmp_path_factory.mktemp("editable"))
+
+
+@pytest.fixture(scope="module")
+def editable(clone, tmp_path_factory):
+    needs = [*PROJECT["dependencies"], "hatchling", "editables"]
+    environment = Environment(tmp_path_factory.mktemp("venv"), needs)
+    environment.install("--editable", clone)
+    return environment
+
+
 @pytest.fixture
 def from_git(tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "dist", "tests", "docs")
-    clone = shutil.copytree(ROOT, tmp_path_factory.mktemp("git") / "clone", ignore=ignored)
+    clone = copy_of_the_source(tmp_path_factory.mktemp("git"))
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=0"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
         subprocess.run([*git, *words], check=True, cwd=clone)
@@ -52,7 +70,7 @@ def next_command(printed):
     return shlex.split(printed.rpartition("try next: ")[2].splitlines()[0])
 
 
-@pytest.mark.parametrize("source", ["installed", "from_git"])
+@pytest.mark.parametrize("source", ["installed", "from_git", "editable"])
 def test_the_command_works_from_any_folder_with_the_users_config(source, request, tmp_path):
     run = request.getfixturevalue(source).run
     for name in ("random.py", "data/__init__.py", "models/__init__.py"):  # the user's own
@@ -64,7 +82,8 @@ def test_the_command_works_from_any_folder_with_the_users_config(source, request
     assert run("visionloops", "--version", **here) == f"visionloops {PROJECT['version']}\n"
     assert all(task in run("visionloops", "--help", **here) for task in tasks())
     assert "visionloops train gan" in run("visionloops", "train", "gan", "--help", **here)
-    printed = run("visionloops", "train", "vae", *TINY, "--out", tmp_path / "run", **here)
+    options = (*TINY, "--workers", 1, "--out", tmp_path / "run")
+    printed = run("visionloops", "train", "vae", *options, **here)
     assert "2 processes" in printed
     assert next_command(printed)[:2] == ["visionloops", "predict"]
     run(*next_command(printed), **here)
@@ -73,6 +92,75 @@ def test_the_command_works_from_any_folder_with_the_users_config(source, request
     assert (tmp_path / "model/README.md").exists()
     run("visionloops", "new", "copy", "--task", "gan", **here)
     assert (tmp_path / "work/copy/train_gan.py").read_text() == (ROOT / "train_gan.py").read_text()
+
+
+def test_an_editable_install_claims_one_name_and_forwards_old_ones(editable, clone, tmp_path):
+    assert not [file for file in editable.site.glob("*.pth") if str(clone) in file.read_text()]
+    claimed = "import visionloops, importlib.util as u; print(*filter(u.find_spec, {}))"
+    assert editable.run("python", "-c", claimed.format(PACKAGES), cwd=tmp_path) == "\n"
+    check = ROOT / "tests/support/released_names.py"
+    for names in ROOT.glob("tests/released/*/names.json"):
+        editable.run("python", check, names, "visionloops.", cwd=tmp_path)
+
+
+def test_an_editable_install_follows_edits_and_shares_no_bytecode(editable, clone, tmp_path):
+    def imported(prefix, cwd):
+        code = f"from {prefix}data.mine import *; print(VALUE, UserError.__module__)"
+        return editable.run("python", "-c", code, cwd=cwd).split()
+
+    source = "from common.errors import UserError\nVALUE = {}\n"
+    (clone / "data/mine.py").write_text(source.format(1))
+    assert imported("visionloops.", tmp_path) == ["1", "visionloops.common.errors"]
+    assert imported("", clone) == ["1", "common.errors"]
+    assert list(clone.glob("data/__pycache__/mine.*"))
+    assert imported("visionloops.", tmp_path) == ["1", "visionloops.common.errors"]
+    (clone / "data/mine.py").write_text(source.format(2))
+    assert imported("visionloops.", tmp_path) == ["2", "visionloops.common.errors"]
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's project, with some names that are ours too."""
+    folder = tmp_path / "project"
+    (folder / "data").mkdir(parents=True)
+    (folder / "models.py").write_text("MINE = 1\n")
+    (folder / "README.md").write_text("mine\n")
+    return folder
+
+
+def test_one_script_is_copied_into_a_project_and_trains(installed, project, tmp_path):
+    before = set(project.rglob("*"))
+    installed.run("visionloops", "new", project, "--task", "vae", "--script", cwd=tmp_path)
+    script = project / "train_vae.py"
+    assert set(project.rglob("*")) - before == {script}
+    installed.run("python", "-c", "from models import MINE", cwd=project)
+
+    command = ("python", script, *TINY, "--out", tmp_path / "run")
+    installed.run(*command, cwd=project)
+    assert len(series(tmp_path / "run", "train/loss")) == 2
+
+
+def test_two_packaged_copies_in_a_project_train_and_predict_alone(installed, project, tmp_path):
+    before = snapshot(project)
+    installed.run("visionloops", "new", ".", "--task", "vae", "--package", "lab", cwd=project)
+    installed.run("visionloops", "new", ".", "--task", "matching", cwd=project)
+    for task, requirements, config, predict in [
+        ("vae", "requirements.txt", "accelerate_configs/cpu_2_processes.yaml", "predict.py"),
+        (
+            "matching",
+            "requirements-visionloops-matching.txt",
+            "visionloops_matching/accelerate_configs/cpu.yaml",
+            "visionloops_matching.predict",
+        ),
+    ]:
+        own = Environment(tmp_path / task, (project / requirements).read_text().splitlines())
+        launch = ["python", "-m", "accelerate.commands.launch", "--config_file", config]
+        printed = own.run(*launch, f"train_{task}.py", *TINY, "--out", f"runs/{task}", cwd=project)
+        assert ("2 processes" in printed) == (task == "vae") and predict in next_command(printed)
+        own.run(*next_command(printed), cwd=project)
+        assert (project / next_command(printed)[-1]).exists()
+    own.run("python", "-c", "from models import MINE", cwd=project)
+    assert before.items() <= snapshot(project).items()
 
 
 def videos(folder):

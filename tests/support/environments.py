@@ -29,12 +29,12 @@ class Environment:
     def __init__(self, folder, requirements):
         venv.create(folder, symlinks=True)
         self.bin = folder / "bin"
-        (site,) = folder.glob("lib/python*/site-packages")
+        (self.site,) = folder.glob("lib/python*/site-packages")
         lines = (line for line in requirements if line and not line.startswith("#"))
         for package in needed(map(Requirement, lines)):
             for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-                if not (site / top).exists():
-                    (site / top).symlink_to(package.locate_file(top))
+                if not (self.site / top).exists():
+                    (self.site / top).symlink_to(package.locate_file(top))
 
     def run(self, *words, cwd, **settings):
         """With this environment active. Returns all that was printed."""
@@ -52,8 +52,8 @@ class Environment:
         assert result.returncode == 0, result.stdout
         return result.stdout
 
-    def install(self, what):
+    def install(self, *what):
         """pip also checks that the packages here satisfy the ranges."""
         python = Path(self.bin, "python")
         pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
-        subprocess.run([*pip, "--no-index", "--no-build-isolation", what], check=True)
+        subprocess.run([*pip, "--no-index", "--no-build-isolation", *what], check=True)
