@@ -71,6 +71,7 @@ def copy_task(task: str, folder: Path, *, script: bool = False, package: str | N
     With `script`, the copy is the training script alone. With `package`, or where one of our names
     would clash with the user's, the modules go into one package.
     """
+    folder = folder if folder.name else folder.absolute()  # a message reads badly with `.`
     if os.path.lexists(folder / f"train_{task}.py"):
         raise UserError(
             f"{folder} already has train_{task}.py, and nothing is overwritten. "
@@ -119,7 +120,7 @@ def _plan_copy(task: str, folder: Path, package: str | None) -> _Plan:
     readme = _place_document("README.md", files, task, there)
     beside = [name for name in (readme, licence, requirements) if name not in _DOCUMENTS]
     if beside:
-        notes.append(f"Your own files are kept, with ours beside them: {', '.join(beside)}.")
+        notes.append(f"Your documents are kept, and ours are {', '.join(beside)}.")
 
     files = {name: text for name, text in sorted(files.items()) if not there.has_same(name, text)}
     return _Plan(
