@@ -19,6 +19,7 @@ from common.land import LandClass, LandEncoding, Scaling
 from common.viewpoints import POSE_ENTRIES, Views
 from data.pairs.synthetic import SyntheticPairs
 from data.video.sources import Window
+from models.fast_paths import use_channels_last
 from models.gan.discriminator import Discriminator
 from models.gan.spade import SPADE, SPADEConfig
 from models.layers import checkpoint_activations
@@ -68,8 +69,16 @@ def _bound(
     return partial(train_step, accelerator, *accelerator.prepare(*parts), cfg=cfg)
 
 
+def _lay_out(cfg: Any, *networks: nn.Module) -> None:
+    """Store the weights channels-last where the script does."""
+    if cfg.preset == "paper":
+        for network in networks:
+            use_channels_last(network)
+
+
 def _vrnn(accelerator: Accelerator, cfg: train_vae.Config) -> Prepared:
     model = VRNN(pick_options(VRNNConfig, cfg, size=_sides(cfg.size)))
+    _lay_out(cfg, model)
     optimizer = fused_adam(model.parameters(), weight_decay=cfg.weight_decay)
     return Prepared(
         _bound(train_vae.train_step, accelerator, cfg, model, optimizer),
@@ -85,6 +94,7 @@ def _spade(accelerator: Accelerator, cfg: train_gan.Config) -> Prepared:
         generator,
         Discriminator(generator.config, cfg.d_width, cfg.d_scales),
     ]
+    _lay_out(cfg, *networks)
     adams = [fused_adam(network.parameters(), betas=(0.0, 0.9)) for network in networks]
     model, judge, g_optimizer, d_optimizer = accelerator.prepare(*networks, *adams)
     size = _sides(cfg.crop)
@@ -118,6 +128,7 @@ def _scene_config(kind: type, cfg: Any) -> Any:
 def _views(accelerator: Accelerator, cfg: train_views.Config) -> Prepared:
     kind, config = (GQN, GQNConfig) if cfg.arch == "gqn" else (JUMP, JUMPConfig)
     model = kind(_scene_config(config, cfg))
+    _lay_out(cfg, model)
     step = _bound(train_views.train_step, accelerator, cfg, model, fused_adam(model.parameters()))
     return Prepared(step, partial(_scenes, cfg))
 

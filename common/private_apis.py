@@ -24,6 +24,23 @@ class BatchNormND(_BatchNorm):
             raise ValueError(f"expected (batch, channels, ...), but got {tuple(x.shape)}")
 
 
+def has_hooks(*layers: nn.Module) -> bool:
+    """Whether any of `layers`, or a module inside one, has a hook. Global hooks do not count."""
+    return any(
+        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
+        for layer in layers
+        for x in layer.modules()
+    )
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether Python may read the values of `x`: it has some, and no tracer or `vmap` is active."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_meta:
+        return False
+    capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (capturing or torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
 def copy_tensors(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, with one kernel for all of them where that is possible."""
     if targets:

@@ -1,21 +1,22 @@
 """Hand-written CPU fast paths, kept apart so that each network reads like its paper.
 
 Each equals a plain PyTorch form up to rounding, which `tests/models/test_fast_paths.py` checks.
-You can skip this file unless you are working on speed.
+A backward pass that is itself to be differentiated runs with gradients enabled, and then uses the
+plain form. You can skip this file unless you are working on speed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
 
-from common.private_apis import conv2d_forward
-from models.layers import SyncedBatchNorm, sum_across_ranks
+from common.private_apis import conv2d_forward, has_hooks
 
 _MATMUL_MIN_WEIGHTS = 2**18  # a convolution with fewer weights is left to torch's own kernel
 _CACHED = 5 * 2**18  # values in a chunk that stays in the CPU's cache
@@ -34,6 +35,57 @@ def cache_sized_chunks(rows: Tensor, values_per_row: int) -> Sequence[Tensor]:
     return rows.split(max(1, _CACHED // values_per_row)) if is_eager_cpu(rows) else [rows]
 
 
+class _ChannelsLast(nn.Module):
+    """A convolution that computes with a channels-last weight, which is how its input is laid out.
+
+    The parameter itself is contiguous, as `parameters_to_vector` and safetensors need it to be.
+    """
+
+    weight: Tensor
+    _copy: Tensor | None = None
+
+    def channels_last_weight(self) -> Tensor:
+        """The weight, or a differentiable copy of it if it is not stored channels-last."""
+        copy = self._copy
+        return self.weight.contiguous(memory_format=torch.channels_last) if copy is None else copy
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Store convolution weights channels-last, which saves a large model's time and memory.
+
+    Call it before you build the optimiser. The results do not change, but `parameters_to_vector`
+    and `safetensors.torch.save` refuse such weights. `save_pretrained` takes them.
+    """
+    for layer in model.modules():
+        if isinstance(layer, _ChannelsLast):
+            layer.weight.data = layer.channels_last_weight().data
+
+
+@contextmanager
+def weights_copied_once(*modules: nn.Module) -> Iterator[None]:
+    """Wrap a loop over `modules`, so that a convolution's calls share one channels-last weight."""
+    inside = [] if torch.compiler.is_compiling() else [x for m in modules for x in m.modules()]
+    layers = [x for x in inside if isinstance(x, _ChannelsLast) and x._copy is None]
+    try:
+        for layer in layers:
+            if not has_hooks(layer):  # a hook may set the weight, as pruning does
+                vars(layer)["_copy"] = layer.channels_last_weight()  # never a new parameter
+        yield
+    finally:
+        for layer in layers:
+            layer._copy = None
+
+
+class ConvTranspose2d(nn.ConvTranspose2d, _ChannelsLast):
+    """`nn.ConvTranspose2d` for channels-last feature maps."""
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if output_size is not None:
+            return super().forward(x, output_size)
+        options: Any = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return F.conv_transpose2d(x, self.channels_last_weight(), self.bias, *options)
+
+
 @dataclass
 class _LoopCalls:
     """The calls of one convolution inside `batched_weight_gradient`."""
@@ -43,8 +95,8 @@ class _LoopCalls:
     zeros: tuple[Tensor, ...] = ()
 
 
-class Conv2d(nn.Conv2d):
-    """`nn.Conv2d` with channels-last weights, like the feature maps, so that no call copies them.
+class Conv2d(nn.Conv2d, _ChannelsLast):
+    """`nn.Conv2d` for channels-last feature maps.
 
     On the CPU, a large layer on a small input runs as matmuls. If `fan_in` is given, the
     initialisation uses it in place of the layer's own.
@@ -57,17 +109,16 @@ class Conv2d(nn.Conv2d):
         if fan_in:
             for parameter in self.parameters():
                 nn.init.uniform_(parameter, -(fan_in**-0.5), fan_in**-0.5)
-        self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
 
     def forward(self, x: Tensor) -> Tensor:
-        calls = self._calls
-        if not (self._uses_matmul(x, self.weight) and x.requires_grad and calls):
-            return self.convolve(x, self.weight, self.bias)
+        calls, weight = self._calls, self.channels_last_weight()
+        if not (self._uses_matmul(x, weight) and x.requires_grad and calls):
+            return self.convolve(x, weight, self.bias)
         # Inside `batched_weight_gradient`, the weight gets its gradient through the added zeros.
-        result = self.convolve(x, self.weight.detach(), self.bias)
+        result = self._matmul(x, weight, self.bias, collected=True)
         if not calls.inputs:
             shape = calls.max_calls, *result.shape
-            calls.zeros = _Collector.apply(self.weight, calls.inputs, shape, self.padding).unbind()
+            calls.zeros = _Collector.apply(weight, calls.inputs, shape, self.padding).unbind()
         calls.inputs.append(x.detach())
         return result + calls.zeros[len(calls.inputs) - 1]
 
@@ -75,7 +126,10 @@ class Conv2d(nn.Conv2d):
         """Convolve with this layer's stride and padding, but with the given weight and bias."""
         if not self._uses_matmul(x, weight):
             return conv2d_forward(self, x, weight, bias)
-        result: Tensor = _MatmulConv.apply(x, weight, self.padding)
+        return self._matmul(x, weight, bias, collected=False)
+
+    def _matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, collected: bool) -> Tensor:
+        result: Tensor = _MatmulConv.apply(x, weight, self.padding, collected)
         return result if bias is None else result + bias[:, None, None]
 
     def _uses_matmul(self, x: Tensor, weight: Tensor) -> bool:
@@ -93,11 +147,12 @@ def batched_weight_gradient(steps: int, *layers: nn.Module) -> Iterator[None]:
     A weight's gradient is a sum over the calls, so it is computed for all of them at once.
     """
     enabled = steps > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    convolutions = [x for x in layers if enabled and isinstance(x, Conv2d)]
+    convolutions = [x for x in layers if enabled and isinstance(x, Conv2d) and not has_hooks(x)]
     for layer in convolutions:
         layer._calls = _LoopCalls(steps)
     try:
-        yield
+        with weights_copied_once(*layers):
+            yield
     finally:
         for layer in convolutions:
             layer._calls = None
@@ -107,12 +162,13 @@ class _MatmulConv(Function):
     """A convolution as a sum, over the kernel's rows, of matmuls with strips of the input.
 
     With the height axis outermost, each kernel row reads one slice and needs no padding rows.
+    If `collected`, the weight's gradient is left to a `_Collector`.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, padding: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, padding: Any, collected: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.padding = padding
+        ctx.padding, ctx.collected = padding, collected
         strips = _strips(x, weight, padding)
         height = len(strips) + 2 * padding[0] - weight.shape[2] + 1
         result = x.new_zeros(height, *strips.shape[1:3], len(weight))  # (H', B, W', C')
@@ -121,13 +177,17 @@ class _MatmulConv(Function):
         return _to_bchw(result)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         x, weight = ctx.saved_tensors
+        for_x, for_weight = ctx.needs_input_grad[:2]
+        if torch.is_grad_enabled():
+            grad_x = conv2d_input(x.shape, weight, grad, padding=ctx.padding)
+            grad_weight = conv2d_weight(x, weight.shape, grad, padding=ctx.padding)
+            return grad_x, grad_weight, None, None
         operands = x, weight, _to_hbwc(grad).contiguous(), ctx.padding
-        grad_x = _input_grad(*operands) if ctx.needs_input_grad[0] else None
-        grad_weight = _weight_grad(*operands) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_weight, None
+        grad_x = _input_grad(*operands) if for_x else None
+        grad_weight = _weight_grad(*operands) if for_weight and not ctx.collected else None
+        return grad_x, grad_weight, None, None
 
 
 class _Collector(Function):
@@ -139,8 +199,9 @@ class _Collector(Function):
         return weight.new_zeros(()).expand(shape)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, None, None, None]:
+        if torch.is_grad_enabled():  # each call has returned its own, differentiable term
+            return None, None, None, None
         grad = _to_hbwc(grads[: len(ctx.inputs)].flatten(0, 1)).contiguous()
         return _weight_grad(torch.cat(ctx.inputs), ctx.weight, grad, ctx.padding), None, None, None
 
@@ -195,13 +256,14 @@ def _to_bchw(rows: Tensor) -> Tensor:
     return rows.permute(1, 3, 0, 2).clone(memory_format=torch.channels_last)
 
 
-def spectral_convolve(layer: Conv2d, x: Tensor, sigma: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    """Convolve `x` with `layer.weight / sigma`, where `sigma = u @ W @ v`.
+def spectral_convolve(
+    layer: Conv2d, x: Tensor, weight: Tensor, sigma: Tensor, u: Tensor, v: Tensor
+) -> Tensor:
+    """Apply `layer` to `x` with `weight / sigma`, where `sigma = u @ W @ v`.
 
     A convolution is linear in its input and in its weight, so the CPU divides the smaller one.
     W is the weight as an (outputs, height * width * inputs) matrix.
     """
-    weight: Tensor = layer.weight
     if is_eager_cpu(x):
         weight, sigma = _SigmaGradient.apply(weight, sigma.detach(), u, v)
         if x.numel() < weight.numel():
@@ -218,123 +280,11 @@ class _SigmaGradient(Function):
         return weight.view_as(weight), sigma.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_sigma: Tensor) -> tuple[Tensor, None, None, None]:
         u, v = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            outer = torch.outer(grad_sigma * u, v).view_as(grad.movedim(1, -1))
+            return grad + outer.movedim(-1, 1), None, None, None
         grad = grad.contiguous(memory_format=torch.channels_last)
         grad.movedim(1, -1).view(len(u), len(v)).addr_(grad_sigma * u, v)
         return grad, None, None, None
-
-
-def fused_context_batch_norm(
-    pieces: Sequence[Tensor], norm: SyncedBatchNorm, context_eps: float
-) -> Sequence[Tensor] | None:
-    """Context norm, then the batch norm `norm`, as one scale and shift; None unless CPU training.
-
-    After context norm the mean is 0 and the variance is known, so batch norm needs no second pass.
-    `pieces` share one shape, (points, ..., B, C), and are normalised as if they were stacked.
-    """
-    if not (norm.training and is_eager_cpu(pieces[0])):
-        return None
-    all_reduce = sum_across_ranks if norm.is_shared else torch.clone
-    with torch.no_grad():
-        mean, var = _moments(pieces)  # (B, C)
-        context_scale = (var + context_eps).rsqrt()
-        normed_var = var * context_scale.square()
-        points = len(pieces) * pieces[0].numel() // mean.numel()
-        # A column of ones carries the number of points through the same all-reduce.
-        totals = all_reduce(points * F.pad(normed_var, (0, 1), value=1).sum(0))  # (C + 1,)
-        batch_var, count = totals[:-1] / totals[-1], totals[-1]
-        norm.update_running_stats(torch.zeros_like(batch_var), batch_var * count / (count - 1))
-        batch_scale = (batch_var + norm.eps).rsqrt()
-    stats = _NormStats(
-        mean, context_scale, normed_var, batch_scale, points, lambda x: all_reduce(x) / count
-    )
-    result: Sequence[Tensor] = _FusedNorm.apply(stats, norm.weight, norm.bias, *pieces)
-    return result
-
-
-class _NormStats(NamedTuple):
-    mean: Tensor  # (B, C), over each image pair's points
-    context_scale: Tensor  # (B, C), context norm's 1 / standard deviation
-    normed_var: Tensor  # (B, C), the variance after context norm
-    batch_scale: Tensor  # (C,), batch norm's 1 / standard deviation
-    points: int  # per image pair
-    global_mean: Callable[[Tensor], Tensor]  # from this rank's sum to the mean over all ranks
-
-
-class _FusedNorm(Function):
-    """The scale and shift of both norms, with a backward pass through both norms' statistics."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, stats: _NormStats, weight: Tensor, bias: Tensor, *pieces: Tensor
-    ) -> tuple[Tensor, ...]:
-        scale = stats.context_scale * stats.batch_scale * weight
-        shift = bias - stats.mean * scale
-        ctx.stats = stats
-        ctx.save_for_backward(scale, *pieces)
-        return tuple(torch.addcmul(shift, x, scale) for x in pieces)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        scale, *pieces = ctx.saved_tensors
-        mean, context_scale, normed_var, batch_scale, points, global_mean = ctx.stats
-        pairs = list(zip(grads, pieces, strict=True))
-        sums = [_gradient_sums(grad, x, mean, context_scale) for grad, x in pairs]
-        grad_dot_x, grad_sum = torch.stack(sums).sum(0)  # (B, C) each
-        batch_dot = grad_dot_x.sum(0)
-        via_batch_var = (1 - normed_var) * batch_scale.square() * global_mean(batch_dot)
-        # The input's gradient is scale * grad + slope * x + shift.
-        slope = -scale * context_scale * (grad_dot_x / points + via_batch_var)
-        shift = -scale * grad_sum / points - slope * mean
-        grad_pieces = (torch.addcmul(shift, x, slope).addcmul_(grad, scale) for grad, x in pairs)
-        return None, batch_scale * batch_dot, grad_sum.sum(0), *grad_pieces
-
-
-def _moments(pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The (B, C) mean and variance over all the pieces' points, pooled from each piece's own."""
-    each = [torch.stack(torch.batch_norm_update_stats(_columns(x), None, None, 0)) for x in pieces]
-    means, variances = torch.stack(each, dim=1).unflatten(-1, pieces[0].shape[-2:])
-    mean = means.mean(0)
-    return mean, (variances + (means - mean).square()).mean(0)
-
-
-def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-    """The sums over the points of `grad * (x - mean) * scale` and of `grad`, as (2, B, C)."""
-    # Batch norm's kernel computes these as the gradients of its weight and bias.
-    inputs = _columns(grad), _columns(x), None, None, None, mean.flatten(), scale.flatten()
-    _, *sums = torch.ops.aten.native_batch_norm_backward(*inputs, True, 0.0, [False, True, True])
-    return torch.stack(sums).unflatten(-1, mean.shape)
-
-
-def _columns(x: Tensor) -> Tensor:
-    """Reshape (points, ..., B, C) to (all points, B * C)."""
-    return x.flatten(-2).flatten(0, -2).contiguous()
-
-
-def embed_each(indices: Tensor, table: Tensor) -> Sequence[Tensor]:
-    """`F.embedding(rows, table)` for each `rows` of (K, N, B) `indices`.
-
-    The table's gradient is a sum over the K lookups, so the CPU accumulates it in one tensor.
-    """
-    if not is_eager_cpu(table):
-        return [F.embedding(rows, table) for rows in indices]
-    result: Sequence[Tensor] = _EmbedEach.apply(table, indices)
-    return result
-
-
-class _EmbedEach(Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
-        ctx.indices, ctx.shape = indices, table.shape
-        # Once detached, an output is not a view, so the caller may modify it in place.
-        return tuple(F.embedding(rows, table).detach() for rows in indices)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        total = grads[0].new_zeros(ctx.shape)
-        for rows, grad in zip(ctx.indices, grads, strict=True):
-            total.index_add_(0, rows.flatten(), grad.flatten(0, 1))
-        return total, None

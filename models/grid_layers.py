@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.private_apis import has_hooks
 from models.fast_paths import Conv2d
 from models.layers import Gaussian
 
@@ -58,7 +59,13 @@ class Conv(Conv2d):
         # The patches do not overlap, so the convolution is a linear layer on each of them.
         p, q = self.kernel_size
         patches = rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=p, q=q)
-        return F.linear(patches, self.weight.movedim(1, -1).flatten(1), self.bias)
+        return F.linear(patches, self.channels_last_weight().movedim(1, -1).flatten(1), self.bias)
+
+    def channels_first(self, x: Tensor) -> Tensor:
+        """Apply the layer to (B, C, H, W) maps. An in-place ReLU is slower on a permuted view."""
+        if has_hooks(self):
+            return self(x.movedim(1, -1)).movedim(-1, 1)
+        return self.convolve(x, self.channels_last_weight(), self.bias)
 
     def tiled(self, x: Tensor, size: tuple[int, int]) -> Tensor:
         """Convolve the (B, C_in) vectors `x` as if they were tiled over a map of `size`.
@@ -66,10 +73,13 @@ class Conv(Conv2d):
         Each kernel tap gives the same product at every position, and counts wherever it does not
         fall on padding. Without padding the output is constant, and is returned as a 1x1 map.
         """
+        if has_hooks(self):
+            return self(x[:, None, None].expand(-1, *size, -1))
+        weight = self.channels_last_weight()
         if self.padding == (0, 0):
-            summed = self.weight.sum(dim=(2, 3))  # (C_out, C_in)
+            summed = weight.sum(dim=(2, 3))  # (C_out, C_in)
             return F.linear(x, summed, self.bias)[:, None, None]  # (B, 1, 1, C_out)
-        taps = torch.einsum("bi,oipq->bpqo", x, self.weight)  # (B, kernel, kernel, C_out)
+        taps = torch.einsum("bi,oipq->bpqo", x, weight)  # (B, kernel, kernel, C_out)
         rows, columns = (_tap_mask(side, self.kernel_size[0], taps) for side in size)
         result = torch.einsum("bpqo,hp,wq->bhwo", taps, rows, columns)  # (B, H, W, C_out)
         return result if self.bias is None else result + self.bias

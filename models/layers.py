@@ -1,19 +1,115 @@
 """Building blocks that several tasks share.
 
-Diagonal Gaussians and their KL, batch norm across ranks, activation checkpointing and the EMA.
+The check of a model's inputs, diagonal Gaussians and their KL, batch norm across ranks, activation
+checkpointing and the EMA.
 """
 
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from common.private_apis import BatchNormND
+from common.errors import UserError
+from common.private_apis import BatchNormND, is_readable
 
 T = TypeVar("T")
+
+
+_KINDS = {
+    "images": "floats in 0..1",
+    "pixels": "uint8 or floats in 0..1",
+    "floats": "floats",
+    "indices": "class indices",
+    "numbers": "numbers",
+}
+_BRIGHTEST = 2  # noise or resampling may take an image somewhat above 1
+
+
+class Input(NamedTuple):
+    """An argument of a model, and what it must be."""
+
+    name: str
+    value: Any
+    shape: tuple[int | str, ...]
+    """A number fixes an axis, a word names a free one, and a leading "..." is any further axes."""
+    kind: Literal["images", "pixels", "floats", "indices", "numbers"] = "numbers"
+
+    def fits(self) -> bool:
+        """Whether the value is a tensor of the right shape and dtype."""
+        x, shape = self.value, self.shape
+        if not isinstance(x, Tensor):
+            return False
+        if shape[0] == "...":
+            shape = ("any",) * (x.ndim - len(shape) + 1) + shape[1:]
+        return (
+            x.ndim == len(shape)
+            and all(isinstance(n, str) or n == x.shape[axis] for axis, n in enumerate(shape))
+            and (x.is_floating_point() or self.kind not in ("images", "floats"))
+        )
+
+    def refusal(self, model: nn.Module) -> UserError:
+        """The error that says what `model` takes, what it got, and how to convert that."""
+        x = self.value
+        found, steps = "nothing" if x is None else f"a {type(x).__name__}", []
+        if isinstance(x, np.ndarray):
+            found = f"a NumPy array of {x.dtype} and {x.shape}"
+            steps.append("convert it with torch.from_numpy")
+        elif isinstance(x, Tensor):
+            found = f"{x.dtype} of {tuple(x.shape)}"
+        if self.kind == "images" and str(getattr(x, "dtype", "")).endswith("uint8"):
+            steps.append("divide it by 255")
+        return UserError(
+            f"for {self.name}, this {type(model).__name__} takes {_KINDS[self.kind]} of shape "
+            f"({', '.join(map(str, self.shape))}), but got {found}."
+            + (f" {', and '.join(steps).capitalize()}." if steps else "")
+        )
+
+
+def view_inputs(name: str, views: Any, channels: int) -> list[Input]:
+    """Describe the images and the cameras of `views`, for `check_inputs`."""
+    if not isinstance(views, tuple | list) or len(views) != 2:
+        raise UserError(
+            f"{name} must be Views(images, cameras), but is a {type(views).__name__}. Both are "
+            "tensors, which torch.from_numpy makes from arrays."
+        )
+    shape = ("scenes", "views", channels, "height", "width")
+    return [
+        Input(f"{name}.images", views[0], shape, "pixels"),
+        Input(f"{name}.cameras", views[1], ("scenes", "views", "entries")),
+    ]
+
+
+def check_inputs(model: nn.Module, *inputs: Input) -> None:
+    """Refuse inputs that `model` cannot take, and warn once of images that seem to be in 0..255.
+
+    Reading the maximum waits for the device, so in training only the first call does it.
+    """
+    for given in inputs:
+        if not given.fits():
+            raise given.refusal(model)
+    images = [x for x in inputs if x.kind in ("images", "pixels") and is_readable(x.value)]
+    if not images:
+        return
+    state = vars(model)
+    if state.get("_range_warned") or (model.training and state.get("_range_checked")):
+        return
+    if model.training:
+        state["_range_checked"] = True
+    for name, x, _, _ in images:
+        highest = float(x.detach().max()) if x.is_floating_point() and x.numel() else 0
+        if highest > _BRIGHTEST:
+            state["_range_warned"] = True
+            warnings.warn(
+                f"for {name}, this {type(model).__name__} takes floats in 0..1, but got values up "
+                f"to {highest:.4g}. If they are in 0..255, divide them by 255.",
+                stacklevel=2,
+            )
+            return
 
 
 class Gaussian(NamedTuple):

@@ -6,12 +6,15 @@ A model folder holds `config.json`, `model.safetensors` and a model card.
 import dataclasses
 import inspect
 import json
+import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_type_hints
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -124,14 +127,22 @@ class Pretrained(nn.Module):
 
     @classmethod
     def from_weights(cls, config: Any, weights: dict[str, Tensor]) -> Self:
-        """Build the model from a config and a complete state dict, in evaluation mode."""
-        with torch.device("meta"):  # skips the initialisation, and so leaves the RNG untouched
-            model = cls(config)
-        # Check the shapes before allocating: a corrupt config could ask for any amount of memory.
-        for name, expected in model.state_dict().items():
-            if name in weights and weights[name].shape != expected.shape:
-                raise RuntimeError(f"{name} does not have the shape that the config implies")
-        model.to_empty(device="cpu").load_state_dict(weights)
+        """Build the model from a config and a state dict, in evaluation mode.
+
+        Tied weights need only one of their names. The global random generators are left as found.
+        """
+        with _generators_restored():
+            _check_sizes(cls, config, weights)
+            with torch.device("cpu"):
+                model = cls(config)
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+        state = model.state_dict()
+        whole = [x for name, x in state.items() if name in weights and x.nbytes == _held_bytes([x])]
+        loaded = {x.untyped_storage() for x in whole}
+        missing = [name for name in missing if state[name].untyped_storage() not in loaded]
+        if missing or unexpected:
+            problem = "is missing" if missing else "is not part of the model"
+            raise RuntimeError(f"{(missing or unexpected)[0]} {problem}")
         return model.eval()
 
     def save_pretrained(self, path: str | Path) -> None:
@@ -143,7 +154,11 @@ class Pretrained(nn.Module):
                 self.save_pretrained(staged)
             return
         _check_safe_to_overwrite(folder)
-        weights = {name: tensor.contiguous() for name, tensor in self.state_dict().items()}
+        weights, seen = {}, set()
+        for name, tensor in self.state_dict().items():
+            tied = tensor.untyped_storage() in seen  # safetensors refuses shared memory
+            weights[name] = (tensor.clone() if tied else tensor).contiguous()
+            seen.add(tensor.untyped_storage())
         with atomic_write(folder / WEIGHTS) as staged:
             save_file(weights, staged)
         self.save_config(folder)
@@ -160,6 +175,43 @@ class Pretrained(nn.Module):
             "model": type(self).__name__,
             "config": dataclasses.asdict(self.config),
         }
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
+    """Undo what the block draws from the global generators of torch, NumPy and Python."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def _check_sizes(kind: type[nn.Module], config: Any, weights: Mapping[str, Tensor]) -> None:
+    """Compare a model with its weights before it is allocated: a config can ask for any amount."""
+    try:
+        with torch.device("meta"):
+            model = kind(config)
+    except (RuntimeError, TypeError) as error:
+        if re.search(r"\bmeta\b", str(error), re.IGNORECASE):
+            return  # a constructor that reads a tensor's values cannot be tried without memory
+        raise
+    for name, expected in model.state_dict().items():
+        if name in weights and weights[name].shape != expected.shape:
+            raise RuntimeError(f"{name} does not have the shape that the config implies")
+    attributes = [x for m in model.modules() for x in vars(m).values() if isinstance(x, Tensor)]
+    needed = _held_bytes([*model.parameters(), *model.buffers(), *attributes])
+    if needed > 4 * sum(x.nbytes for x in weights.values()) + 2**30:
+        raise RuntimeError(
+            f"the config implies {needed / 2**30:.1f} GiB, far more than the weights"
+        )
+
+
+def _held_bytes(tensors: Sequence[Tensor]) -> int:
+    """The size of the memory behind `tensors`. What several of them share counts once."""
+    return sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors})
 
 
 def stored_model_name(path: Path) -> str:

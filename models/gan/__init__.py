@@ -1,5 +1,6 @@
 """Imagery from land cover: the SPADE generator and its discriminator."""
 
+from models.fast_paths import use_channels_last
 from models.gan.convert import import_spade, load_discriminator, load_spade
 from models.gan.discriminator import Discriminator, DiscriminatorOutput
 from models.gan.spade import SPADE, SPADEConfig
@@ -14,4 +15,5 @@ __all__ = [
     "load_discriminator",
     "load_spade",
     "update_ema",
+    "use_channels_last",
 ]

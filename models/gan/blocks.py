@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.private_apis import has_hooks
 from models.fast_paths import Conv2d, spectral_convolve
 from models.layers import SyncedBatchNorm
 
@@ -34,7 +35,8 @@ class SpectralConv(Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         # The matrix's columns follow the weight's channels-last memory, so it is not a copy.
         # The buffer `v` keeps torch's order, and `v_view` sees it in the matrix's.
-        matrix = self.weight.movedim(1, -1).flatten(1)  # (outputs, size * size * inputs)
+        weight = self.channels_last_weight()
+        matrix = weight.movedim(1, -1).flatten(1)  # (outputs, size * size * inputs)
         v_view = self.v.view(self.in_channels, -1).T  # (size * size, inputs)
         with torch.autocast(x.device.type, enabled=False):
             if self.training:  # power iteration: v = unit(u W), then u = unit(W v)
@@ -45,7 +47,7 @@ class SpectralConv(Conv2d):
                 self.u.copy_(F.normalize(product.detach(), dim=0))
             u = self.u.clone()
             sigma = u @ product
-        return spectral_convolve(self, x, sigma, u, v)  # conv2d(x, weight / sigma, bias)
+        return spectral_convolve(self, x, weight, sigma, u, v)  # conv2d(x, weight / sigma, bias)
 
 
 def reflect_pad(x: Tensor, pixels: int = 1) -> Tensor:
@@ -107,14 +109,17 @@ class SPADENorm(nn.Module):
     def forward(self, x: Tensor, labels: LabelMaps | None) -> Tensor:
         if self.modulation is None or labels is None:
             return self.batch(x)
+        maps = labels.at(x.shape[2], x.shape[3], self.border)
+        if has_hooks(self.modulation):
+            gamma, beta = self.modulation(maps).chunk(2, dim=1)  # (B, C, H, W) each
+            return self.batch(x) * (1 + gamma) + beta
+
         first, activation, last = self.modulation
         assert isinstance(last, Conv2d) and last.bias is not None
-        maps = labels.at(x.shape[2], x.shape[3], self.border)
         hidden = activation(first(maps))  # (B, hidden, H + border, W + border)
-
         # The last convolution runs as its two halves. Adding 1 to gamma's bias gives 1 + gamma
         # without another pass over the feature map.
-        gamma_weight, beta_weight = last.weight.chunk(2)
+        gamma_weight, beta_weight = last.channels_last_weight().chunk(2)
         gamma_bias, beta_bias = last.bias.chunk(2)
         scale = last.convolve(hidden, gamma_weight, 1 + gamma_bias)  # (B, C, H, W)
         beta = last.convolve(hidden, beta_weight, beta_bias)  # (B, C, H, W)

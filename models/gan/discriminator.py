@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from models.fast_paths import Conv2d
 from models.gan.blocks import SpectralConv
 from models.gan.spade import SPADEConfig
+from models.land_inputs import layer_inputs
+from models.layers import Input, check_inputs
 
 
 class DiscriminatorOutput(NamedTuple):
@@ -53,6 +55,12 @@ class Discriminator(nn.Module):
     def forward(self, layers: Mapping[str, Tensor], image: Tensor) -> DiscriminatorOutput:
         """Score a (B, C, H, W) image. If `layers` has a `valid` mask, other pixels are zeroed."""
         config = self.generator
+        inputs = layer_inputs(config.encoding, layers, *config.inputs)
+        if "valid" in layers:
+            inputs.append(Input("layers['valid']", layers["valid"], ("batch", "height", "width")))
+        shape = ("batch", config.encoding.channels(config.output), "height", "width")
+        check_inputs(self, *inputs, Input("image", image, shape, "images"))
+
         image = image if config.original_range else 2 * image - 1  # from 0..1 to -1..1
         if "valid" in layers:
             image = image * layers["valid"][:, None]

@@ -24,6 +24,8 @@ from models.gan.blocks import (
     SpectralConv,
     reflect_pad,
 )
+from models.land_inputs import layer_inputs
+from models.layers import check_inputs
 from models.pretrained import Pretrained
 
 
@@ -113,6 +115,10 @@ class SPADE(Pretrained):
         A model with noise channels samples them from `noise`, or else from torch's global RNG.
         """
         config = self.config
+        inputs = layer_inputs(config.encoding, layers, *self._stem_layers)
+        if config.variant == "fusion":
+            inputs += layer_inputs(config.encoding, layers, "labels")
+        check_inputs(self, *inputs)
         x = config.encoding.stack(layers, *self._stem_layers)  # (B, input channels, H, W)
         batch, _, height, width = x.shape
         if any(side % config.multiple or side < 2 * config.multiple for side in (height, width)):

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.precision import full_precision
-from models.fast_paths import embed_each, fused_context_batch_norm
+from common.private_apis import has_hooks
 from models.layers import SyncedBatchNorm
+from models.matching.fast_paths import embed_each, fused_context_batch_norm, twice_differentiable
 
 RING_SIZE = 3
 """Number of neighbours, of consecutive rank, in one ring of the annular convolution."""
@@ -51,10 +52,10 @@ class ContextNorm(BatchNorm):
 
     def together(self, pieces: list[Tensor]) -> Sequence[Tensor]:
         """Normalise tensors of one shape as if stacked. The outputs may be modified in place."""
+        if has_hooks(self):
+            return [x.clone() for x in self(torch.stack(pieces))]
         fused = fused_context_batch_norm(pieces, self, self.context_eps)
-        if fused is not None:
-            return fused
-        return [x.clone() for x in self.forward(torch.stack(pieces))]
+        return fused or [x.clone() for x in self.forward(torch.stack(pieces))]
 
 
 def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
@@ -64,6 +65,8 @@ def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) 
 
 def _apply_to_edges(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
     """Apply a `linear_norm` to edge features, with statistics over all the neighbour ranks."""
+    if has_hooks(layers):
+        return [edge.clone() for edge in layers(torch.stack(edges))]
     linear, norm = layers
     return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
 
@@ -135,11 +138,7 @@ class GraphAttention(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)  # (K, N, B)
 
-        # Embed the edges. P x + Q (x - y) = (P + Q) x - Q y, which takes two matmuls per point
-        # instead of one per edge.
-        p, q = self.edge.weight.chunk(2, dim=1)
-        as_centre, as_neighbour = F.linear(x, p + q), F.linear(x, -q)  # (N, B, C) each
-        edges = [y.add_(as_centre) for y in gather_neighbours(as_neighbour, ranks)]
+        edges = self._embed_edges(x, ranks)
         edges = [edge.relu_() for edge in self.edge_norm.together(edges)]  # K of (N, B, C)
 
         # Squeeze by averaging over the points, then compute a gate for each rank and channel.
@@ -157,6 +156,16 @@ class GraphAttention(nn.Module):
             for edge, neighbour in zip(edges, gather_neighbours(negated, ranks), strict=True)
         ]
 
+    def _embed_edges(self, x: Tensor, ranks: Tensor) -> list[Tensor]:
+        """Apply the layer `edge` to [x, x - y] for each neighbour y, giving K of (N, B, C)."""
+        if has_hooks(self.edge):
+            y = gather_points(x, ranks)  # (K, N, B, C)
+            return list(self.edge(torch.cat([x.expand_as(y), x - y], dim=-1)))
+        # P x + Q (x - y) = (P + Q) x - Q y, which takes two matmuls per point, not one per edge.
+        p, q = self.edge.weight.chunk(2, dim=1)
+        as_centre, as_neighbour = F.linear(x, p + q), F.linear(x, -q)  # (N, B, C) each
+        return [y.add_(as_centre) for y in gather_neighbours(as_neighbour, ranks)]
+
 
 class AnnularConv(nn.Module):
     """Annular convolution, from edge features to point features: within each ring, then across."""
@@ -167,6 +176,13 @@ class AnnularConv(nn.Module):
         self.across = linear_norm(neighbours // RING_SIZE * width, width, BatchNorm)
 
     def forward(self, edges: list[Tensor]) -> Tensor:
+        x = self._within_rings(edges).relu_()  # (N, B, K / RING, C)
+        return self.across(x.flatten(2)).relu_()  # (N, B, C)
+
+    def _within_rings(self, edges: list[Tensor]) -> Tensor:
+        if has_hooks(self.within):
+            joined = rearrange(edges, "(rings k) n b c -> n b rings (k c)", k=RING_SIZE)
+            return self.within(joined)
         # A linear layer on a ring's concatenated edges equals a sum of one linear layer per edge.
         linear, norm = self.within
         weights = cycle(cast(Tensor, linear.weight).chunk(RING_SIZE, dim=1))
@@ -174,8 +190,7 @@ class AnnularConv(nn.Module):
         rings = [
             reduce(Tensor.add, terms[i : i + RING_SIZE]) for i in range(0, len(terms), RING_SIZE)
         ]
-        x = norm(torch.stack(rings, dim=2)).relu_()  # (N, B, K / RING, C)
-        return self.across(x.flatten(2)).relu_()  # (N, B, C)
+        return norm(torch.stack(rings, dim=2))
 
 
 class ClusterTransformer(nn.Module):
@@ -196,7 +211,8 @@ class ClusterTransformer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         assignment = self.pool(x).softmax(dim=0)  # (N, B, clusters), normalised over the points
         pooled = einsum(x, assignment, "n b c, n b k -> b c k")
-        pooled = pooled + self.layer(pooled)  # the tokens are the channels, not the clusters
+        # The transformer's tokens are the channels, not the clusters.
+        pooled = pooled + twice_differentiable(self.layer, pooled)
         assignment = self.unpool(x).softmax(dim=-1)  # now normalised over the clusters
         return einsum(assignment, pooled, "n b k, b c k -> n b c")
 
@@ -217,7 +233,7 @@ class Fusion(nn.Module):
         self.last = nn.Sequential(*linear_norm(4, 2, BatchNorm), nn.Linear(2, 1))
 
     def forward(self, maps: Tensor) -> Tensor:
-        if self.training:
+        if self.training or has_hooks(self.mixers, self.last):
             return self._mix(maps)
         # With running statistics and no activation the whole module is affine, so its values at
         # the four unit vectors and at zero determine it.

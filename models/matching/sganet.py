@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from common.epipolar import epipolar_distance, weighted_eight_point
 from common.errors import UserError
 from common.precision import full_precision
+from models.layers import Input, check_inputs
 from models.matching.blocks import (
     RING_SIZE,
     AnnularConv,
@@ -189,6 +190,8 @@ class SGANet(Pretrained):
         `ratios` and `mutuals` are (B, N). `focals` is (B, 2, 2), each camera's fx and fy, and is
         only used to fit a fundamental matrix.
         """
+        sides = _optional_inputs(ratios, mutuals, focals)
+        check_inputs(self, Input("matches", matches, ("batch", "matches", 4), "floats"), *sides)
         matches, frames = self._normalise(matches, focals)
         x = torch.cat([matches, *self._side_inputs(ratios, mutuals)], dim=-1)
         x = x.transpose(0, 1)  # (N, B, inputs)
@@ -234,6 +237,8 @@ class SGANet(Pretrained):
         focals: Tensor | None = None,
     ) -> Estimate:
         """Filter, prune and fit one pair's (N, 4) matches, in normalised camera coordinates."""
+        sides = _optional_inputs(ratios, mutuals, focals)
+        check_inputs(self, Input("matches", matches, ("matches", 4)), *sides)
         admitted = self.config.admitted(matches, ratios, mutuals)
         if len(admitted) < self.config.fewest_matches:
             passed = f" of {len(matches)} pass its filter" if len(admitted) < len(matches) else ""
@@ -280,6 +285,13 @@ class SGANet(Pretrained):
         frames[..., :2, :2] = scale[:, 0].diag_embed()
         frames[..., :2, 2] = -(scale * centre)[:, 0]
         return ((points - centre) * scale).flatten(-2), frames
+
+
+def _optional_inputs(*values: Tensor | None) -> list[Input]:
+    """Describe those of the ratios, mutual flags and focal lengths that are given."""
+    shapes = {"ratios": ("matches",), "mutuals": ("matches",), "focals": ("cameras", "fx and fy")}
+    given = zip(shapes.items(), values, strict=True)
+    return [Input(name, x, ("...", *shape)) for (name, shape), x in given if x is not None]
 
 
 def _require(values: Tensor | None, name: str) -> Tensor:

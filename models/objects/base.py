@@ -16,7 +16,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.private_apis import uncompiled
 from common.sampling import NoiseSource
-from models.layers import Checkpointable, Gaussian
+from models.layers import Checkpointable, Gaussian, Input, check_inputs
 from models.objects.blocks import Refiner
 from models.objects.mixture import Mixture, Slots
 from models.pretrained import Pretrained
@@ -107,6 +107,9 @@ class SlotModel(Pretrained, Checkpointable):
 
     def mixture(self, slots: Slots, images: Tensor, sigma: Sigma | None = None) -> Mixture:
         """The likelihood of `images` under `slots`. `sigma` defaults to the config's values."""
+        check_inputs(
+            self, Input("images", images, ("...", "channels", "height", "width"), "floats")
+        )
         sigma = sigma or Sigma(self.config.sigma, self.config.background_sigma)
         std = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma.objects)  # (K, 1, 1, 1)
         std[0] = sigma.background or sigma.objects

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from common.private_apis import has_hooks
 from models.fast_paths import cache_sized_chunks
 from models.grid_layers import Conv
 
@@ -67,7 +68,8 @@ class BroadcastDecoder(nn.Module):
         grid = coordinates(larger, latents.device)[None]  # (1, H', W', 2)
         shared = self.from_coordinates(grid)  # the first layer's term that all slots share
         rows = latents.flatten(0, -2)  # (N, D)
-        chunks = cache_sized_chunks(rows, shared.numel())  # the rows are independent
+        # The rows are independent, but a hook expects to see them all at once.
+        chunks = [rows] if has_hooks(self) else cache_sized_chunks(rows, shared.numel())
         decoded = torch.cat([self._decode(chunk, shared, larger) for chunk in chunks])
         return decoded.contiguous().float().unflatten(0, latents.shape[:-1])  # (..., 4, H, W)
 
@@ -77,7 +79,7 @@ class BroadcastDecoder(nn.Module):
         x = x.movedim(-1, 1)  # (N, width, h, w), where (h, w) is `size` less this layer's trim
         *hidden, last = cast(Sequence[Conv], self.layers)
         for layer in hidden:
-            x = self.activation(layer.convolve(x, layer.weight, layer.bias))
+            x = self.activation(layer.channels_first(x))
         return last(x.movedim(1, -1)).movedim(-1, 1)  # (N, 4, H, W)
 
 

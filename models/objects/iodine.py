@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.sampling import NoiseSource, noise_or_default
-from models.layers import Gaussian, kl
+from models.layers import Gaussian, Input, check_inputs, kl
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
 from models.objects.blocks import BroadcastDecoder, Refiner, strided_convs
 from models.objects.mixture import Slots
@@ -54,6 +54,7 @@ class IODINE(SlotModel):
 
     def forward(self, images: Tensor, noise: NoiseSource, sigma: Sigma | None = None) -> Refinement:
         """The training pass: iterative inference on (B, 3, H, W) images in 0..1."""
+        check_inputs(self, Input("images", images, ("batch", 3, *self.config.size), "images"))
         initial = self.first_posterior(len(images))  # (B, K, D)
         return self._refine(images, initial, self.render, noise, sigma, None)
 
@@ -67,12 +68,14 @@ class IODINE(SlotModel):
         iterations: int | None = None,
     ) -> Refinement:
         """Infer the slots of each image. `slots` and `iterations` default to the config's."""
+        check_inputs(self, Input("images", images, ("batch", 3, *self.config.size), "images"))
         initial = self.first_posterior(len(images), slots)  # (B, K, D)
         noise = noise_or_default(noise, images)
         return self._refine(images, initial, self.render, noise, None, iterations)
 
     def render(self, latents: Tensor) -> Slots:
         """Decode (..., K, D) `latents` to colours and mask logits."""
+        check_inputs(self, Input("latents", latents, ("...", self.config.latent), "floats"))
         decoded = self.decoder(latents, self.config.size)  # (..., K, 4, H, W)
         colours, logits = decoded.split([3, 1], dim=-3)
         return self._slots(colours.sigmoid(), logits)

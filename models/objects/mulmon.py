@@ -22,7 +22,7 @@ from common.viewpoints import (
     encode_cameras,
     viewpoint_size,
 )
-from models.layers import Gaussian, kl_at_sample
+from models.layers import Gaussian, Input, check_inputs, kl_at_sample, view_inputs
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
 from models.objects.blocks import BroadcastDecoder, Refiner, mlp, strided_convs
 from models.objects.mixture import Slots
@@ -112,6 +112,7 @@ class MulMON(SlotModel):
         jitter: float = 0.0,
     ) -> MulMONOutput:
         """The training pass. `jitter` is the standard deviation of noise on the viewpoints."""
+        check_inputs(self, *view_inputs("context", context, 3), *view_inputs("targets", targets, 3))
         observed = self.viewpoints(context.cameras)  # (B, T, P)
         queried = self.viewpoints(targets.cameras)  # (B, Q, P)
         if jitter:
@@ -143,6 +144,7 @@ class MulMON(SlotModel):
         iterations: int | None = None,
     ) -> list[Refinement]:
         """Return the result after each context view. The last posterior reflects all of them."""
+        check_inputs(self, *view_inputs("context", context, 3))
         viewpoints, noise = self.viewpoints(context.cameras), noise_or_default(noise, self.start)
         return self._observe(context.pixels, viewpoints, noise, None, slots, iterations)
 
@@ -151,16 +153,19 @@ class MulMON(SlotModel):
         self, posterior: Gaussian, cameras: Tensor, noise: NoiseSource | None = None
     ) -> Slots:
         """Decode the slots at (B, Q, entries) `cameras`, sampling new latents for each view."""
+        check_inputs(self, Input("cameras", cameras, ("scenes", "views", "entries")))
         noise = noise_or_default(noise, self.start)
         latents = self._sample_latents(posterior, cameras.shape[1], noise)  # (B, Q, K, D)
         return self.render(latents, cameras)
 
     def render(self, latents: Tensor, cameras: Tensor) -> Slots:
         """Decode (..., K, D) `latents` as seen from (..., entries) `cameras`."""
+        check_inputs(self, Input("latents", latents, ("...", self.config.latent), "floats"))
         return self._decode(self.view_encoder(self.viewpoints(cameras)), latents)
 
     def viewpoints(self, cameras: Tensor) -> Tensor:
         """Encode (..., entries) cameras as the (..., P) viewpoints that this model expects."""
+        check_inputs(self, Input("cameras", cameras, ("...", "entries")))
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
     @uncompiled(recursive=False)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.land import LandEncoding, Raster
-from models.layers import SyncedBatchNorm
+from models.land_inputs import layer_inputs
+from models.layers import SyncedBatchNorm, check_inputs
 from models.pretrained import Pretrained
 
 
@@ -83,6 +84,7 @@ class UNet(Pretrained):
 
     def forward(self, layers: Mapping[str, Tensor]) -> Segmentation:
         """Segment a batch. Each input layer is (B, channels, H, W), scaled by the encoding."""
+        check_inputs(self, *layer_inputs(self.config.encoding, layers, *self.config.inputs))
         x = self.config.encoding.stack(layers, *self.config.inputs)  # (B, input channels, H, W)
         if any(side % self.config.multiple for side in x.shape[-2:]):
             raise ValueError(f"{tuple(x.shape)}: sides must be multiples of {self.config.multiple}")

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from models.fast_paths import Conv2d
+from models.fast_paths import Conv2d, ConvTranspose2d
 
 SIZE_MULTIPLE = 64
 """The input's height and width must be multiples of this."""
@@ -19,7 +19,7 @@ def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 def _upconv(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    return nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1)
+    return ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1)
 
 
 def _activation() -> nn.Module:
@@ -74,9 +74,8 @@ class FlowNetSD(nn.Module):
         for name, parameter in self.named_parameters():
             if name.endswith(("bias", "predict.weight")):
                 nn.init.zeros_(parameter)
-            else:  # channels-last like the feature maps, so that no call has to copy the weight
-                weight = nn.init.kaiming_normal_(torch.empty(parameter.shape), a=0.1)
-                parameter.data = weight.contiguous(memory_format=torch.channels_last)
+            else:
+                nn.init.kaiming_normal_(parameter, a=0.1)
 
     def forward(self, pairs: Tensor) -> list[Tensor]:
         """Map (B, 6, H, W) image pairs to raw flows at 1/4, 1/8, ..., 1/64 of the resolution."""

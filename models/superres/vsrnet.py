@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.errors import UserError
-from models.layers import SyncedBatchNorm
+from common.private_apis import has_hooks
+from models.layers import Input, SyncedBatchNorm, check_inputs
 from models.pretrained import Pretrained
 from models.superres.flow import DISFlow, PretrainedFlow, SelfSupervisedFlow, centre_and_neighbours
 from models.superres.resampling import (
@@ -31,6 +32,7 @@ Head = Literal["residual", "sigmoid"]
 Flow = Literal["none", "dis", "self-supervised", "flownet"]
 
 _RADIUS = 2  # radius of the three convolutions' receptive field, in LR pixels
+_FRAME = (3, "height", "width")  # the shape of an input frame
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class VSRNet(Pretrained):
         With `flow_pairs`, LR frames of shape (B, 2, 3, h, w), a self-supervised flow's loss is
         returned too.
         """
-        self._check_input(windows)
+        self._check_input(windows, flow_pairs)
         # Motion compensation. Half precision would misplace the warp's samples by up to a pixel.
         with torch.autocast(windows.device.type, enabled=False):
             aligned = self.align(windows)  # (B, T, 1, H, W)
@@ -116,13 +118,8 @@ class VSRNet(Pretrained):
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
                 flow_loss = self.flow.loss(upscale(flow_pairs))
 
-        # Feature extraction and fusion. A convolution of the frames' concatenated features equals
-        # the sum of one convolution per frame, so the concatenation is never formed.
-        weights = self.fuse.weight.chunk(self.config.frames, dim=1)
-        frames = aligned.unbind(1)  # T of (B, 1, H, W)
-        x = self._fuse_frame(frames[0], weights[0])  # (B, widths[1], H, W)
-        for frame, weight in zip(frames[1:], weights[1:], strict=True):
-            x.add_(self._fuse_frame(frame, weight))
+        # Feature extraction and fusion.
+        x = self._fuse_frames(aligned.unbind(1))  # (B, widths[1], H, W)
         x = F.leaky_relu(self.fuse_norm(x), 0.1, inplace=True)
 
         # Reconstruction.
@@ -132,14 +129,15 @@ class VSRNet(Pretrained):
         bicubic = upscale(luma(_centre(windows)), "bicubic")
         return VSRNetOutput(bicubic + 0.1 * x, flow_loss)
 
-    @torch.no_grad()
     def align(self, windows: Tensor) -> Tensor:
         """Upscale each frame's luma bilinearly, and warp it onto the centre frame."""
+        check_inputs(self, Input("windows", windows, ("batch", "frames", *_FRAME), "floats"))
         upscaled = upscale(luma(windows))  # (B, T, 1, H, W)
         if self.flow is None:
             return upscaled
         _, neighbours = centre_and_neighbours(upscaled)  # (B, T-1, 1, H, W)
-        flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
+        with torch.no_grad():  # the flow learns from its own loss alone
+            flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
         before, after = warp(neighbours, flow).chunk(2, dim=1)
         return torch.cat([before, _centre(upscaled)[:, None], after], dim=1)  # (B, T, 1, H, W)
 
@@ -169,31 +167,37 @@ class VSRNet(Pretrained):
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:
         """Combine the HR luma `brightness` with the centre frames' chroma, as RGB in 0..1."""
+        check_inputs(
+            self,
+            Input("windows", windows, ("batch", "frames", *_FRAME), "images"),
+            Input("brightness", brightness, ("...", "height", "width")),
+        )
         mode = "bicubic" if self.config.head == "residual" else "bilinear"
         rgb = upscale(_centre(windows), mode)
         # Adding one value to R, G and B changes Y alone: this equals a YCbCr round trip.
         return (rgb + (brightness - luma(rgb))).clamp(0, 1)
 
-    def _fuse_frame(self, frame: Tensor, weight: Tensor) -> Tensor:
-        """Extract one frame's features, and apply its slice `weight` of the fusion convolution.
+    def _fuse_frames(self, frames: tuple[Tensor, ...]) -> Tensor:
+        """Apply the fusion convolution to the concatenated features of T (B, 1, H, W) frames."""
+        if has_hooks(self.fuse):
+            return self.fuse(torch.cat([self._features(frame) for frame in frames], dim=1))
+        # That equals the sum of one convolution per frame, which needs no concatenation.
+        weights = self.fuse.weight.chunk(len(frames), dim=1)
+        x = F.conv2d(self._features(frames[0]), weights[0], padding=2)
+        for frame, weight in zip(frames[1:], weights[1:], strict=True):
+            x.add_(F.conv2d(self._features(frame), weight, padding=2))
+        return x
 
-        As in the original, each frame is normalised with its own batch statistics.
-        """
+    def _features(self, frame: Tensor) -> Tensor:
+        """Extract one frame's features. As in the original, each has its own batch statistics."""
         features = self.extract_norm(self.extract(_channels_last(frame)))  # (B, widths[0], H, W)
-        return F.conv2d(F.leaky_relu(features, 0.1, inplace=True), weight, padding=2)
+        return F.leaky_relu(features, 0.1, inplace=True)
 
-    def _check_input(self, windows: Tensor) -> None:
-        """Raise a `UserError` unless `windows` has the shape and dtype that the model takes."""
-        frames = self.config.frames
-        if (
-            windows.ndim != 5
-            or windows.shape[1:3] != (frames, 3)
-            or not windows.is_floating_point()
-        ):
-            raise UserError(
-                f"this VSRNet takes floats in 0..1 of shape (batch, {frames}, 3, height, width), "
-                f"but got {windows.dtype} of {tuple(windows.shape)}."
-            )
+    def _check_input(self, windows: Tensor, flow_pairs: Tensor | None = None) -> None:
+        inputs = [Input("windows", windows, ("batch", self.config.frames, *_FRAME), "images")]
+        if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
+            inputs.append(Input("flow_pairs", flow_pairs, ("batch", 2, *_FRAME), "images"))
+        check_inputs(self, *inputs)
 
 
 def _centre(windows: Tensor) -> Tensor:

@@ -174,7 +174,6 @@ class DecoderBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.lstm = ConvLSTM(width + latent, width, top)
-        layer.weight = nn.Parameter(layer.weight.contiguous(memory_format=torch.channels_last))
         self.onward = nn.Sequential(layer, group_norm(4, layer.out_channels), activation())
 
     def forward(self, x: Tensor, z: Tensor | None, state: LSTMState) -> tuple[Tensor, LSTMState]:

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.sampling import NoiseSource
-from models.layers import Gaussian, kl, kl_at_sample
+from models.fast_paths import ConvTranspose2d, weights_copied_once
+from models.layers import Gaussian, Input, check_inputs, kl, kl_at_sample
 from models.pretrained import Pretrained
 from models.vae.blocks import (
     ChangeHead,
@@ -170,9 +171,9 @@ class VRNN(Pretrained):
             width = widths[stage]
             layer: nn.Conv2d | nn.ConvTranspose2d
             if stage == _TOP:
-                layer = nn.ConvTranspose2d(width, widths[stage - 1], below_top)
+                layer = ConvTranspose2d(width, widths[stage - 1], below_top)
             elif stage > 0:
-                layer = nn.ConvTranspose2d(width, widths[stage - 1], 4, stride=2, padding=1)
+                layer = ConvTranspose2d(width, widths[stage - 1], 4, stride=2, padding=1)
             else:
                 layer = conv3x3(width, width)
             self.decoder.append(DecoderBlock(width, latent_at.get(stage, 0), layer, stage == _TOP))
@@ -263,28 +264,29 @@ class VRNN(Pretrained):
         features = [tile(x[-batch:]) for x in features]  # for each stage, (N, c, h, w)
 
         futures: list[Tensor] = []
-        for step in range(horizon):
-            if step > 0:  # feed the last prediction back in
-                features = self._encode(frame)
+        with weights_copied_once(self.encoder, self.priors, self.decoder):
+            for step in range(horizon):
+                if step > 0:  # feed the last prediction back in
+                    features = self._encode(frame)
 
-            # Sample the latents from the priors, coarse to fine.
-            latents: list[Tensor] = []
-            for level, stage in enumerate(self._latent_stages):
-                p, prior_states[level] = self.priors[level](
-                    features[stage], latents, prior_states[level]
-                )
-                epsilon = _standard_normal(noise, p, len(frame))
-                latents.append(p.draw(temperature * epsilon))  # (N, latent, h, w)
+                # Sample the latents from the priors, coarse to fine.
+                latents: list[Tensor] = []
+                for level, stage in enumerate(self._latent_stages):
+                    p, prior_states[level] = self.priors[level](
+                        features[stage], latents, prior_states[level]
+                    )
+                    epsilon = _standard_normal(noise, p, len(frame))
+                    latents.append(p.draw(temperature * epsilon))  # (N, latent, h, w)
 
-            decoded, states = self._decode(features[_TOP], latents, states)  # (N, c, H, W)
-            if self.config.predict_change:
-                # Changes below one 8-bit level are dropped, so that static regions stay exact.
-                predicted = F.hardshrink(self.to_frame(decoded, change), 1 / 255)
-                next_frame = (frame + predicted).clamp(0, 1)
-                frame, change = next_frame, next_frame - frame
-            else:
-                frame = self.to_frame(decoded).float().sigmoid()  # (N, C, H, W)
-            futures.append(frame)
+                decoded, states = self._decode(features[_TOP], latents, states)  # (N, c, H, W)
+                if self.config.predict_change:
+                    # Changes below one 8-bit level are dropped, so static regions stay exact.
+                    predicted = F.hardshrink(self.to_frame(decoded, change), 1 / 255)
+                    next_frame = (frame + predicted).clamp(0, 1)
+                    frame, change = next_frame, next_frame - frame
+                else:
+                    frame = self.to_frame(decoded).float().sigmoid()  # (N, C, H, W)
+                futures.append(frame)
         return rearrange(futures, "t (b n) c h w -> b n t c h w", b=batch)
 
     def _encode(self, frames: Tensor) -> list[Tensor]:
@@ -310,12 +312,11 @@ class VRNN(Pretrained):
         return x, new_states
 
     def _check_clips(self, clips: Tensor, min_frames: int) -> None:
-        frame = (self.config.channels, *self.config.size)
-        if clips.shape[2:] != frame or clips.shape[1] < min_frames or not clips.is_floating_point():
-            raise UserError(
-                f"this VRNN takes floats in 0..1 of shape (batch, {min_frames} or more frames, "
-                f"{', '.join(map(str, frame))}), but got {clips.dtype} of {tuple(clips.shape)}."
-            )
+        shape = ("batch", f"{min_frames} or more frames", self.config.channels, *self.config.size)
+        expected = Input("clips", clips, shape, "images")
+        check_inputs(self, expected)
+        if clips.shape[1] < min_frames:
+            raise expected.refusal(self)
 
 
 def _to_sequence(clips: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Novel view synthesis: GQN and JUMP."""
 
+from models.fast_paths import use_channels_last
 from models.layers import checkpoint_activations
 from models.views.base import gaussian_nll
 from models.views.convert import import_gqn, import_jump, load_view_model
@@ -19,4 +20,5 @@ __all__ = [
     "import_jump",
     "init_view_weights",
     "load_view_model",
+    "use_channels_last",
 ]

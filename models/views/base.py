@@ -23,7 +23,7 @@ from common.viewpoints import (
     encode_cameras,
     viewpoint_size,
 )
-from models.layers import Checkpointable, Gaussian, kl
+from models.layers import Checkpointable, Gaussian, Input, check_inputs, kl, view_inputs
 from models.pretrained import Pretrained
 
 
@@ -134,6 +134,8 @@ class ViewModel(Pretrained, Checkpointable):
 
     def forward(self, context: Views, targets: Views, noise: NoiseSource) -> Rendering:
         """The training pass: reconstruct `targets` with latents sampled from the posterior."""
+        shown = view_inputs("targets", targets, self.config.channels)
+        check_inputs(self, *view_inputs("context", context, self.config.context_channels), *shown)
         return self._render(self.represent(context), targets.cameras, noise, targets)
 
     @torch.no_grad()
@@ -149,6 +151,7 @@ class ViewModel(Pretrained, Checkpointable):
 
         `temperature` scales the latents' noise. The result is (B, Q, C, H, W), clamped to 0..1.
         """
+        check_inputs(self, Input("cameras", cameras, ("scenes", "views", "entries")))
 
         def scaled(shape: tuple[int, ...]) -> Tensor:
             return temperature * noise_or_default(noise, cameras)(shape)
@@ -171,6 +174,7 @@ class ViewModel(Pretrained, Checkpointable):
 
     def viewpoints(self, cameras: Tensor) -> Tensor:
         """Encode (..., entries) cameras as the (..., P) viewpoints that this model expects."""
+        check_inputs(self, Input("cameras", cameras, ("...", "entries")))
         return encode_cameras(cameras, self.config.viewpoint, self.config.position_scale)
 
     def _encode(self, encoder: nn.Module, views: Views) -> Tensor:

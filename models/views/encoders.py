@@ -39,7 +39,8 @@ class PyramidEncoder(nn.Module):
 
     def forward(self, images: Tensor, viewpoints: Tensor) -> Tensor:
         # One convolution on the concatenated [viewpoint, image], as a sum of two terms.
-        x = self.from_image(images) + self.from_viewpoint.tiled(viewpoints, (1, 1))
+        size = images.shape[1], images.shape[2]
+        x = self.from_image(images) + self.from_viewpoint.tiled(viewpoints, size)
         for layer in self.layers:
             x = layer(F.relu(x))
         return x  # (N, H/s, W/s, widths[-1]), where s is the product of the strides

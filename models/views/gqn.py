@@ -15,9 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.private_apis import has_hooks
 from common.sampling import NoiseSource
 from common.viewpoints import Views
+from models.fast_paths import weights_copied_once
 from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix, upsample
+from models.layers import check_inputs, view_inputs
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import PyramidEncoder, TowerEncoder
 
@@ -173,6 +176,21 @@ class Canvas:
         return upsample(states, weight).float() + head.bias
 
 
+class PlainCanvas(Canvas):
+    """The canvas u as a full-resolution tensor, so that hooks see its layers being called."""
+
+    _u: Tensor | float = 0.0
+
+    def add(self, paint: Upsample, hidden: Tensor) -> None:
+        self._u = self._u + paint(hidden)
+
+    def reading(self, reader: Conv) -> LazyTensor:
+        return partial(reader, self._u)
+
+    def image(self, head: Conv) -> Tensor:
+        return head(self._u).float()
+
+
 class GQN(ViewModel):
     """A representation network for posed images, and a recurrent latent model of a query image."""
 
@@ -201,6 +219,7 @@ class GQN(ViewModel):
         self.to_image = Conv(config.canvas_width, config.channels)
 
     def represent(self, context: Views) -> Tensor:
+        check_inputs(self, *view_inputs("context", context, self.config.context_channels))
         scene = F.relu(self._encode(self.encoder, context)).sum(dim=1)  # r: (B, H', W', R)
         # The tower keeps a map on the LSTMs' grid. The other encoders give one vector per scene.
         size = self.config.grid if self.config.encoder == "tower" else (1, 1)
@@ -221,35 +240,41 @@ class GQN(ViewModel):
         h_g = scene.new_zeros(len(scene), *self.config.grid, self.config.width)  # (N, h, w, width)
         h_e = h_g  # a placeholder, which the first layer does not read
         c_g, c_e = None, None
-        canvas, priors, posteriors = Canvas(), [], []
-        for layer, eps in enumerate(self._layer_noise(noise, len(scene))):
-            if layer < len(self.generator):  # shared cores are set up in the first layer only
-                generator = cast(GeneratorCore, self.generator[layer])
-                inference = cast(InferenceCore, self.inference[layer])
-                fixed = self._lazy_gates(generator.fixed_gates, viewpoint, scene)
+        canvas, priors, posteriors = self._new_canvas(), [], []
+        shared = [self.generator, self.inference] if self.config.shared_core else []
+        with weights_copied_once(self.prior, self.posterior, *shared):
+            for layer, eps in enumerate(self._layer_noise(noise, len(scene))):
+                if layer < len(self.generator):  # shared cores are set up in the first layer only
+                    generator = cast(GeneratorCore, self.generator[layer])
+                    inference = cast(InferenceCore, self.inference[layer])
+                    fixed = self._lazy_gates(generator.fixed_gates, viewpoint, scene)
+                    if image is not None:
+                        shown = self._lazy_gates(inference.shown_gates, viewpoint, scene, image)
+
+                # The prior, from the generator's state before this layer's update.
+                distribution = gaussian_head(self.prior, h_g)  # (N, h, w, Z)
+                priors.append(distribution)
+
+                # In training, the inference core sees the query image and gives the posterior.
                 if image is not None:
-                    shown = self._lazy_gates(inference.shown_gates, viewpoint, scene, image)
+                    u = canvas.reading(inference.read_canvas) if layer else None
+                    h_e, c_e = self.part(inference, shown, u, h_g, h_e, c_e)
+                    distribution = gaussian_head(self.posterior, h_e)  # (N, h, w, Z)
+                    posteriors.append(distribution)
 
-            # The prior, from the generator's state before this layer's update.
-            distribution = gaussian_head(self.prior, h_g)  # (N, h, w, Z)
-            priors.append(distribution)
-
-            # In training, the inference core sees the query image and gives the posterior.
-            if image is not None:
-                u = canvas.reading(inference.read_canvas) if layer else None
-                h_e, c_e = self.part(inference, shown, u, h_g, h_e, c_e)
-                distribution = gaussian_head(self.posterior, h_e)  # (N, h, w, Z)
-                posteriors.append(distribution)
-
-            # Sample z, update the generator, and add its upsampled state to the canvas.
-            z = distribution.draw(eps)
-            h_g, c_g = self.part(generator, fixed, z, h_g, c_g)
-            canvas.add(generator.paint, h_g)
+                # Sample z, update the generator, and add its upsampled state to the canvas.
+                z = distribution.draw(eps)
+                h_g, c_g = self.part(generator, fixed, z, h_g, c_g)
+                canvas.add(generator.paint, h_g)
 
         # The observation model: the image's mean is a 1x1 convolution of the final canvas.
         images = canvas.image(self.to_image).movedim(-1, 1)  # (N, C, H, W)
         images = images.unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
         return Rendering(images, priors, posteriors)
+
+    def _new_canvas(self) -> Canvas:
+        layers = [x for name, x in self.named_modules() if name.endswith(("paint", "read_canvas"))]
+        return PlainCanvas() if has_hooks(self.to_image, *layers) else Canvas()
 
     def _lazy_gates(self, gates: Callable[..., Tensor], *inputs: Tensor) -> LazyTensor:
         """Wrap `gates(*inputs)`, the gate terms that do not depend on the recurrent state.

@@ -40,9 +40,9 @@ def _init_encoder(encoder: PyramidEncoder | TowerEncoder, grey: float, viewpoint
     first = encoder.from_image
     if isinstance(encoder, PyramidEncoder):
         _normal([first, encoder.from_viewpoint], 2**0.5)
-        _bias(first).sub_(encoder.from_viewpoint.weight.sum(dim=(2, 3)) @ viewpoint)
+        _bias(first).sub_(encoder.from_viewpoint.channels_last_weight().sum(dim=(2, 3)) @ viewpoint)
         first.weight.mul_(4)
-    _bias(first).sub_(grey * first.weight.sum(dim=(1, 2, 3)))
+    _bias(first).sub_(grey * first.channels_last_weight().sum(dim=(1, 2, 3)))
 
 
 def _init_gqn(model: GQN) -> None:

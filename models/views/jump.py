@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.private_apis import has_hooks
 from common.sampling import NoiseSource
 from common.viewpoints import ViewpointEncoding, Views
-from models.fast_paths import batched_weight_gradient
+from models.fast_paths import batched_weight_gradient, weights_copied_once
 from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix
-from models.layers import Checkpointable, Gaussian
+from models.layers import Checkpointable, Gaussian, check_inputs, view_inputs
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import PyramidEncoder
 
@@ -76,7 +77,10 @@ class LatentCore(nn.Module):
         hidden, cell = lstm_step(fixed, None)  # (B, h, w, inference_width) each
         distributions: list[Gaussian] = []
         samples: list[Tensor] = []
-        with batched_weight_gradient(len(draws) - 1, self.from_state):
+        with (
+            batched_weight_gradient(len(draws) - 1, self.from_state),
+            weights_copied_once(self.head),
+        ):
             for layer, eps in enumerate(draws):
                 if layer:  # autoregressive: each latent depends on the previous one
                     state = torch.cat([hidden, samples[-1]], dim=-1)
@@ -113,11 +117,14 @@ class Renderer(Checkpointable):
             """The gate terms of the viewpoints and of a latent, which all targets share."""
             return (fixed + self.from_latent(latent)[:, None]).flatten(0, 1)  # (B*Q, h, w, 4*width)
 
+        if has_hooks(self.paint, self.read, self.from_canvas):
+            return self._paint_plainly([input_gates(latent) for latent in latents])
+
         # After t layers the canvas is `paint` of the summed hidden states, with its bias t times.
         # So `read(canvas)` is a matrix product, and the canvas is formed only once, at the end.
         assert self.paint.bias is not None and self.read.bias is not None
         matrix = up_down_matrix(self.paint, self.read)  # (width, read_width)
-        bias_per_layer = self.read.weight.sum(dim=(2, 3)) @ self.paint.bias  # (read_width,)
+        bias_per_layer = self.read.channels_last_weight().sum(dim=(2, 3)) @ self.paint.bias
         read_bias = self.read.bias
         empty_canvas_gates = self.from_canvas.tiled(self.read.bias[None], self.grid)
 
@@ -135,6 +142,19 @@ class Renderer(Checkpointable):
                 hidden, cell = self.part(step, layer, latent, total, hidden, cell)
                 total = total + hidden
         return self.paint(total) + (len(latents) - 1) * self.paint.bias
+
+    def _paint_plainly(self, input_gates: list[Tensor]) -> Tensor:
+        """The same loop with the canvas formed in every layer, so that hooks see each call."""
+        size = (side * stride for side, stride in zip(self.grid, self.paint.stride, strict=True))
+        canvas = input_gates[0].new_zeros(len(input_gates[0]), *size, self.paint.out_channels)
+        hidden, cell = None, None
+        for gates in input_gates:
+            gates = gates + self.from_canvas(self.read(canvas))
+            if hidden is not None:
+                gates = gates + self.from_hidden(hidden)
+            hidden, cell = lstm_step(gates, cell)
+            canvas = canvas + self.paint(hidden)
+        return canvas
 
 
 class JUMP(ViewModel):
@@ -157,6 +177,7 @@ class JUMP(ViewModel):
         self.to_image = Upsample(config.canvas_width, config.channels, _CANVAS_STRIDE)
 
     def represent(self, context: Views) -> Tensor:
+        check_inputs(self, *view_inputs("context", context, self.config.context_channels))
         return self._encode(self.encoder, context).sum(dim=1)  # (B, H', W', R)
 
     def _render(

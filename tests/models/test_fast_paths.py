@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.viewpoints import POSE_ENTRIES, Views
 from models import JUMP, JUMPConfig, fast_paths
-from models.fast_paths import Conv2d, batched_weight_gradient, cache_sized_chunks
+from models.fast_paths import Conv2d, batched_weight_gradient, cache_sized_chunks, use_channels_last
 from models.gan.blocks import BlockConfig, LabelMaps, SPADENorm, SpectralConv
 from models.layers import checkpoint_activations
 from models.matching.blocks import ContextNorm, gather_neighbours, gather_points
@@ -74,13 +74,11 @@ def test_matmul_flops_are_counted_for_the_output_and_both_gradients():
     assert sum(operations.values()) == 3 * 2 * (2 * 3 * 2) * conv.weight.numel()
 
 
-def test_a_convolution_is_initialised_like_torchs_and_keeps_its_layout_when_loaded():
+def test_a_convolution_is_initialised_like_torchs():
     ours = Conv2d(3, 4, 3)
     torch.manual_seed(0)
     theirs = nn.Conv2d(3, 4, 3)
     assert torch.equal(ours.weight, theirs.weight)
-    ours.to_empty(device="cpu").load_state_dict(theirs.state_dict())
-    assert ours.weight.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize("calls", [2, 4])
@@ -196,6 +194,7 @@ def test_slots_decoded_in_chunks_equal_one_call(monkeypatch):
 
 def test_our_adam_equals_torchs_bit_for_bit_and_copies_no_weight():
     ours = Conv2d(4, 8, 3)
+    use_channels_last(ours)
     theirs, x = copy.deepcopy(ours), torch.randn(1, 4, 4, 4)
     adams = fused_adam(ours.parameters()), torch.optim.Adam(theirs.parameters(), fused=True)
     for _ in range(3):
@@ -211,6 +210,7 @@ def test_our_adam_equals_torchs_bit_for_bit_and_copies_no_weight():
 
 def test_adams_state_loads_from_another_layout():
     ours, theirs, x = Conv2d(4, 8, 3), nn.Conv2d(4, 8, 3), torch.randn(1, 4, 4, 4)
+    use_channels_last(ours)
     adams = fused_adam(ours.parameters()), fused_adam(theirs.parameters())
     theirs(x).square().sum().backward()
     adams[1].step()
