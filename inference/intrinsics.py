@@ -80,10 +80,21 @@ def calibrate_image(
     focal = _exif_focal(path)
     if focal:
         return camera_from_flag([focal], option, pixels)._replace(source="EXIF")
+    return _guess_camera(pixels, option, f"{path} has no focal length in its EXIF", " or --colmap")
+
+
+def calibrate_array(pixels: np.ndarray, numbers: Sequence[float], option: str) -> CalibratedImage:
+    """Give an image in memory the intrinsics in `numbers`, or else guessed ones."""
+    if numbers:
+        return camera_from_flag(numbers, option, pixels)
+    return _guess_camera(pixels, option, "an array has no focal length")
+
+
+def _guess_camera(pixels: np.ndarray, option: str, why: str, other: str = "") -> CalibratedImage:
     focal = _DEFAULT_FOCAL * max(pixels.shape[:2])
     log.warning(
-        f"{path} has no focal length in its EXIF: guessing {focal:.0f} pixels, so the pose may be "
-        "several degrees off. Give --intrinsics or --colmap if you can."
+        f"{why}: guessing {focal:.0f} pixels, so the pose may be several degrees off. "
+        f"Give --intrinsics{other} if you can."
     )
     return camera_from_flag([focal], option, pixels)._replace(source="guess")
 

@@ -1,7 +1,7 @@
 """Input handling and tiled inference for the two land-cover tasks, `gan` and `segment`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,10 +15,12 @@ from common.errors import UserError
 from common.flags import NonNegativeInt, PositiveInt
 from common.land import NO_CLASS, LandEncoding, hex_to_rgb
 from common.logging import PREDICT, log, progress_bar
+from data.images import to_uint8
 from data.land.classes import ClassLegend, unknown_class_message
-from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_raster
+from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_array, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
-from inference import best_device, check_paths
+from data.land.writer import OutputWindow
+from inference import Input, as_array, as_path, best_device, check_paths
 
 _MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
 _FADE = 32  # width, in pixels, of the cross-fade between neighbouring tiles
@@ -102,31 +104,34 @@ class _Config(Protocol):
     def reach(self) -> int: ...
 
 
-class LandInputs:
-    """The input files, opened in `stack` and checked against each other and against the model."""
+class LandRasters:
+    """A file or an array for each of a model's layers, opened in `stack` and checked."""
 
-    def __init__(self, stack: ExitStack, config: _Config, options: RasterOptions) -> None:
-        self.out = options.out.expanduser().resolve()
-        paths = _paths_by_layer(config.inputs, options)
-        if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
-            raise UserError(f"--out {self.out} should end in .tif or .png.")
-        check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
+    def __init__(
+        self,
+        stack: ExitStack,
+        config: _Config,
+        options: RasterOptions,
+        sources: Mapping[str, Input | None],
+    ) -> None:
+        given = {layer: source for layer, source in sources.items() if source is not None}
+        if given.keys() != set(config.inputs):
+            raise UserError(
+                f"this model takes {' and '.join(f'{layer}=' for layer in config.inputs)}, "
+                f"but was given {' and '.join(f'{layer}=' for layer in given) or 'no input'}."
+            )
         self._config = config
         self._options = options
         self._legend = ClassLegend(config.encoding.classes)
-        self._files = {layer: stack.enter_context(open_raster(p)) for layer, p in paths.items()}
+        self._files = {
+            layer: stack.enter_context(self._open(layer, given[layer])) for layer in config.inputs
+        }
         self._warnings: dict[str, None] = {}  # an ordered set, logged once after the last tile
         zoom = config.encoding.zoom
         if zoom != 1:
             log.warning(
                 f"this model was trained on files resized by {zoom:.3g}: resize inputs to match"
             )
-        for suffix in (".ovr", ".msk", ".aux.xml"):
-            sidecar = self.out.with_name(self.out.name + suffix)
-            if sidecar.exists():
-                log.warning(
-                    f"{sidecar} belongs to an earlier file. Delete it, or a GIS will use it"
-                )
         check_aligned([(file.path, file.header) for file in self._files.values()])
         for layer, file in self._files.items():
             scaling = config.encoding.by_layer.get(layer)
@@ -141,10 +146,12 @@ class LandInputs:
         return next(georeferenced, datasets[0])
 
     def results(
-        self, network: Callable[[dict[str, Tensor], Box], Tensor]
-    ) -> Iterator[tuple[Box, np.ndarray, np.ndarray]]:
+        self,
+        network: Callable[[dict[str, Tensor], Box], Tensor],
+        device: torch.device | None = None,
+    ) -> Iterator[OutputWindow]:
         """Run `network` tile by tile, and yield each window, its output and its validity mask."""
-        multiple, options, device = self._config.multiple, self._options, best_device()
+        multiple, options, device = self._config.multiple, self._options, device or best_device()
         margin = options.margin
         if margin is None:
             margin = min(_MAX_DEFAULT_MARGIN, self._config.reach)
@@ -170,6 +177,31 @@ class LandInputs:
             yield box, result[:-1], result[-1] > 0.5
         for warning in self._warnings:
             log.warning(warning)
+
+    def stitch(
+        self, windows: Iterable[OutputWindow], nodata: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Join windows into one (height, width, bands) array, and the mask of its valid pixels."""
+        whole, mask = np.empty(0), np.empty(self.reference.shape, bool)
+        for (top, left, height, width), values, valid in windows:
+            if not whole.size:
+                whole = np.empty((*mask.shape, len(values)), values.dtype)
+            place = np.s_[top : top + height, left : left + width]
+            whole[place], mask[place] = np.moveaxis(values, 0, -1), valid
+        whole[~mask] = nodata
+        return whole, mask
+
+    def _open(self, layer: str, source: Input) -> AbstractContextManager[RasterFile]:
+        if isinstance(source, str | Path):
+            return open_raster(as_path(source))
+        name, scaling = f"the {layer} array", self._config.encoding.by_layer.get(layer)
+        array = as_array(source, name)
+        if scaling and scaling.is_bytes and array.dtype.kind == "f":
+            try:
+                array = to_uint8(np.ma.fix_invalid(array, fill_value=0))  # NaN becomes masked
+            except ValueError as error:
+                raise UserError(f"{name} has {error}.") from error
+        return open_array(array, name, restore_uint8=layer == "labels")
 
     def _read(self, box: Box) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Read a window of every layer, and the mask of the pixels that are valid in all."""
@@ -214,6 +246,24 @@ class LandInputs:
             most_frequent = legend.spelt(int(found[counts.argmax()]))
             raise UserError(unknown_class_message(file.path, [most_frequent], legend))
         return labels, valid
+
+
+class LandInputs(LandRasters):
+    """The input files of a command, with the checked path `out` that their result is written to."""
+
+    def __init__(self, stack: ExitStack, config: _Config, options: RasterOptions) -> None:
+        self.out = options.out.expanduser().resolve()
+        paths = _paths_by_layer(config.inputs, options)
+        if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
+            raise UserError(f"--out {self.out} should end in .tif or .png.")
+        check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
+        super().__init__(stack, config, options, paths)
+        for suffix in (".ovr", ".msk", ".aux.xml"):
+            sidecar = self.out.with_name(self.out.name + suffix)
+            if sidecar.exists():
+                log.warning(
+                    f"{sidecar} belongs to an earlier file. Delete it, or a GIS will use it"
+                )
 
 
 def _snap_to_classes(

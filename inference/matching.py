@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,20 @@ from common.flags import NonNegativeFloat, PositiveInt
 from common.logging import log
 from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
-from data.pairs.match_files import MATCH_SUFFIXES, read_matches
+from data.pairs.match_files import MATCH_SUFFIXES, matches_from_table, read_matches
 from data.pairs.sift import Matches, SiftConfig, find_features, match_features, normalise_matches
-from inference import best_device, check_paths
-from inference.intrinsics import CalibratedImage, calibrate_image, camera_from_flag
+from inference import (
+    Input,
+    as_array,
+    as_image,
+    as_keywords,
+    as_model,
+    as_options,
+    as_path,
+    check_paths,
+    evaluating,
+)
+from inference.intrinsics import CalibratedImage, calibrate_array, calibrate_image, camera_from_flag
 from inference.two_views import Motion, best_pose, find_motion
 from models.matching.pose import PoseRecovery, robust_pose, rotation_angle
 from models.matching.sganet import Estimate, SGANet
@@ -59,6 +69,96 @@ class Options(PoseRecovery):
     """Overwrite the output .json and .png files if they exist."""
 
 
+class RelativePose(NamedTuple):
+    """The pose of the second camera, X₂ = R X₁ + t. A pure rotation has no `t`, `E` or `F`."""
+
+    R: np.ndarray
+    t: np.ndarray | None
+    """The translation, of unit length."""
+    E: np.ndarray | None
+    F: np.ndarray | None
+    """The fundamental matrix, for undistorted pixels."""
+    matches: np.ndarray
+    """All the matches in pixels, as rows of x1, y1, x2, y2."""
+    normalised: np.ndarray
+    """The same in normalised camera coordinates, with NaN for a match that was left out."""
+    candidates: np.ndarray
+    """Row numbers of the matches that the network selected."""
+    inliers: np.ndarray
+    """Row numbers of the matches that fit the pose."""
+    views: list[CalibratedImage]
+    """The two cameras, each with the source of its intrinsics and any image."""
+    warnings: list[str]
+
+
+def estimate_pose(
+    model: SGANet | str | Path,
+    *images: Input,
+    matches: Input | None = None,
+    colmap: str | Path | None = None,
+    **options: Any,
+) -> RelativePose:
+    """Estimate the relative pose of two views, with an SGA-Net or the folder or Hub name of one.
+
+    Give two images, or another matcher's `matches`, or both. An image is a path, or an array
+    (height, width, channels) or (channels, height, width) of uint8 or of floats in 0..1. `matches`
+    is a path, or an array with rows of x1 y1 x2 y2, then optionally the ratio and the mutual flag.
+    The options are described in `Options`; an array has no EXIF, so give it `intrinsics`.
+    """
+    settings, given = as_options(Options, options), matches is not None
+    if len(images) != 2 and (images or not given):
+        raise UserError("give two images, or matches=, or both.")
+    if settings.normalised and not given:
+        raise UserError("normalised=True needs matches=.")
+    model = as_model(model, SGANet)
+    views = _calibrate_views([as_image(x, "the image") for x in images], colmap, settings)
+    name = str(matches) if isinstance(matches, str | Path) else "the array"
+    if matches is None:
+        found = _sift_matches(views, settings)
+    elif isinstance(matches, str | Path):
+        found = read_matches(as_path(matches))
+    else:
+        found = matches_from_table(np.array(as_array(matches, "matches"), float), "matches")
+    pixels = found.pixels  # (n, 4)
+    normalised = normalise_matches(pixels, views[0].camera, views[1].camera)  # (n, 4)
+    if settings.normalised:
+        normalised = torch.from_numpy(pixels)
+        pixels = np.hstack(
+            [v.camera.project(x) for v, x in zip(views, np.hsplit(pixels, 2), strict=True)]
+        )
+    rows = _usable_rows(model, normalised, found)
+    if given and images:
+        _check_inside_images(name, pixels[rows], views)
+
+    points = normalised[rows].numpy()
+    with evaluating(model):
+        estimate = _estimate(model, normalised[rows], found, rows, views, settings.max_matches)
+    recover_pose = settings.pose_refined if settings.robust else settings.pose_alone
+    poses = [recover_pose(points, estimate)]
+    if given and settings.robust:
+        # Pruning can hurt when another matcher gives few, clean matches, so try them all too.
+        poses.append(robust_pose(points, settings.estimator))
+    survivors = estimate.logits.isfinite().cpu().numpy()
+    motion = find_motion(points, best_pose(points, poses), survivors, settings.inlier_threshold)
+    for warning in motion.warnings:
+        log.warning(warning)
+
+    all_points = np.full_like(pixels, np.nan)
+    all_points[rows] = points
+    return RelativePose(
+        R=motion.rotation,
+        t=motion.translation,
+        E=motion.essential,
+        F=_fundamental(motion, views, model, estimate),
+        matches=pixels,
+        normalised=all_points,
+        candidates=rows[settings.chosen(estimate)],
+        inliers=rows[motion.inliers],
+        views=views,
+        warnings=motion.warnings,
+    )
+
+
 def predict(folder: Path, options: Options) -> None:
     """Write the pose and its inliers as JSON, and a plot of the matches as a PNG."""
     out = options.out.expanduser().resolve()
@@ -80,63 +180,61 @@ def predict(folder: Path, options: Options) -> None:
     if options.normalised and not match_files:
         raise UserError("--normalised needs a file of matches.")
 
-    model = SGANet.from_pretrained(folder).to(best_device())
-    views = _calibrate_views(image_paths, options)
-    found = read_matches(match_files[0]) if match_files else _sift_matches(views, options)
-    pixels = found.pixels  # (n, 4)
-    matches = normalise_matches(pixels, views[0].camera, views[1].camera)  # (n, 4)
-    if options.normalised:
-        matches = torch.from_numpy(pixels)
-        pixels = np.hstack(
-            [v.camera.project(x) for v, x in zip(views, np.hsplit(pixels, 2), strict=True)]
-        )
-    rows = _usable_rows(model, matches, found)
-    if match_files and image_paths:
-        _check_inside_images(match_files[0], pixels[rows], views)
-
-    points = matches[rows].numpy()
-    estimate = _estimate(model, matches[rows], found, rows, views, options.max_matches)
-    recover_pose = options.pose_refined if options.robust else options.pose_alone
-    poses = [recover_pose(points, estimate)]
-    if match_files and options.robust:
-        # Pruning can hurt when another matcher gives few, clean matches, so try them all too.
-        poses.append(robust_pose(points, options.estimator))
-    survivors = estimate.logits.isfinite().cpu().numpy()
-    motion = find_motion(points, best_pose(points, poses), survivors, options.inlier_threshold)
-
-    result = _result(motion, views, model, estimate)
-    result |= {"matches": len(pixels), "inliers": rows[motion.inliers].tolist()}
-    result["inlier_points"] = pixels[rows[motion.inliers]].tolist()
-    summary = f"{motion.inliers.sum()} inliers of {len(pixels)} matches"
+    matches = match_files[0] if match_files else None
+    keywords = as_keywords(options)
+    pose = estimate_pose(folder, *image_paths, matches=matches, colmap=options.colmap, **keywords)
+    summary = f"{len(pose.inliers)} inliers of {len(pose.matches)} matches"
     with atomic_write(out) as staged_json, atomic_write(plot_path) as staged_plot:
-        # Write one key per line: `indent` would put every number on a line of its own.
-        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
-        staged_json.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        images = [view.pixels for view in views if view.pixels is not None]
-        coordinates = pixels[rows]
-        if not images:
-            images, coordinates = blank_views(points)
-        shown = np.union1d(options.chosen(estimate), np.flatnonzero(motion.inliers))
-        title = f"{summary} (green); kept by the network, but off the pose (red)"
-        plot = draw_matches(images, coordinates[shown], motion.inliers[shown], title, 480)
-        plot.save(staged_plot)
-    for warning in motion.warnings:
-        log.warning(warning)
-    log.info(f"{summary}; the camera turns by {rotation_angle(motion.rotation):.1f} degrees")
+        _write_json(staged_json, pose)
+        _write_plot(staged_plot, pose, summary)
+    log.info(f"{summary}; the camera turns by {rotation_angle(pose.R):.1f} degrees")
     log.info(f"wrote {out} and {plot_path}")
 
 
-def _calibrate_views(image_paths: list[Path], options: Options) -> list[CalibratedImage]:
+def _write_json(path: Path, pose: RelativePose) -> None:
+    matrices = {"R": pose.R, "t": pose.t, "E": pose.E, "F": pose.F}
+    result = {
+        **{name: None if x is None else x.tolist() for name, x in matrices.items()},
+        "warnings": pose.warnings,
+        "cameras": [asdict(view.camera) | {"source": view.source} for view in pose.views],
+        "matches": len(pose.matches),
+        "inliers": pose.inliers.tolist(),
+        "inlier_points": pose.matches[pose.inliers].tolist(),
+    }
+    # Write one key per line: `indent` would put every number on a line of its own.
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _write_plot(path: Path, pose: RelativePose, summary: str) -> None:
+    images = [view.pixels for view in pose.views if view.pixels is not None]
+    coordinates = pose.matches.copy()
+    if not images:
+        used = np.isfinite(pose.normalised).all(axis=1)
+        images, coordinates[used] = blank_views(pose.normalised[used])
+    shown = np.union1d(pose.candidates, pose.inliers)
+    title = f"{summary} (green); kept by the network, but off the pose (red)"
+    draw_matches(images, coordinates[shown], np.isin(shown, pose.inliers), title, 480).save(path)
+
+
+def _calibrate_views(
+    images: list[Path | np.ndarray], colmap: str | Path | None, options: Options
+) -> list[CalibratedImage]:
     """Return the two cameras, with their images if any were given."""
     first = options.intrinsics, "--intrinsics"
     flags = [first, (options.intrinsics2, "--intrinsics2") if options.intrinsics2 else first]
-    if image_paths:
-        colmap = options.colmap and options.colmap.expanduser().absolute()
-        views = [
-            calibrate_image(p, *flag, colmap) for p, flag in zip(image_paths, flags, strict=True)
-        ]
-        for path, (camera, source, _) in zip(image_paths, views, strict=True):
-            log.info(f"{path}: focal length {camera.fx:.0f} pixels ({source})")
+    if images:
+        folder = Path(colmap).expanduser().absolute() if colmap else None
+        views = []
+        for image, flag in zip(images, flags, strict=True):
+            if isinstance(image, Path):
+                view = calibrate_image(image, *flag, folder)
+                log.info(f"{image}: focal length {view.camera.fx:.0f} pixels ({view.source})")
+            elif colmap:
+                raise UserError("colmap= finds an image by its path. Give an array intrinsics=.")
+            else:
+                view = calibrate_array(image, *flag)
+            views.append(view)
         return views
     if options.intrinsics:
         return [camera_from_flag(*flag, None) for flag in flags]
@@ -160,13 +258,14 @@ def _usable_rows(model: SGANet, matches: torch.Tensor, found: Matches) -> np.nda
         values = getattr(found, name)
         if values is None or (len(values) and values.isnan().all()):
             raise UserError(
-                f"this model was trained with --{name[:-1]}, and the file has no {name}: the fifth "
-                "column is the ratio, the sixth the mutual flag. Add them, or use a model without."
+                f"this model was trained with --{name[:-1]}, and the matches have no {name}: the "
+                "fifth column is the ratio, the sixth the mutual flag. Add them, or use a model "
+                "without."
             )
         usable &= values.isfinite()
         if name == "ratios" and len(values) and values.nan_to_num().max() > 1:
             raise UserError(
-                "the file's ratios go above 1. Lowe's ratio is lower for a more confident match."
+                "the ratios go above 1. Lowe's ratio is lower for a more confident match."
             )
     if not usable.all():
         log.warning(f"left out {int((~usable).sum())} matches that are not finite")
@@ -179,18 +278,18 @@ def _usable_rows(model: SGANet, matches: torch.Tensor, found: Matches) -> np.nda
     return np.flatnonzero(usable.numpy())
 
 
-def _check_inside_images(path: Path, pixels: np.ndarray, views: list[CalibratedImage]) -> None:
+def _check_inside_images(name: str, pixels: np.ndarray, views: list[CalibratedImage]) -> None:
     """Check that the matches fit the images, as matchers often work on resized copies."""
     sizes = np.array([(view.camera.width, view.camera.height) for view in views]).ravel()
     relative = (pixels + 0.5) / sizes
     if len(relative) and (np.mean(abs(relative - 0.5) > 0.52) > 0.01 or relative.max() < 0.05):
         raise UserError(
-            f"the matches in {path} run from {pixels.min():.4g} to {pixels.max():.4g}, which does "
+            f"the matches in {name} run from {pixels.min():.4g} to {pixels.max():.4g}, which does "
             f"not fit images of {sizes[0]}x{sizes[1]} and {sizes[2]}x{sizes[3]}. They should be "
             "in pixels of the upright images, or come with --normalised."
         )
     if len(relative) and relative[:, ::2].max() < 0.7:
-        log.warning(f"all matches in {path} lie on the left. Are they from downsampled images?")
+        log.warning(f"all matches in {name} lie on the left. Are they from downsampled images?")
 
 
 def _estimate(
@@ -220,28 +319,17 @@ def _estimate(
     return Estimate(essential, epipolar_distance(matches, essential), logits)
 
 
-def _result(
+def _fundamental(
     motion: Motion, views: list[CalibratedImage], model: SGANet, estimate: Estimate
-) -> dict[str, Any]:
-    """Return the JSON fields for the pose, its matrices, the warnings and the cameras."""
-    fundamental = None
+) -> np.ndarray | None:
+    """Return the fundamental matrix with unit norm, or None for a pure rotation."""
     essential = motion.essential
-    if essential is not None:
-        if model.config.fundamental:
-            # The network's own fit is valid even if the intrinsics are wrong. Project it to rank 2.
-            left, values, right = np.linalg.svd(estimate.essential.cpu().double().numpy())
-            essential = left * (values * (1, 1, 0)) @ right
-        first, second = (np.linalg.inv(view.camera.matrix) for view in views)
-        fundamental = second.T @ essential @ first
-        fundamental /= np.linalg.norm(fundamental)
-    arrays = {
-        "R": motion.rotation,
-        "t": motion.translation,
-        "E": motion.essential,
-        "F": fundamental,
-    }
-    return {
-        **{name: None if x is None else x.tolist() for name, x in arrays.items()},
-        "warnings": motion.warnings,
-        "cameras": [asdict(view.camera) | {"source": view.source} for view in views],
-    }
+    if essential is None:
+        return None
+    if model.config.fundamental:
+        # The network's own fit is valid even if the intrinsics are wrong. Project it to rank 2.
+        left, values, right = np.linalg.svd(estimate.essential.cpu().double().numpy())
+        essential = left * (values * (1, 1, 0)) @ right
+    first, second = (np.linalg.inv(view.camera.matrix) for view in views)
+    fundamental = second.T @ essential @ first
+    return fundamental / np.linalg.norm(fundamental)

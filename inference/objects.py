@@ -21,11 +21,21 @@ from common.panels import ImageFrames, panel, to_image, to_pixels
 from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import centre_crop, resize
+from data.scenes.base import PosedScene
 from data.scenes.drawing import PALETTE, colour_labels, slot_columns
 from data.scenes.sampling import ViewFormat
-from inference import best_device
+from inference import (
+    Array,
+    Input,
+    as_image,
+    as_keywords,
+    as_model,
+    as_options,
+    best_device,
+    evaluating,
+)
 from inference.animation import write_animation
-from inference.scene_inputs import InputScene, SceneChoice, read_scene
+from inference.scene_inputs import InputScene, SceneChoice, as_scene, read_scene
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model
 from models.objects.iodine import IODINE
@@ -34,6 +44,7 @@ from models.objects.mulmon import MulMON
 
 _SHIFTS = torch.linspace(-4, 4, 41)  # offsets added to a latent dimension in a traversal
 _MAX_SIDE = 2048  # longest side, in pixels, of the masks and cut-outs that are written
+_DRAWING_OPTIONS = ("traverse", "frames", "arc")  # of the animations, which only `predict` draws
 
 
 @dataclass
@@ -61,15 +72,58 @@ class Options(SceneChoice):
     """Number of posterior samples from which the uncertainty map is computed (at least 2)."""
 
 
-class _ScenePosterior(NamedTuple):
-    """The posterior over a scene's slots, and a renderer for each observed view."""
+class Decomposition(NamedTuple):
+    """A scene's slots, and how they divide each observed view."""
 
-    posterior: Gaussian
-    """The slots' Gaussian posterior, whose parameters are each (slots, latent)."""
     views: list[int]
     """Indices of the observed views."""
-    renderers: list[Callable[[Tensor], Slots]]
-    """For each observed view, a function that decodes (slots, latent) latents."""
+    images: list[np.ndarray]
+    """Each view as uint8 (height, width, 3), cropped as the model saw it.
+    It keeps the input's resolution, up to 2,048 pixels."""
+    labels: list[np.ndarray]
+    """For each of `images`, the slot of each pixel, (height, width)."""
+    mean: np.ndarray
+    """The mean of the slots' Gaussian posterior, (slots, latent)."""
+    log_var: np.ndarray
+    """The log variance of the slots' Gaussian posterior, (slots, latent)."""
+    uncertainty: np.ndarray
+    """The variance of the first view's rendering over posterior samples, at the model's size."""
+
+
+def decompose_scene(
+    model: MulMON | IODINE | str | Path,
+    source: Input | InputScene,
+    cameras: Array | None = None,
+    **options: Any,
+) -> Decomposition:
+    """Find the objects of a scene, with a MulMON or IODINE or the folder or Hub name of one.
+
+    `source` is a scene's path, or its images as (views, height, width, channels) or (views,
+    channels, height, width), uint8 or floats in 0..1. Images need their `cameras`: rows of x y z
+    yaw pitch, or camera-to-world matrices. IODINE takes one image, with no axis of views and no
+    cameras. The options are described in `Options`: `scene`, `views`, `slots`, `iterations`,
+    `draws` and `seed`.
+    """
+    settings = as_options(Options, options, without=_DRAWING_OPTIONS)
+    model = as_model(model, MulMON, IODINE)
+    _check_options(model, settings)
+    scene = _as_scene(model, source, cameras, settings.scene)
+    usual = model.config.context_views if isinstance(model, MulMON) else 1
+    views = scene.choose(settings, usual)
+    with evaluating(model) as device:
+        noise = Noise([("predict", settings.seed)], device)
+        posterior = _infer(model, scene, views, settings, noise)
+        renderers = [_renderer(model, scene, view) for view in views]
+        images = [_crop(scene.scene.images[view], model.config.size) for view in views]
+        labels = [
+            _upscaled_labels(render(posterior.mean), image.shape[:2])
+            for render, image in zip(renderers, images, strict=True)
+        ]
+        samples = posterior.draw(noise((settings.draws, *posterior.mean.shape)))
+        renderings = torch.stack([renderers[0](z).image for z in samples])  # (draws, C, H, W)
+        variance = renderings.var(dim=0).sum(dim=0)  # (H, W)
+    arrays = (x.numpy(force=True) for x in (posterior.mean, posterior.log_var, variance))
+    return Decomposition(views, images, labels, *arrays)
 
 
 @torch.no_grad()
@@ -80,33 +134,25 @@ def predict(folder: Path, options: Options) -> None:
         raise UserError(f"--out {out} should name a folder: several files are written.")
     require_unused(out, "--out")
     model = load_slot_model(folder).to(best_device())
-    num_slots = options.slots or model.config.slots
-    if num_slots > len(PALETTE) or (options.traverse or 0) >= num_slots:
-        raise UserError(
-            f"--slots must be at most {len(PALETTE)}, and --traverse must be below the number of "
-            f"slots ({num_slots})."
-        )
-    if 1 in (options.draws, options.iterations):
-        raise UserError("--draws and --iterations must be at least 2.")
-
+    _check_options(model, options)
     scene = read_scene(path, options.scene, ViewFormat.of(model.config))
-    noise = Noise([("predict", options.seed)], model.start.device)
-    inferred = _infer(model, scene, options, noise)
-    mean, render = inferred.posterior.mean, inferred.renderers[0]
+    found = decompose_scene(model, scene, **as_keywords(options, without=_DRAWING_OPTIONS))
+
+    mean = torch.from_numpy(found.mean).to(model.start.device)
+    renderers = [_renderer(model, scene, view) for view in found.views]
+    render = renderers[0]
     with atomic_write(out) as staged:
         staged.mkdir()
-        num_visible = _write_views(staged, inferred, scene, model.config.size)
-        latents = {name: x.cpu().numpy() for name, x in inferred.posterior._asdict().items()}
-        np.savez(staged / "latents.npz", **latents)
+        num_visible = _write_views(staged, found)
+        for view, render_view in zip(found.views, renderers, strict=True):
+            panel(_panel_columns(render_view(mean))).save(staged / f"view-{view}-slots.png")
+        np.savez(staged / "latents.npz", mean=found.mean, log_var=found.log_var)
 
-        # Uncertainty is the per-pixel variance of the rendering over posterior samples.
-        samples = inferred.posterior.draw(noise((options.draws, *mean.shape)))
-        renderings = torch.stack([render(z).image for z in samples])  # (draws, C, H, W)
-        variance = renderings.var(dim=0).sum(dim=0, keepdim=True)  # (1, H, W)
-        np.save(staged / "uncertainty.npy", variance[0].cpu().numpy())
+        np.save(staged / "uncertainty.npy", found.uncertainty)
+        variance = torch.from_numpy(found.uncertainty)[None, None]
         columns = {
             "rendering": render(mean).image[None],
-            "variance": variance[None] / (variance.max() + 1e-12),
+            "variance": variance / (variance.max() + 1e-12),
         }
         panel(columns, f"white: {variance.max():.2g}").save(staged / "uncertainty.png")
 
@@ -115,54 +161,82 @@ def predict(folder: Path, options: Options) -> None:
         if isinstance(model, MulMON):
             frames = [_panel_columns(model.render(mean, c)) for c in scene.path(options).to(mean)]
             write_animation(staged / "orbit.gif", [*map(panel, frames)], options.fps)
-    log.info(f"wrote {out}: {num_visible} of {counted(num_slots, 'slot')} are visible")
+    log.info(f"wrote {out}: {num_visible} of {counted(len(mean), 'slot')} are visible")
+
+
+def _check_options(model: MulMON | IODINE, options: Options) -> None:
+    num_slots = options.slots or model.config.slots
+    if num_slots > len(PALETTE):
+        raise UserError(f"--slots must be at most {len(PALETTE)}.")
+    if (options.traverse or 0) >= num_slots:
+        raise UserError(f"--traverse must be below the number of slots ({num_slots}).")
+    if 1 in (options.draws, options.iterations):
+        raise UserError("--draws and --iterations must be at least 2.")
+    if isinstance(model, IODINE) and (len(options.views) > 1 or options.poses):
+        raise UserError("IODINE takes a single image: give at most one of --views, and no --poses.")
+
+
+def _as_scene(
+    model: MulMON | IODINE, source: Input | InputScene, cameras: Array | None, number: int
+) -> InputScene:
+    if isinstance(source, InputScene):
+        return source
+    if isinstance(model, IODINE) and cameras is None and not isinstance(source, str | Path):
+        image = np.asarray(as_image(source, "the image"))
+        return InputScene("the image", PosedScene(np.zeros((1, 0), np.float32), image[None]))
+    return as_scene(source, cameras, number, ViewFormat.of(model.config))
 
 
 def _infer(
-    model: MulMON | IODINE, scene: InputScene, options: Options, noise: Noise
-) -> _ScenePosterior:
-    view_format, device = ViewFormat.of(model.config), model.start.device
+    model: MulMON | IODINE, scene: InputScene, views: list[int], options: Options, noise: Noise
+) -> Gaussian:
+    """Return the slots' posterior given `views`. Its parameters are each (slots, latent)."""
     kwargs: dict[str, Any] = {
         "noise": noise,
         "slots": options.slots,
         "iterations": options.iterations,
     }
-    if isinstance(model, IODINE) and (len(options.views) > 1 or options.poses):
-        raise UserError("IODINE takes a single image: give at most one of --views, and no --poses.")
-    default_views = model.config.context_views if isinstance(model, MulMON) else 1
-    views = scene.choose(options, default_views)
-    context = Views(*(x.to(device) for x in scene.context(views, view_format)))
-    renderers: list[Callable[[Tensor], Slots]]
+    context = scene.context(views, ViewFormat.of(model.config))
+    context = Views(*(x.to(model.start.device) for x in context))
     if isinstance(model, IODINE):
-        posterior, renderers = model.infer(context.pixels[0], **kwargs).posterior, [model.render]
+        posterior = model.infer(context.pixels[0], **kwargs).posterior
     else:
         posterior = model.infer(context, **kwargs)[-1].posterior
-        renderers = [partial(model.render, cameras=camera) for camera in context.cameras[0]]
-    return _ScenePosterior(Gaussian(*(x[0] for x in posterior)), views, renderers)
+    return Gaussian(*(x[0] for x in posterior))
 
 
-def _write_views(
-    folder: Path, inferred: _ScenePosterior, source: InputScene, size: tuple[int, int]
-) -> int:
+def _renderer(model: MulMON | IODINE, scene: InputScene, view: int) -> Callable[[Tensor], Slots]:
+    """Return a function that decodes (slots, latent) latents, as seen in one of a scene's views."""
+    if isinstance(model, IODINE):
+        return model.render
+    camera = torch.tensor(scene.scene.cameras[view], device=model.start.device)
+    return partial(model.render, cameras=camera)
+
+
+def _crop(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Crop an image to the aspect ratio of `size`. It keeps its resolution, up to `_MAX_SIDE`."""
+    pixels = centre_crop(image[..., :3], size)
+    zoom = min(1.0, _MAX_SIDE / max(pixels.shape))
+    height, width = (round(zoom * side) for side in pixels.shape[:2])
+    return resize(pixels, (height, width), 3).copy()  # never a view of the caller's array
+
+
+def _upscaled_labels(slots: Slots, size: tuple[int, ...]) -> np.ndarray:
+    masks = F.interpolate(slots.masks.cpu(), size, mode="bilinear")[:, 0]
+    return masks.max(dim=0).indices.byte().numpy()
+
+
+def _write_views(folder: Path, found: Decomposition) -> int:
     """Write each view with its mask, and each slot cut from the view where it is largest.
 
-    The files keep the input's resolution, up to `_MAX_SIDE`. Returns the number of visible slots.
+    Returns the number of visible slots.
     """
     best: dict[int, tuple[float, np.ndarray]] = {}  # each slot's largest area, and its RGBA cut-out
-    for view, render in zip(inferred.views, inferred.renderers, strict=True):
-        pixels = centre_crop(source.scene.images[view][..., :3], size)
-        zoom = min(1.0, _MAX_SIDE / max(pixels.shape))
-        height, width = (round(zoom * side) for side in pixels.shape[:2])
-        pixels = resize(pixels, (height, width), 3)
-        slots = render(inferred.posterior.mean)
-        masks = F.interpolate(slots.masks.cpu(), (height, width), mode="bilinear")[:, 0]
-        labels = masks.max(dim=0).indices.byte().numpy()
-
+    for view, pixels, labels in zip(found.views, found.images, found.labels, strict=True):
         indexed = to_image(labels[..., None])
         indexed.putpalette(to_pixels(PALETTE.T[..., None]).tobytes())
         indexed.save(folder / f"view-{view}-mask.png")
         to_image(pixels).save(folder / f"view-{view}.png")
-        panel(_panel_columns(slots)).save(folder / f"view-{view}-slots.png")
         for slot in np.unique(labels).tolist():
             mask = labels == slot
             area = mask.mean()

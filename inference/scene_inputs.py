@@ -12,10 +12,11 @@ from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import counted, log
 from common.safe_load import text_lines
 from common.viewpoints import POSE_ENTRIES, Views, orbit_cameras
-from data.scenes.base import PosedScene, ReadConfig, WorldFrame
+from data.scenes.base import PosedScene, ReadConfig, WorldFrame, scene_from_arrays
 from data.scenes.discover import find_scenes
 from data.scenes.photos import PhotographedScenes, read_frames, stack_poses, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
+from inference import Array, Input, as_array, as_path
 
 _ONE_SIDED_SPAN = np.radians(120)  # cameras whose yaws span less see only one side of a scene
 
@@ -70,14 +71,15 @@ class InputScene:
         context: Views = collate([{"": form.views(self.scene, views, context=True)}])[""]
         return context
 
-    def path(self, choice: SceneChoice) -> torch.Tensor:
-        """Return the (frames, entries) cameras to render: `--poses`, or else an orbit.
+    def path(self, choice: SceneChoice, poses: Input | None = None) -> torch.Tensor:
+        """Return the (frames, entries) cameras to render: `poses`, `--poses`, or else an orbit.
 
         For a video clip the camera is the time, which runs from start to end.
         """
         cameras = self.scene.cameras
-        if choice.poses:
-            path = self._read_poses(choice.poses.expanduser())
+        poses = choice.poses if poses is None else poses
+        if poses is not None:
+            path = self._read_poses(poses)
         elif cameras.shape[1] == 1:
             path = np.linspace(0, 1, choice.frames)[:, None]
         elif cameras.shape[1] < POSE_ENTRIES:
@@ -88,10 +90,20 @@ class InputScene:
             path = orbit_cameras(cameras, start, _orbit_angles(cameras[:, 3] - start[3], choice))
         return torch.tensor(path, dtype=torch.float32)
 
-    def _read_poses(self, file: Path) -> np.ndarray:
+    def _read_poses(self, source: Input) -> np.ndarray:
         cameras = self.scene.cameras
-        if file.suffix.lower() != ".json":
-            poses = _read_rows(file, {min(POSE_ENTRIES, cameras.shape[1]), cameras.shape[1]})
+        widths = {min(POSE_ENTRIES, cameras.shape[1]), cameras.shape[1]}
+        file = as_path(source) if isinstance(source, str | Path) else None
+        if file is None:
+            poses = as_array(source, "poses")
+            fits = poses.ndim == 2 and poses.size and poses.shape[1] in widths
+            if not (fits and np.isfinite(poses).all()):
+                raise UserError(
+                    f"poses has the shape {poses.shape}, and should have a row of "
+                    f"{counted(max(widths), 'finite number')} for each camera."
+                )
+        elif file.suffix.lower() != ".json":
+            poses = _read_rows(file, widths)
         elif cameras.shape[1] < POSE_ENTRIES:
             raise UserError(f"--poses {file} has poses, but the model's cameras are not poses.")
         else:  # the poses are in the scene's coordinates: rotate and scale them like its cameras
@@ -99,6 +111,20 @@ class InputScene:
             poses = world.cameras(stack_poses(read_frames(file, need_pictures=False)))
         # Entries after the pose are copied from the scene's first camera.
         return np.c_[poses, np.tile(cameras[0, poses.shape[1] :], (len(poses), 1))]
+
+
+def as_scene(source: Input, cameras: Array | None, number: int, form: ViewFormat) -> InputScene:
+    """Read scene `number` from a path, or make a scene from arrays of images and cameras."""
+    if isinstance(source, str | Path):
+        if cameras is not None:
+            raise UserError(f"{source} has its own cameras. Give those to render as poses=.")
+        return read_scene(Path(source).expanduser(), number, form)
+    if cameras is None:
+        raise UserError("an array of images needs its cameras, as the next argument.")
+    if number:
+        raise UserError(f"scene is {number}, but arrays hold one scene.")
+    arrays = as_array(cameras, "cameras"), as_array(source, "the scene")
+    return InputScene("the input", scene_from_arrays("the input", *arrays))
 
 
 def read_scene(path: Path, number: int, form: ViewFormat) -> InputScene:

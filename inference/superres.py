@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from common.panels import to_image, to_pixels
 from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
 from data.video.sources import Frames, skip_damaged
-from inference import best_device, check_paths
+from inference import Input, as_frames, as_model, as_options, check_paths, evaluating
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
@@ -48,6 +49,22 @@ class Options:
     """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
+def upscale_video(model: VSRNet | str | Path, video: Input, **options: Any) -> Iterator[np.ndarray]:
+    """Upscale a video or an image by 4, with a VSRNet or the folder or Hub name of one.
+
+    `video` is a path, or an array (time, height, width, channels) or (time, channels, height,
+    width) of uint8 or of floats in 0..1. One image needs no time axis. The option `tile` is
+    described in `Options`.
+
+    The HR frames are uint8 (height, width, 3). Each is computed when the iterator is asked for it,
+    so memory does not grow with the video's length.
+    """
+    tile = as_options(Options, options).tile
+    model, source = as_model(model, VSRNet), as_frames(video, "the video")
+    frames = skip_damaged(_read_frames(source)) if isinstance(source, Path) else iter(source)
+    return _upscale_frames(model, tile, source, frames)
+
+
 def predict(folder: Path, options: Options) -> None:
     """Upscale `options.inputs` with the model in `folder`, and write the results."""
     out = options.out.expanduser().resolve()
@@ -58,7 +75,7 @@ def predict(folder: Path, options: Options) -> None:
     names = [_output_name(path) for path in inputs]
     if len(inputs) > 1 and (out.suffix or len(set(names)) < len(names)):
         raise UserError("several inputs need different names, and a folder as --out.")
-    model = VSRNet.from_pretrained(folder).to(best_device())
+    model = as_model(folder, VSRNet)
 
     with atomic_write(out) as staged:
         for path, name in zip(inputs, names, strict=True):
@@ -77,28 +94,31 @@ def _output_name(path: Path) -> str:
     return path.stem + (".png" if path.suffix.lower() in IMAGE_SUFFIXES else ".mp4")
 
 
+def _is_image(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _read_frames(path: Path) -> Frames:
+    return iter([read_image(path)]) if _is_image(path) else single_source(path).frames()
+
+
 def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> None:
     """Upscale one input into a video, an image or a folder, according to the suffix of `out`."""
     to_video = out.suffix.lower() in _VIDEO_OUTPUTS
-    frames: Frames
-    if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
-        frames = iter([read_image(path)])
-    elif out.suffix and not to_video:
-        raise UserError(f"{path} is not a single image: --out should be a video or a folder.")
-    else:
-        source = single_source(path)
-        if to_video and isinstance(source.content(), Path):
+    if out.suffix and not _is_image(path):
+        if not to_video:
+            raise UserError(f"{path} is not a single image: --out should be a video or a folder.")
+        if isinstance(single_source(path).content(), Path):
             # Video to video: keep the timestamps and the audio.
             from data.video.transcode import rewrite_video
 
             rewrite_video(path, out, upscale, options.crf)
             return
-        frames = source.frames()
 
     numbers: deque[int] = deque()  # input frame indices; an unreadable frame leaves a gap
 
     def numbered() -> Frames:
-        for number, frame in enumerate(frames):
+        for number, frame in enumerate(_read_frames(path)):
             if not isinstance(frame, UserError):
                 numbers.append(number)
             yield frame
@@ -117,27 +137,30 @@ def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> N
 
 
 def _upscale_frames(
-    model: VSRNet, tile: int, path: Path, frames: Iterator[np.ndarray]
+    model: VSRNet, tile: int, source: Path | np.ndarray, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""
-    length, device = model.config.frames, next(model.parameters()).device
+    length = model.config.frames
     window: deque[np.ndarray] = deque(maxlen=length)
 
     def padded() -> Iterator[np.ndarray]:
         first = last = next(frames)
         yield from [first] * (length // 2)
-        progress = progress_bar(chain([first], frames), "upscaling", _estimate_frame_count(path))
+        total = _estimate_frame_count(source) if isinstance(source, Path) else len(source)
+        progress = progress_bar(chain([first], frames), "upscaling", total)
         for number, last in enumerate(progress):
             if last.shape[:2] != first.shape[:2]:
-                raise UserError(f"{path} changes its size at frame {number}. Cut it there.")
+                raise UserError(f"{source} changes its size at frame {number}. Cut it there.")
             yield last
         yield from [last] * (length // 2)
 
     for frame in padded():
         window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))  # grey to RGB
         if len(window) == length:
-            lr = torch.from_numpy(np.stack(window)).to(device).permute(0, 3, 1, 2) / 255
-            yield to_pixels(model.upscale(lr[None], tile)[0])
+            with evaluating(model) as device:  # not around the yield, where the caller's code runs
+                lr = torch.from_numpy(np.stack(window)).to(device).permute(0, 3, 1, 2) / 255
+                hr = model.upscale(lr[None], tile)[0]
+            yield to_pixels(hr)
 
 
 def _estimate_frame_count(path: Path) -> int | None:

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,20 @@ from common.errors import UserError
 from common.files import atomic_write
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import counted, log
-from common.panels import rollout_animation
+from common.panels import rollout_animation, to_pixels
 from common.sampling import Noise
 from data.images import crop_and_resize, write_frames
 from data.video.discover import single_source
-from inference import best_device, check_paths
+from inference import (
+    Input,
+    as_frames,
+    as_keywords,
+    as_model,
+    as_options,
+    check_paths,
+    evaluating,
+    from_pixels,
+)
 from inference.animation import ANIMATIONS, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
 
@@ -52,26 +62,50 @@ class Options:
     """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
+class Continuation(NamedTuple):
+    """Clips and their sampled futures, as uint8 at the model's size."""
+
+    futures: np.ndarray
+    """The predicted frames, (clips, samples, horizon, height, width, channels)."""
+    context: np.ndarray
+    """The frames that the model saw, (clips, time, height, width, channels)."""
+    truth: np.ndarray
+    """With `start`, the frames that really follow, laid out like `context`. Otherwise empty."""
+
+
+def continue_clip(model: VRNN | str | Path, *clips: Input, **options: Any) -> Continuation:
+    """Sample futures of one or more clips, with a VRNN or the folder or Hub name of one.
+
+    A clip is a path, or an array (time, height, width, channels) or (time, channels, height, width)
+    of uint8 or of floats in 0..1. The options are described in `Options`: `horizon`, `samples`,
+    `start`, `frame_stride`, `temperature` and `seed`.
+    """
+    settings = as_options(Options, options)
+    if not clips:
+        raise UserError("give a clip after the model.")
+    model = as_model(model, VRNN)
+    read = [_read_clip(as_frames(clip, "the clip"), model.config, settings) for clip in clips]
+    num_context, length = model.config.context, min(map(len, read))
+    frames = torch.stack([clip[:length] for clip in read])  # (clips, length, C, H, W)
+    context, truth = frames[:, :num_context], frames[:, num_context:]
+    with evaluating(model) as device:
+        futures = model.sample(
+            context.to(device),
+            settings.horizon,
+            samples=settings.samples,
+            temperature=settings.temperature,
+            noise=Noise([("predict", settings.seed, row) for row in range(len(clips))], device),
+        )  # (clips, samples, horizon, C, H, W)
+    return Continuation(*map(to_pixels, (futures, context, truth)))
+
+
 def predict(folder: Path, options: Options) -> None:
     """Sample futures of `options.inputs` with the model in `folder`, and write them."""
     out = options.out.expanduser().resolve()
     inputs = [path.expanduser() for path in options.inputs]
     check_paths(inputs, out, ANIMATIONS, options.overwrite)
-    device = best_device()
-    model = VRNN.from_pretrained(folder).to(device)
-
-    clips = [_read_clip(path, model.config, options) for path in inputs]
-    num_context, length = model.config.context, min(map(len, clips))
-    frames = torch.stack([clip[:length] for clip in clips])  # (clips, length, C, H, W)
-    context, truth = frames[:, :num_context], frames[:, num_context:]
-    futures = model.sample(
-        context.to(device),
-        options.horizon,
-        samples=options.samples,
-        temperature=options.temperature,
-        noise=Noise([("predict", options.seed, row) for row in range(len(clips))], device),
-    ).cpu()  # (clips, samples, horizon, C, H, W)
-
+    result = continue_clip(folder, *inputs, **as_keywords(options))
+    futures, context, truth = map(from_pixels, result)
     with atomic_write(out) as staged:
         if out.suffix:
             _write_animation(staged, context, truth, futures, options.fps)
@@ -82,11 +116,11 @@ def predict(folder: Path, options: Options) -> None:
     )
 
 
-def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
+def _read_clip(clip: Path | np.ndarray, config: VRNNConfig, options: Options) -> Tensor:
     """Read the context frames and, with `--start`, as much of the true future as the clip has."""
     stride = options.frame_stride or config.frame_stride
     span = (config.context - 1) * stride + 1
-    stream = single_source(path).frames()
+    stream = single_source(clip).frames() if isinstance(clip, Path) else iter(clip)
     if options.start is not None:
         stream = islice(stream, options.start, options.start + span + options.horizon * stride)
 
@@ -106,14 +140,15 @@ def _read_clip(path: Path, config: VRNNConfig, options: Options) -> Tensor:
                 error = None
             kept.append(frame)
     if len(kept) < span:
+        name = clip if isinstance(clip, Path) else "the clip"
         where = "" if options.start is None else f" from --start {options.start} on"
         raise error or UserError(
-            f"{path} has {counted(len(kept), 'frame')}{where}, but the context needs {span}."
+            f"{name} has {counted(len(kept), 'frame')}{where}, but the context needs {span}."
         )
     pixels = np.stack(
         [crop_and_resize(frame, config.size, config.channels) for frame in list(kept)[::stride]]
     )
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+    return from_pixels(pixels)
 
 
 def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor, fps: int) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from common.errors import UserError
 from common.files import atomic_write
 from common.flags import NonNegativeFloat, PositiveInt
 from common.logging import counted, log
-from common.panels import panel
+from common.panels import panel, to_pixels
 from common.sampling import Noise
 from common.viewpoints import Views
 from data.images import write_frames
@@ -22,11 +23,23 @@ from data.scenes.sampling import ViewFormat
 from data.scenes.video import frame_times
 from data.video.discover import single_source
 from data.video.sources import VIDEO_SUFFIXES
-from inference import best_device, check_paths
+from inference import (
+    Array,
+    Input,
+    as_frames,
+    as_keywords,
+    as_model,
+    as_options,
+    best_device,
+    check_paths,
+    evaluating,
+    from_pixels,
+)
 from inference.animation import ANIMATIONS, write_animation
-from inference.scene_inputs import InputScene, SceneChoice, read_scene
+from inference.scene_inputs import InputScene, SceneChoice, as_scene
 from models.views.base import ViewModel
 from models.views.convert import load_view_model
+from models.views.gqn import GQN
 from models.views.jump import JUMP
 
 _CAMERAS_PER_BATCH = 12
@@ -53,34 +66,70 @@ class Options(SceneChoice):
     """Overwrite --out if it is an existing file. A folder is never overwritten."""
 
 
+class NovelViews(NamedTuple):
+    """Renderings of a scene, as uint8 at the model's size."""
+
+    images: np.ndarray
+    """The renderings, (samples, cameras, height, width, channels)."""
+    cameras: np.ndarray
+    """The cameras that were rendered, (cameras, entries)."""
+    context: np.ndarray
+    """The views that the model observed, (views, height, width, channels)."""
+
+
+def render_views(
+    model: ViewModel | str | Path,
+    source: Input,
+    cameras: Array | None = None,
+    *,
+    poses: Input | None = None,
+    **options: Any,
+) -> NovelViews:
+    """Render novel views of a scene, with a GQN or JUMP or the folder or Hub name of one.
+
+    `source` is a scene's path, or its images as (views, height, width, channels) or (views,
+    channels, height, width), uint8 or floats in 0..1. Images need their `cameras`: rows of x y z
+    yaw pitch, or camera-to-world matrices. A model of video takes a clip, and no cameras.
+
+    An orbit is rendered, or else `poses`: a path, or rows of x y z yaw pitch. The options are
+    described in `Options`: `scene`, `views`, `frames`, `arc`, `samples`, `temperature` and `seed`.
+    """
+    settings, model = as_options(Options, options), as_model(model, GQN, JUMP)
+    config, view_format = model.config, ViewFormat.of(model.config)
+    if config.clip and cameras is None and _may_be_clip(source):
+        scene = _read_clip(as_frames(source, "the clip"), *config.clip)
+    else:
+        scene = as_scene(source, cameras, settings.scene, view_format)
+    context = scene.context(scene.choose(settings, config.context_views), view_format)
+    queries = scene.path(settings, poses)
+    with evaluating(model):
+        images = [
+            to_pixels(_render(model, context, queries, n, settings))
+            for n in range(settings.samples)
+        ]
+    return NovelViews(np.stack(images), queries.numpy(), to_pixels(context.pixels[0]))
+
+
 def predict(folder: Path, options: Options) -> None:
     """Render novel views of `options.input` with the model in `folder`, and write them."""
     out, path = options.out.expanduser().resolve(), options.input.expanduser()
     check_paths([path], out, ANIMATIONS, options.overwrite)
     model = load_view_model(folder).to(best_device())
-    config, view_format = model.config, ViewFormat.of(model.config)
-    if config.clip and (path.is_dir() or path.suffix.lower() in {*VIDEO_SUFFIXES, ".npy"}):
-        scene = _read_clip(path, *config.clip)
-    else:
-        scene = read_scene(path, options.scene, view_format)
-    context = scene.context(scene.choose(options, config.context_views), view_format)
-    cameras = scene.path(options)
-    renderings = {
-        f"sample {n + 1}": _render(model, context, cameras, n, options)
-        for n in range(options.samples)
-    }
+    result = render_views(model, path, poses=options.poses, **as_keywords(options))
+    context, count = from_pixels(result.context), len(result.cameras)
+    renderings = {f"sample {n + 1}": from_pixels(x) for n, x in enumerate(result.images)}
 
     with atomic_write(out) as staged:
         if out.suffix:
-            shown = context.pixels[0, :_CONTEXT_SHOWN, None]
+            shown = context[:_CONTEXT_SHOWN, None]
             still = {f"context {n + 1}": image for n, image in enumerate(shown)}
-            frames = ({k: x[t, None] for k, x in renderings.items()} for t in range(len(cameras)))
+            frames = ({k: x[t, None] for k, x in renderings.items()} for t in range(count))
             write_animation(staged, [panel(still | frame) for frame in frames], options.fps)
         else:
-            for name, images in {"context": context.pixels[0], **renderings}.items():
+            for name, images in {"context": context, **renderings}.items():
                 write_frames(staged / name.replace(" ", "-"), images)
-            np.savetxt(staged / "cameras.txt", cameras.numpy(), "%.6f")
-    log.info(f"wrote {out}: {counted(len(cameras), 'view')}")
+            np.savetxt(staged / "cameras.txt", result.cameras, "%.6f")
+    log.info(f"wrote {out}: {counted(count, 'view')}")
 
 
 def _render(
@@ -102,15 +151,24 @@ def _render(
     return torch.cat(images)
 
 
-def _read_clip(path: Path, frames: int, stride: int) -> InputScene:
+def _may_be_clip(source: Input) -> bool:
+    if not isinstance(source, str | Path):
+        return True
+    path = Path(source).expanduser()
+    return path.is_dir() or path.suffix.lower() in {*VIDEO_SUFFIXES, ".npy"}
+
+
+def _read_clip(clip: Path | np.ndarray, frames: int, stride: int) -> InputScene:
     """Read the start of a video as a scene, up to the clip length that the model was trained on."""
+    name = str(clip) if isinstance(clip, Path) else "the clip"
+    stream = single_source(clip).frames() if isinstance(clip, Path) else iter(clip)
     kept = []
-    for frame in islice(single_source(path).frames(), 0, (frames - 1) * stride + 1, stride):
+    for frame in islice(stream, 0, (frames - 1) * stride + 1, stride):
         if isinstance(frame, UserError):
             raise frame
         kept.append(frame)
     if not kept:
-        raise UserError(f"{path} has no frames.")
+        raise UserError(f"{name} has no frames.")
     return InputScene(
-        str(path), PosedScene(frame_times(frames)[: len(kept)], LazyImages(np.asarray, kept))
+        name, PosedScene(frame_times(frames)[: len(kept)], LazyImages(np.asarray, kept))
     )

@@ -263,11 +263,15 @@ def array_raster(rasterio: Any, stack: ExitStack, path: Path) -> Any:
     array = read_arrays(path)
     if not isinstance(array, np.ndarray):
         raise ValueError("it is an archive of arrays")
+    return _memory_raster(rasterio, stack, array, restore_uint8=True)
+
+
+def _memory_raster(rasterio: Any, stack: ExitStack, array: np.ndarray, restore_uint8: bool) -> Any:
     array = array[None] if array.ndim == 2 else array
-    if array.ndim != 3:
+    if array.ndim != 3 or not array.size:
         raise ValueError(f"its shape is {array.shape}, which is not that of one image")
     array = np.moveaxis(array, -1, 0) if array.shape[2] < array.shape[0] else array
-    array = _restore_uint8(array) if len(array) == 3 else array
+    array = _restore_uint8(array) if restore_uint8 and len(array) == 3 else array
     array = array.astype(
         {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
     )
@@ -276,7 +280,9 @@ def array_raster(rasterio: Any, stack: ExitStack, path: Path) -> Any:
     with memory.open(
         "GTiff", width, height, count, dtype=array.dtype, photometric="MINISBLACK"
     ) as new:
-        new.write(array)
+        new.write(np.ma.getdata(array))
+        if np.ma.is_masked(array):
+            new.write_mask(~np.ma.getmaskarray(array).any(axis=0))
     return stack.enter_context(memory.open())
 
 
@@ -303,6 +309,18 @@ def open_raster(
         if palette is None:
             palette = dataset.driver in ("PNG", "BMP", "GIF")
         yield RasterFile(path, dataset, palette, alpha)
+
+
+@contextmanager
+def open_array(array: np.ndarray, name: str, restore_uint8: bool) -> Iterator[RasterFile]:
+    """Open an array as a `.npy` file is opened. The mask of a masked array marks no-data.
+
+    With `restore_uint8`, three bands of floats that are exactly 8-bit levels are read as such.
+    """
+    with gdal_env() as rasterio, ExitStack() as stack:
+        with _report_read_errors(Path(name)):
+            dataset = _memory_raster(rasterio, stack, array, restore_uint8)
+        yield RasterFile(Path(name), dataset, palette=False, alpha=None)
 
 
 def open_scanned_raster(path: Path, palette: bool, alpha: bool) -> RasterFile:

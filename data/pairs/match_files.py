@@ -33,13 +33,18 @@ def read_matches(path: Path) -> Matches:
             raise UserError(f"cannot read matches from {path}: {reason(error)}.") from error
     else:
         table = _from_text(path)
+    return matches_from_table(table, str(path))
+
+
+def matches_from_table(table: np.ndarray, name: str) -> Matches:
+    """Split a float64 table with one row per match into coordinates, ratios and mutual flags."""
     # Also accept the shapes (n, 2, 2) and (1, n, columns).
     if table.ndim == 3 and table.shape[1:] == (2, 2):
         table = table.reshape(-1, 4)
     table = table[0] if table.ndim == 3 and len(table) == 1 else table
     if table.ndim != 2 or not 4 <= table.shape[1] <= 6:
         raise UserError(
-            f"{path} has the shape {table.shape}. Expected one row per match: {_COLUMNS}."
+            f"{name} has the shape {table.shape}. Expected one row per match: {_COLUMNS}."
         )
     side_inputs = [torch.from_numpy(column).float() for column in table[:, 4:].T]
     return Matches(table[:, :4], *side_inputs)
