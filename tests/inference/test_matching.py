@@ -170,7 +170,7 @@ def test_matches_from_another_matcher_work_in_pixels_or_normalised(run, tmp_path
     for flags, message in [((), "need their cameras"), (["--normalised"], "focal lengths from")]:
         with pytest.raises(UserError, match=message):
             run(tmp_path / "b.csv", *flags)
-    with pytest.raises(UserError, match="the file has no ratios"):
+    with pytest.raises(UserError, match="the matches have no ratios"):
         run(tmp_path / "a.npy", "--normalised", ratio="input")
 
 
