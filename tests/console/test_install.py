@@ -128,7 +128,7 @@ def project(tmp_path):
     return folder
 
 
-def test_one_script_is_copied_into_a_project_and_trains(installed, project, tmp_path):
+def test_one_script_is_copied_into_a_project_trains_and_is_edited(installed, project, tmp_path):
     before = set(project.rglob("*"))
     installed.run("visionloops", "new", project, "--task", "vae", "--script", cwd=tmp_path)
     script = project / "train_vae.py"
@@ -137,7 +137,13 @@ def test_one_script_is_copied_into_a_project_and_trains(installed, project, tmp_
 
     command = ("python", script, *TINY, "--out", tmp_path / "run")
     installed.run(*command, cwd=project)
-    assert len(series(tmp_path / "run", "train/loss")) == 2
+    losses = series(tmp_path / "run", "train/loss")
+    assert len(losses) == 2
+    assert "already finished" in installed.run(*command, cwd=project)
+
+    script.write_text(script.read_text().replace(" loss = ", " loss = 100 + ", 1))
+    assert "error: train_vae.py has changed" in installed.run(*command, cwd=project, status=1)
+    assert series(tmp_path / "run", "train/loss") == losses
 
 
 def test_two_packaged_copies_in_a_project_train_and_predict_alone(installed, project, tmp_path):

@@ -36,7 +36,7 @@ class Environment:
                 if not (self.site / top).exists():
                     (self.site / top).symlink_to(package.locate_file(top))
 
-    def run(self, *words, cwd, **settings):
+    def run(self, *words, cwd, status=0, **settings):
         """With this environment active. Returns all that was printed."""
         inherited = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
         path = os.pathsep.join([str(self.bin), os.defpath])
@@ -49,7 +49,7 @@ class Environment:
             text=True,
             timeout=600,
         )
-        assert result.returncode == 0, result.stdout
+        assert result.returncode == status, result.stdout
         return result.stdout
 
     def install(self, *what):
