@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from data.land import LandData, Layer, SceneOptions, Sensor, as_floats
 from evaluation.gan import GeneratorScorer, PretrainedFeatures
 from models.gan import SPADE, Discriminator, DiscriminatorOutput, SPADEConfig
-from models.gan import load_discriminator, load_spade, update_ema
+from models.gan import load_discriminator, load_spade, update_ema, use_channels_last
 from models.segment import load_unet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, init_from_path, load_init_from, parse, pick_options, set_up
@@ -246,6 +246,9 @@ def main(cfg: Config) -> None:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
+    if cfg.preset == "paper":  # faster for a large model, but `parameters_to_vector` refuses it
+        for network in (spade, ema, discriminator):
+            use_channels_last(network)
     if cfg.average:  # prepared first, so that it is a checkpoint's model.safetensors
         accelerator.prepare_model(ema, evaluation_mode=True)
     adams = [fused_adam(x.parameters(), betas=(0.0, 0.9)) for x in (spade, discriminator)]

@@ -16,19 +16,14 @@ from tyro.conf import DisallowNone
 
 from data.video import ClipData, MovingDigits, write_frames
 from evaluation.vae import RolloutScorer
-from models.vae import VRNN, PixelLoss, VRNNConfig, checkpoint_activations, load_vrnn
+from models.vae import VRNN, PixelLoss, VRNNConfig
+from models.vae import checkpoint_activations, load_vrnn, use_channels_last
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
 from training import adopt_options, height_and_width, load_init_from, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
-from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
-from training import (
-    UserError,
-    atomic_write,
-    exit_on_user_error,
-    log,
-    require_unused,
-    to_float_images,
-)
+from training import Best, evaluate, evaluate_saved_model, print_next_command
+from training import keyed_rng, to_float_images
+from training import UserError, atomic_write, exit_on_user_error, log, require_unused
 
 
 @dataclass
@@ -247,6 +242,8 @@ def main(cfg: Config) -> None:
         evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
+    if cfg.preset == "paper":  # faster for a large model, but `parameters_to_vector` refuses it
+        use_channels_last(vrnn)
     optimizer = fused_adam(vrnn.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
     checkpoint_activations(vrnn, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(vrnn, optimizer)

@@ -17,7 +17,12 @@ from data.scenes import POSE_ENTRIES, BuiltInOptions, ReadConfig, SceneData, Vie
 from data.scenes import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
 from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll
-from models.views import checkpoint_activations, init_view_weights, load_view_model
+from models.views import (
+    checkpoint_activations,
+    init_view_weights,
+    load_view_model,
+    use_channels_last,
+)
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
 from training import ScheduleOptions, adopt_options, for_arch, height_and_width, parse, pick_options
 from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
@@ -279,6 +284,8 @@ def main(cfg: Config) -> None:
 
     context = cfg.context or context_range(data.survey.views, cfg.arch)
     train = training_views(data, view_format, context, cfg.targets)
+    if cfg.preset == "paper":  # faster for a large model, but `parameters_to_vector` refuses it
+        use_channels_last(network)
     optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
     checkpoint_activations(network, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(network, optimizer)

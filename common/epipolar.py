@@ -48,13 +48,16 @@ def weighted_eight_point(matches: Tensor, weights: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(moments.detach().nan_to_num(0, 0, 0))
 
     # The backward pass of eigh divides by the gap between every pair of eigenvalues, which may be
-    # zero. Instead, add a first-order perturbation whose value is zero and whose gradient is that
-    # of the first eigenvector alone, without the directions that the matches do not constrain.
+    # zero. Instead, add a second-order perturbation whose value is zero and whose derivatives are
+    # those of the first eigenvector alone, without the directions that no match constrains.
     solution, others = vectors[..., :1], vectors[..., 1:]
     gaps = values[..., 1:] - values[..., :1]
     inverse = torch.where(gaps > 1e-12 * values[..., -1:], 1 / gaps, 0)
-    change = others.mT @ (moments - moments.detach()) @ solution
-    solution = solution - others @ (inverse[..., None] * change)
+    change = moments - moments.detach()
+    linear = -others @ (inverse[..., None] * (others.mT @ change @ solution))
+    pull = change @ linear - linear * (solution.mT @ change @ solution)
+    quadratic = -others @ (inverse[..., None] * (others.mT @ pull))
+    solution = solution + linear + quadratic - solution * (linear.mT @ linear) / 2
     return solution.reshape(-1, 3, 3).to(matches)
 
 

@@ -76,7 +76,7 @@ def as_model(model: Model | str | Path, *kinds: type[Model]) -> Model:
         name = stored_model_name(folder)
         kind = next((kind for kind in kinds if kind.__name__ == name), kinds[0])
         return kind.from_pretrained(folder).to(best_device())
-    if not isinstance(model, kinds):
+    if getattr(model, "task", None) != kinds[0].task:  # a user's own class for the task will do
         raise UserError(
             f"the first argument is a {type(model).__name__}. It should be a "
             f"{' or '.join(kind.__name__ for kind in kinds)}, or its folder or name on the Hub."

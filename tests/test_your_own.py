@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from inference.segment import segment_image
 from tests.support.jobs import Job, free_port
 from tests.support.running import ACCELERATE, ROOT, metrics, series, weights
 from training import load_weights
@@ -97,7 +98,8 @@ def test_another_model_trains_in_an_existing_task(load, tmp_path):
     mine.run("--preset", "tiny", "--steps", 2, "--out", "run")
     mine.run("--eval-only", "--out", "run", "--val-samples", 2)
     assert (tmp_path / "run/eval/001.json").exists()
-    assert mine.ShallowNet.from_pretrained("run").head.out_channels == 5
+    found = segment_image(mine.ShallowNet.from_pretrained("run"), torch.rand(40, 50, 3).numpy())
+    assert found.labels.shape == (40, 50) and len(found.classes) == 5
 
 
 def test_the_notebook_cell_trains(load, tmp_path):

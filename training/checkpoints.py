@@ -23,19 +23,11 @@ from common.files import (
     write_error,
     write_text,
 )
-from common.model_folder import (
-    Storable,
-    check_format,
-    checkpoint_folder,
-    saved_steps,
-)
+from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
 from common.private_apis import prepared_models
 from training.distributed import run_on_all_ranks, run_on_main_rank
 from training.options import Options
-from training.run_folder import (
-    FORMAT_VERSION,
-    display_path,
-)
+from training.run_folder import FORMAT_VERSION, display_path
 
 _PROGRESS_FILE = "progress.json"
 _SLOW_DISK = 50e6  # bytes a second, assumed until a save has been timed

@@ -118,6 +118,9 @@ def test_the_fit_has_the_gradient_of_the_eigendecomposition():
     fits = [plain, weighted_eight_point(matches, weights)]
     gradients = [torch.autograd.grad(epipolar_distance(matches, e).sum(), weights) for e in fits]
     torch.testing.assert_close(*gradients)
+    assert torch.autograd.gradgradcheck(
+        lambda weights: weighted_eight_point(matches, weights).square(), weights, fast_mode=True
+    )
 
 
 @pytest.mark.parametrize("fundamental", [False, True])
