@@ -83,7 +83,8 @@ def write_raster(
             # PNG can only be written from top to bottom, so it is copied from a GeoTIFF.
             with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
                 _write_geotiff(rasterio, Path(folder, "a.tif"), like, windows, colours, nodata)
-                shutil.copy(Path(folder, "a.tif"), staged, "PNG")
+                shutil.copy(Path(folder, "a.tif"), Path(folder, "a.png"), "PNG")
+                Path(folder, "a.png").replace(staged)  # without the .msk that GDAL puts beside it
         except gdal_error_class() as error:
             raise OSError(str(error)) from error
     if like.crs:

@@ -123,6 +123,7 @@ def test_radar_is_written_in_decibels_with_nan_for_gaps_and_can_be_viewed(run, t
     assert mask.tolist() == (MAP > 0).tolist() and np.isnan(values[:, ~mask]).all()
     assert -20 <= values[:, mask].min() < values[:, mask].max() <= 5
     assert run(model, labels, out="out.png")[0].shape == (3, 101, 150)
+    assert not list(tmp_path.rglob(".partial*"))
 
 
 @pytest.mark.parametrize(("legend", "values"), [(BY_NUMBER, [0, 4, 8]), (BY_COLOUR, [0, 1, 2])])
