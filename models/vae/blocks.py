@@ -29,9 +29,15 @@ def activation() -> nn.Module:
     return nn.LeakyReLU(0.2)
 
 
+class _GroupNorm(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # `F.group_norm` refuses a batch of one if each group has one value, as in a narrow model.
+        return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
 def group_norm(groups: int, channels: int) -> nn.GroupNorm:
     """Build a group norm, with fewer groups if `channels` is not divisible by `groups`."""
-    return nn.GroupNorm(math.gcd(groups, channels), channels)
+    return _GroupNorm(math.gcd(groups, channels), channels)
 
 
 class Pointwise(Conv2d):

@@ -288,3 +288,8 @@ VIEWS = STORED / "views-gqn"
 def test_bad_input_to_a_call_is_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+def test_a_narrow_vrnn_continues_a_single_clip():
+    clip = np.repeat(FRAMES, 2, axis=0)
+    assert continue_clip(STORED / "vae", clip, horizon=2, samples=1).futures.shape[:3] == (1, 1, 2)
