@@ -23,7 +23,7 @@ from models.superres import check_flow_unit, import_flownet, load_vsrnet
 from training import NonNegativeFloat, NonNegativeInt, Options, PositiveInt, height_and_width
 from training import BlockShuffle, adopt_options, load_init_from, parse, pick_options, set_up
 from training import Metrics, Noise, Run, Step, fused_adam, mean_metrics, skip_if_nonfinite
-from training import Best, evaluate, evaluate_saved_model, keyed_rng, print_next_command
+from training import Best, as_seeded, evaluate, evaluate_saved_model, keyed_rng, print_next_command
 from training import UserError, atomic_write, exit_on_user_error, log, to_float_images
 
 
@@ -251,7 +251,7 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
     """Write a few LR validation frames to the run folder, and print how to upscale them."""
     folder = run.folder / "samples" / "small"
     if not folder.exists():
-        window = data.val.sample(len(data.val) // 2, keyed_rng("example"))
+        window = as_seeded(data.val).sample(len(data.val) // 2, keyed_rng("example"))
         with atomic_write(folder) as staged:
             write_frames(staged, downsample(to_float_images(window.frames), cfg.shrink))
     print_next_command(run.folder, [folder], "large.mp4")

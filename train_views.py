@@ -16,13 +16,8 @@ from torch.optim import Optimizer
 from data.scenes import POSE_ENTRIES, BuiltInOptions, ReadConfig, SceneData, ViewpointEncoding
 from data.scenes import ViewFormat, context_range, held_out_views, training_views
 from evaluation.views import ViewScorer
-from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll
-from models.views import (
-    checkpoint_activations,
-    init_view_weights,
-    load_view_model,
-    use_channels_last,
-)
+from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll, init_view_weights
+from models.views import checkpoint_activations, load_view_model, use_channels_last
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
 from training import ScheduleOptions, adopt_options, for_arch, height_and_width, parse, pick_options
 from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite

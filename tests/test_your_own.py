@@ -102,6 +102,16 @@ def test_another_model_trains_in_an_existing_task(load, tmp_path):
     assert found.labels.shape == (40, 50) and len(found.classes) == 5
 
 
+def test_a_plain_dataset_trains_in_an_existing_task(load, tmp_path):
+    mine = load(
+        patched((ROOT / "train_vae.py").read_text(), "Your own dataset in an existing task")
+    )
+    mine.MyClips = lambda split: torch.rand(4, 4, 1, 32, 32).unbind()
+    mine.run("--preset", "tiny", "--steps", 1, "--out", "run")
+    assert series(tmp_path / "run", "val/count") == [4]
+    assert 5 < series(tmp_path / "run", "val/psnr")[0] < 15
+
+
 def test_the_notebook_cell_trains(load, tmp_path):
     exec(SNIPPETS[-1], vars(load(SCRIPT)))
     assert metrics(tmp_path / "runs/notebook")[-1]["step"] == 20

@@ -9,7 +9,7 @@ from common.model_folder import load_weights
 from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng, to_float_images
 from training.cli import for_arch, parse
 from training.distributed import min_across_ranks
-from training.loader import Step
+from training.loader import Step, as_seeded
 from training.logs import Metrics, mean_metrics
 from training.optim import (
     ScheduleOptions,
@@ -44,6 +44,7 @@ __all__ = [
     "Step",
     "UserError",
     "adopt_options",
+    "as_seeded",
     "atomic_write",
     "baseline_data",
     "evaluate",

@@ -196,9 +196,15 @@ def load_checkpoint(accelerator: Accelerator, folder: Path) -> None:
     try:
         accelerator.load_state(str(folder), map_location="cpu")
     except Exception as error:  # each of its files fails in its own way
+        cause = (
+            "The script now prepares more models or optimisers than it holds"
+            if isinstance(error, FileNotFoundError)
+            else "The script may have changed, or the data's classes or bands: "
+            + textwrap.shorten(str(error), 200)
+        )
         raise UserError(
-            f"{folder} is intact, but does not fit the model. The script may have changed, or the "
-            f"data's classes or bands: {textwrap.shorten(str(error), 200)}"
+            f"{folder} is intact, but does not fit the model. {cause}. Choose another --out; with "
+            "--init-from, the same network starts from these weights."
         ) from error
     finally:
         accelerator.scaler = scaler

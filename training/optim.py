@@ -18,6 +18,8 @@ from training.loader import Step
 
 _PATIENCE = 10  # skipped steps in a row that end a run
 _PATIENCE_IN_FP16 = 40  # the loss scale may have to halve many times before the first step fits
+# Settings of an optimiser that can change while its state stays valid.
+_STATELESS_SETTINGS = {"lr", "initial_lr", "weight_decay", "betas", "eps", "fused", "foreach"}
 
 
 @dataclass
@@ -89,6 +91,31 @@ def _match_state_strides(optimizer: Optimizer) -> None:
 def _channels_last_weights(optimizer: Optimizer) -> Iterator[Tensor]:
     for group in optimizer.param_groups:
         yield from (x for x in group["params"] if x.is_cpu and not x.is_contiguous())
+
+
+def keep_edited_settings(optimizer: Optimizer) -> None:
+    """Make a resume keep whatever the script now builds differently, such as a weight decay.
+
+    Loading a state would put back the old settings. So a saved state records how its optimiser was
+    built, which tells an edit apart from the work of a schedule.
+    """
+    groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups]
+    built = [{name: repr(value) for name, value in group.items()} for group in groups]
+    kind = type(optimizer).__name__
+
+    def before_load(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        old_kind, old = state.get("built_as", (kind, built))
+        pairs = zip(old, built, strict=False)
+        edited = [{name for name in now if now[name] != was.get(name)} for was, now in pairs]
+        if (old_kind, len(old)) != (kind, len(built)) or set().union(*edited) - _STATELESS_SETTINGS:
+            log.warning(f"the optimiser has changed, so the new {kind} starts with no state")
+            return optimizer.state_dict()
+        for stored, group, names in zip(state["param_groups"], groups, edited, strict=False):
+            stored.update({name: group[name] for name in names})
+        return state
+
+    optimizer.register_state_dict_post_hook(lambda _, state: state | {"built_as": (kind, built)})
+    optimizer.register_load_state_dict_pre_hook(before_load)
 
 
 def skip_if_nonfinite(loss: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ from training.manifest import (
     calling_script,
     describe_code_changes,
 )
+from training.optim import keep_edited_settings
 from training.options import Options
 from training.preemption import ProcessStart
 from training.run_folder import check_folder, display_path, init_from_path, run_folder, write_config
@@ -203,6 +204,8 @@ def resume_or_start(
             final.rename(unused_path(final.with_name(f"final-step-{end:08d}")))
 
     stored, damaged = run_on_main_rank(accelerator, check)
+    for prepared in prepared_optimizers(accelerator):
+        keep_edited_settings(prepared.optimizer)
     progress = stored or Progress()
     if stored:
         run_on_all_ranks(

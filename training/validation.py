@@ -134,7 +134,7 @@ def evaluate(
     cfg: Options,
     scorer: Scorer | ScoreFunction,
     held_out: SeededDataset | Dataset[Any],
-    also_shown: SeededDataset | None = None,
+    also_shown: SeededDataset | Dataset[Any] | None = None,
 ) -> EvalReport:
     """Score the validation set `held_out`, and draw panels of it and of `also_shown`.
 
@@ -176,8 +176,9 @@ def evaluate(
 
         images = {}
         if accelerator.is_main_process and not isinstance(scorer, _FunctionScorer):
-            for name, samples in [("val", held_out), ("train", also_shown)]:
-                if samples is not None:
+            for name, dataset in [("val", held_out), ("train", also_shown)]:
+                if dataset is not None:
+                    samples = as_seeded(dataset)
                     shown = evenly_spaced(len(samples), min(_PANEL_ROWS, cfg.batch_size))
                     images[name] = scorer.panel(batch_of(samples, shown))
             images |= scorer.plots(table)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from common.errors import UserError
 from tests.support.media import drifting, save_frames
@@ -166,3 +167,35 @@ def test_pycache_is_not_data(tmp_path):
     (tmp_path / "data/__pycache__/mine.cpython-311.pyc").write_bytes(b"new")
     call("train_vae", *flags)
     assert series(tmp_path / "run", "step") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "optimizer, settings, starts_anew",
+    [
+        ("SGD(net.parameters(), 0.1)", {"lr": 0.1 / 16}, False),
+        (
+            "SGD(net.parameters(), 0.1, weight_decay=0.5)",
+            {"lr": 0.1 / 16, "weight_decay": 0.5},
+            False,
+        ),
+        ("SGD(net.parameters(), 0.4)", {"lr": 0.4 / 4}, False),
+        ("SGD(net.parameters(), 0.1, momentum=0.9)", {"momentum": 0.9}, True),
+        ("AdamW(net.parameters(), 0.4)", {"lr": 0.4 / 4, "weight_decay": 0.01}, True),
+    ],
+)
+def test_an_edited_optimiser_takes_effect(optimizer, settings, starts_anew, train, tmp_path):
+    script = SCRIPT + '            optimizer.param_groups[0]["lr"] /= 2\n'
+    (tmp_path / "mine.py").write_text(script)
+    train("--out", "run")
+    (tmp_path / "mine.py").write_text(script.replace("SGD(net.parameters(), 0.1)", optimizer))
+    assert ("starts with no state" in train("--out", "run", "--steps", 4)) == starts_anew
+    state = torch.load(tmp_path / "run/checkpoints/step-00000004/optimizer.bin")
+    assert settings.items() <= state["param_groups"][0].items()
+
+
+def test_a_model_added_to_a_run_is_refused_with_the_cause(train, tmp_path):
+    train("--out", "run")
+    added = "    accelerator.prepare(torch.nn.Linear(1, 1))\n    with Run("
+    (tmp_path / "mine.py").write_text(SCRIPT.replace("    with Run(", added))
+    with pytest.raises(UserError, match=r"prepares more models.*--init-from"):
+        train("--out", "run", "--steps", 4)

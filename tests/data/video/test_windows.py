@@ -157,7 +157,7 @@ def test_sizes_that_do_not_fit_are_named(tmp_path, caplog):
     save_frames(tmp_path / "large", ramp(3, (64, 80)))
     save_frames(tmp_path / "small", ramp(3, (40, 48)))
     assert len(windows_of(tmp_path, WindowSpec(3, crop=(64, 64)))) == 1
-    assert f"smaller than 64x64: {tmp_path / 'small'}" in caplog.text
+    assert f"{tmp_path / 'small'} is a video smaller than 64x64" in caplog.text
     with pytest.raises(UserError, match="has 80x64, and a sample needs 96x96"):
         windows_of(tmp_path, WindowSpec(3, crop=(96, 96)))
     with pytest.raises(UserError, match=r"48x40, 80x64\. Give a --crop"):
