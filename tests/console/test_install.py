@@ -142,7 +142,8 @@ def test_one_script_is_copied_into_a_project_trains_and_is_edited(installed, pro
     assert "already finished" in installed.run(*command, cwd=project)
 
     script.write_text(script.read_text().replace(" loss = ", " loss = 100 + ", 1))
-    assert "error: train_vae.py has changed" in installed.run(*command, cwd=project, status=1)
+    refusal = installed.run(*command, cwd=project, status=1)
+    assert "error: the code has changed" in refusal and "was trained: train_vae.py." in refusal
     assert series(tmp_path / "run", "train/loss") == losses
 
 
