@@ -16,11 +16,10 @@ from common.errors import UserError, exit_on_user_error
 from common.flags import PositiveInt, check_bounds
 from common.logging import print_messages, progress_bar
 from common.panels import to_image
-from common.sampling import BlockShuffle, keyed_rng
+from common.sampling import BlockShuffle, keyed_rng, sample_at
 from data.video.discover import sources_at
 from data.video.sources import WindowSpec, skip_damaged
 from data.video.windows import WindowData
-from training.loader import sample_at
 
 
 @dataclass

@@ -260,8 +260,8 @@ def main(cfg: Config) -> None:
     with Run(accelerator, cfg, ema, data.train(ema.config.encoding), val, BEST) as run:
         for step in run.steps():
             run.record(train_step(accelerator, generator, discriminator, optimizers, step, cfg))
-            if cfg.average and not run.skipped:
-                update_ema(ema, spade, cfg.average, step.number)
+            if cfg.average:
+                update_ema(ema, spade, cfg.average, step.number, when=run.updated)
             if run.due(cfg.eval_every):
                 run.report(evaluate(accelerator, cfg, scorer, val))
         if run.finished and accelerator.is_main_process:

@@ -22,7 +22,7 @@ from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Option
 from training import adopt_options, load_init_from, min_across_ranks, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
 from training import Best, evaluate, evaluate_saved_model, print_next_command
-from training import UserError, exit_on_user_error, log
+from training import UserError, exit_on_user_error, log, run_while_others_wait
 
 
 @dataclass
@@ -254,8 +254,8 @@ def main(cfg: Config) -> None:
     cfg, sganet = build_model(cfg)
     data = open_pairs(cfg, sganet.config)
     if cfg.export:
-        if accelerator.is_main_process:
-            data.export(cfg.export.expanduser().absolute())
+        folder = cfg.export.expanduser().absolute()
+        run_while_others_wait(accelerator, lambda: data.export(folder))
         return
     scorer = PoseScorer(sganet, data.val, pick_options(PoseRecovery, cfg), cfg.inlier_threshold)
     if cfg.eval_only:

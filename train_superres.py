@@ -4,10 +4,11 @@ accelerate launch train_superres.py                    # built-in moving texture
 accelerate launch train_superres.py --data my_videos/  # HR videos, which training downsamples
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -15,16 +16,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from data.video import WindowData, WindowSpec, write_frames
+from data.video import Window, WindowData, WindowSpec, write_frames
 from evaluation.superres import SuperResScorer
 from models.superres import SCALE, Downsampling, crop_border, downsample, luma, warp
 from models.superres import Flow, Head, VSRNet, VSRNetConfig
-from models.superres import check_flow_unit, import_flownet, load_vsrnet
+from models.superres import check_flow_unit, dis_flow, import_flownet, load_vsrnet
 from training import NonNegativeFloat, NonNegativeInt, Options, PositiveInt, height_and_width
-from training import BlockShuffle, adopt_options, load_init_from, parse, pick_options, set_up
+from training import BlockShuffle, adopt_options, lanes_per_worker, load_init_from, parse, set_up
 from training import Metrics, Noise, Run, Step, fused_adam, mean_metrics, skip_if_nonfinite
 from training import Best, as_seeded, evaluate, evaluate_saved_model, keyed_rng, print_next_command
-from training import UserError, atomic_write, exit_on_user_error, log, to_float_images
+from training import UserError, atomic_write, exit_on_user_error, log, pick_options, to_float_images
 
 
 @dataclass
@@ -145,6 +146,24 @@ def make_flow_pairs(sharp: Tensor, noise: Noise) -> Tensor:
     return torch.stack([sharp[:, middle], second], dim=1)
 
 
+class WindowWithFlow(NamedTuple):
+    """HR frames, (T, 3, H, W), and the flow from the centre one to the others, (T-1, 2, H, W)."""
+
+    frames: Tensor
+    flow: Tensor
+
+
+def add_flow(window: Window, shrink: Downsampling, rounded: bool) -> WindowWithFlow:
+    """Downsample a window as `train_step` does, and compute OpenCV's flow on it."""
+    low_res = downsample(to_float_images(window.frames[None]), shrink, rounded)
+    return WindowWithFlow(window.frames, dis_flow(low_res)[0].contiguous())
+
+
+def flow_in_loader(cfg: Config) -> Callable[[Window], WindowWithFlow] | None:
+    """OpenCV's flow needs a CPU. Computed in the loader's workers, it keeps no GPU waiting."""
+    return partial(add_flow, shrink=cfg.shrink, rounded=cfg.rounded) if cfg.flow == "dis" else None
+
+
 def train_step(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, step: Step, cfg: Config
 ) -> Metrics:
@@ -161,7 +180,8 @@ def train_step(
             pairs = None
             if flow_lr:
                 pairs = downsample(make_flow_pairs(high_res, batch.noise), cfg.shrink, cfg.rounded)
-            out = model(low_res, pairs)
+            given = {"flow": batch.data.flow} if isinstance(batch.data, WindowWithFlow) else {}
+            out = model(low_res, pairs, **given)
             target = luma(high_res[:, cfg.frames // 2])  # (B, 1, H, W)
             mse = F.mse_loss(crop_border(out.luma, cfg.border), crop_border(target, cfg.border))
             terms = {"mse": mse}
@@ -242,9 +262,8 @@ def open_windows(cfg: Config, processes: int) -> WindowData:
         cfg.reverse,
     )
     order = BlockShuffle(cfg.run_length, lanes=cfg.interleave * cfg.batch_size)
-    # The lanes are divided among the loader processes, which need a decoder for each of theirs.
-    loaders = processes * math.gcd(cfg.interleave, cfg.workers or 1)
-    return WindowData(cfg.data, cfg.val_data, spec, order, order.lanes // loaders + 1, cfg.columns)
+    decoders = lanes_per_worker(order, cfg, processes) + 1
+    return WindowData(cfg.data, cfg.val_data, spec, order, decoders, cfg.columns)
 
 
 def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
@@ -274,8 +293,9 @@ def main(cfg: Config) -> None:
         return
 
     model, optimizer = accelerator.prepare(vsrnet, build_optimizer(vsrnet, cfg))
+    transform = None if accelerator.device.type == "cpu" else flow_in_loader(cfg)
 
-    with Run(accelerator, cfg, vsrnet, data.train, data.val, BEST) as run:  # resumes, if it can
+    with Run(accelerator, cfg, vsrnet, data.train, data.val, BEST, transform) as run:
         for step in run.steps():
             run.record(train_step(accelerator, model, optimizer, step, cfg))
             if run.due(cfg.eval_every):

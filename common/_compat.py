@@ -442,7 +442,7 @@ MOVED = {
     "training.options:groups": "training.options:option_groups",
     "training.options:pick": "training.options:pick_options",
     "training.options:plain_values": "training.options:options_as_dict",
-    "training.order": "training.loader",
+    "training.order": "common.sampling",
     "training.process": "training.start",
     "training.resume": "training.run_folder",
     "training.resume:locked": "training.run_folder:run_lock",

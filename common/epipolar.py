@@ -5,6 +5,7 @@ camera to the second, X2 = R X1 + t, and true matches satisfy (u2, v2, 1) E (u1,
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ def weighted_eight_point(matches: Tensor, weights: Tensor) -> Tensor:
     pull = change @ linear - linear * (solution.mT @ change @ solution)
     quadratic = -others @ (inverse[..., None] * (others.mT @ pull))
     solution = solution + linear + quadratic - solution * (linear.mT @ linear) / 2
-    return solution.reshape(-1, 3, 3).to(matches)
+    return _back_to(solution.reshape(-1, 3, 3), matches)
 
 
 @torch.no_grad()
@@ -71,9 +72,10 @@ def virtual_matches(matrix: Tensor) -> Tensor:
     """
     left, singular_values, right = torch.linalg.svd(_to_float64(matrix))
     right = singular_values[..., None] * right
+    counting = partial(torch.arange, dtype=left.dtype, device=left.device)
     # The epipolar plane at a given angle meets each image in a line cos(angle) a + sin(angle) b.
     pencils = [torch.stack([right[:, 1], -right[:, 0]], dim=1), left.mT[:, :2]]
-    ticks = torch.arange(-10, 10).to(left) / 10
+    ticks = counting(-10, 10) / 10
     grid = torch.cartesian_prod(ticks, ticks).flip(-1)
 
     def corrections(angles: Tensor) -> Tensor:
@@ -90,16 +92,21 @@ def virtual_matches(matrix: Tensor) -> Tensor:
 
     # Search a coarse set of angles, then refine the best one by fitting ever narrower parabolas.
     spacing = math.pi / _PLANES
-    planes = (torch.arange(_PLANES).to(left) + 0.5) * spacing
+    planes = (counting(_PLANES) + 0.5) * spacing
     angle = planes[cost(planes.expand(len(left), 1, -1)).argmin(-1)]
     for step in (spacing / 4, spacing / 20, spacing / 200, spacing / 2000):
-        probes = angle[..., None] + left.new_tensor([-step, 0, step])
+        probes = angle[..., None] + step * counting(-1, 2)
         before, here, after = cost(probes).unbind(-1)
         shift = step * (before - after) / (2 * (before - 2 * here + after).abs() + 1e-300)
         angle = angle + shift.clamp(-spacing, spacing)
-    return (grid[:, None] + corrections(angle[..., None])[:, :, 0]).flatten(-2).to(matrix)
+    return _back_to((grid[:, None] + corrections(angle[..., None])[:, :, 0]).flatten(-2), matrix)
 
 
 def _to_float64(x: Tensor) -> Tensor:
     """Cast to float64, which autocast leaves alone. MPS has no float64, so it uses the CPU."""
     return (x.cpu() if x.is_mps else x).double()
+
+
+def _back_to(x: Tensor, like: Tensor) -> Tensor:
+    """Cast, and only then move: in one call, the backward pass would ask MPS for float64."""
+    return x.to(like.dtype).to(like.device)

@@ -11,6 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+# Libraries that built-in data does without: the files that need each, and its name for pip.
+_FORMAT_LIBRARIES = {
+    "av": ("video files", "av"),
+    "rasterio": ("land-cover files", "rasterio"),
+    "h5py": ("HDF5 files", "h5py"),
+    "datasets": ("hf: datasets", "datasets"),
+    "google_crc32c": ("TFRecord files", "google-crc32c"),
+}
+
 
 class UserError(Exception):
     """Bad input. The message names the file or flag, what was found, and what to do."""
@@ -73,6 +82,11 @@ def exit_on_user_error() -> Iterator[None]:
             # rank 0 has reported it; an error that only this rank hit is still printed.
             time.sleep(5)
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in _FORMAT_LIBRARIES:
+            raise
+        needs, package = _FORMAT_LIBRARIES[error.name]
+        sys.exit(f"error: {needs} need a library that is not installed: pip install {package}")
     except BrokenPipeError:
         if not {"-h", "--help"}.intersection(sys.argv):
             raise

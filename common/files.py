@@ -69,6 +69,8 @@ def commit_staged(staged: Path, path: Path) -> None:
             with suppress(OSError):  # some file systems have no permissions
                 written.chmod(0o666 & ~_UMASK)
         _fsync(written)
+    if staged.is_dir() and path.is_dir():  # Windows replaces no folder, not even an empty one
+        path.rmdir()
     staged.replace(path)
     _fsync(path.parent)
 

@@ -1,6 +1,8 @@
 """Console output: log messages and progress bars."""
 
 import logging
+import re
+import shlex
 import shutil
 import sys
 from collections.abc import Iterable
@@ -63,6 +65,19 @@ def progress_bar(
         line = "{l_bar}{bar}{r_bar}\n"
         style = {"bar_format": line, "position": 0, "mininterval": 30, "maxinterval": 300}
     return tqdm(items, label, total, initial=initial, disable=not show, delay=1, **style)
+
+
+def shell_command(words: Iterable[object]) -> str:
+    """A command line to print, quoted for this system's shell."""
+    if sys.platform != "win32":
+        return shlex.join(map(str, words))
+    # Both cmd and PowerShell take double quotes. Backslashes before the closing one are doubled.
+    return " ".join(
+        word
+        if re.fullmatch(r"[\w.:/\\+-]+", word)
+        else '"' + re.sub(r'(\\*)("|$)', lambda m: 2 * m[1] + 2 * m[2], word) + '"'
+        for word in map(str, words)
+    )
 
 
 def counted(count: int, noun: str) -> str:

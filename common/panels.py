@@ -19,7 +19,9 @@ _MIN_TILE_WIDTH = 128
 
 def to_pixels(images: Tensor) -> np.ndarray:
     """Convert (..., channels, height, width) floats in 0..1 to channels-last uint8."""
-    return (images.detach() * 255).round().clamp(0, 255).byte().movedim(-3, -1).cpu().numpy()
+    return (
+        (images.detach().float() * 255).round().clamp(0, 255).byte().movedim(-3, -1).cpu().numpy()
+    )
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:

@@ -70,3 +70,14 @@ def dataset_fingerprint(dataset: Any) -> str:
 def gdal_error_class() -> type[Exception]:
     """The base class of GDAL's errors, which `rasterio.shutil` raises without wrapping them."""
     return import_module("rasterio._err").CPLE_BaseError
+
+
+def dispatch_mode_class() -> Any:
+    """The base class of contexts that see every operator that torch runs."""
+    return import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def fused_adam_on_any_device() -> Any:
+    """A context in which fused Adam does not refuse the meta device."""
+    mock = import_module("unittest.mock")
+    return mock.patch.object(import_module("torch.optim.adam"), "_device_dtype_check_for_fused")

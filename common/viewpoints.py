@@ -48,7 +48,7 @@ def encode_cameras(
         x, y, z = position.unbind(dim=-1)
         distance = torch.hypot(x, y) + 1e-5
         return torch.stack([x / distance - 1, y / distance, torch.zeros_like(z)], dim=-1)
-    angles = rest[..., [0, 0] if encoding == "yaw-twice" else [0, 1]]
+    angles = torch.stack([rest[..., 0], rest[..., 0 if encoding == "yaw-twice" else 1]], dim=-1)
     pair = [angles.sin(), angles.cos()] if encoding == "sin-cos" else [angles.cos(), angles.sin()]
     return torch.cat([position, torch.stack(pair, dim=-1).flatten(-2), rest[..., 2:]], dim=-1)
 

@@ -3,7 +3,6 @@
 import keyword
 import os
 import re
-import shlex
 import site
 import sys
 from collections.abc import Collection, Iterator
@@ -15,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from common.errors import UserError, reason
+from common.logging import shell_command
 from console.destination import Destination, with_folders
 from console.prefix import PACKAGES, with_prefix
 from console.sources import task_sources
@@ -88,8 +88,8 @@ def _plan_script(task: str, folder: Path) -> _Plan:
     source = with_prefix((ROOT / name).read_text(encoding="utf-8"), "visionloops.")
     notes = [f"wrote {folder / name}, which imports from visionloops."]
     if not PREFIX:
-        notes.append(f"That package must be installed: pip install {shlex.quote(str(ROOT))}")
-    notes.append(f"To train: accelerate launch {shlex.quote(str(folder / name))}")
+        notes.append(f"That package must be installed: pip install {shell_command([ROOT])}")
+    notes.append(f"To train: accelerate launch {shell_command([folder / name])}")
     return _Plan({name: source}, notes)
 
 

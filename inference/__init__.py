@@ -2,12 +2,15 @@
 
 Each module has one Python call from files or arrays to a result in memory, and a `predict` that
 writes that result for `predict.py`. This file has what they all do first: check the options and
-the inputs, and get the model ready.
+the inputs, and get the model ready on its device.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import MISSING, fields
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import MISSING, dataclass, fields
+from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -19,8 +22,8 @@ from torch import Tensor, nn
 from common import _compat  # noqa: F401 (old names)
 from common.errors import UserError, reason
 from common.files import require_unused
-from common.flags import check_bounds
-from common.logging import PREDICT
+from common.flags import PositiveInt, check_bounds, flag
+from common.logging import PREDICT, counted, log
 from common.model_folder import locate_model
 from data.images import channels_last, to_uint8
 from models.pretrained import Pretrained, stored_model_name
@@ -33,15 +36,89 @@ Input = str | Path | Array
 """An input of a Python call: a path, or an array in memory."""
 
 # Options that are not passed on as keywords: they name inputs, or say only what is written.
+# A Python call runs where its model is, with the caller's threads and autocast.
 _FILE_OPTIONS = {
     *("inputs", "input", "dem", "image", "sar", "colmap", "poses"),
     *("out", "overwrite", "fps", "crf"),
+    *("device", "precision", "threads"),
 }
+_HALF_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_chosen_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@dataclass(kw_only=True)
+class DeviceOptions:
+    """The options that every task's `predict` has."""
+
+    device: str | None = None
+    """Device to run on, such as cpu, cuda, cuda:1 or mps.
+    By default it is the machine's accelerator, unless ACCELERATE_USE_CPU is set."""
+    precision: Literal["float32", "bf16", "fp16"] = "float32"
+    """Precision of the network, by autocast. bf16 and fp16 are faster on a GPU, and less exact."""
+    threads: PositiveInt | None = None
+    """Number of CPU threads. By default, the cores that this process may use."""
+
+
+Settings = TypeVar("Settings", bound=DeviceOptions)
+
+
+def on_chosen_device(predict: Callable[[Path, Settings], None]) -> Callable[[Path, Settings], None]:
+    """Make a task's `predict` run with the device, precision and threads of its options."""
+
+    @wraps(predict)
+    def wrapper(folder: Path, options: Settings) -> None:
+        from joblib import cpu_count  # it knows a container's quota, which torch does not
+
+        device, precision = _checked_device(options.device), options.precision
+        if precision == "fp16" and device.type == "cpu":
+            log.warning("fp16 needs a GPU: this prediction is in float32")
+            precision = "float32"
+        threads, dtype = torch.get_num_threads(), _HALF_PRECISION.get(precision)
+        torch.set_num_threads(options.threads or min(threads, cpu_count()))
+        token = _chosen_device.set(device)
+        log.info(
+            f"device {device}, {counted(torch.get_num_threads(), 'thread')}, precision {precision}"
+        )
+        try:
+            with torch.autocast(device.type, dtype) if dtype else nullcontext():
+                predict(folder, options)
+        except torch.OutOfMemoryError as error:
+            smaller = [
+                flag(x)
+                for x in ("batch_size", "tile", "samples", "max_matches")
+                if hasattr(options, x)
+            ]
+            lower = f"Lower {' or '.join(smaller)}, or use" if smaller else "Use"
+            raise UserError(f"{device} is out of memory. {lower} --device cpu.") from error
+        finally:
+            _chosen_device.reset(token)
+            torch.set_num_threads(threads)
+
+    return wrapper
+
+
+def _checked_device(name: str | None) -> torch.device:
+    if name is None:
+        return best_device()
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    known = ["cpu"]
+    if kind:
+        known += [kind.type, *(f"{kind.type}:{x}" for x in range(torch.accelerator.device_count()))]
+    if name.lower() not in known:
+        raise UserError(f"--device {name} is not available. This torch can use {', '.join(known)}.")
+    return torch.device(name.lower())
 
 
 def best_device() -> torch.device:
-    """Return the machine's accelerator if it has one, and otherwise the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    """Return `predict`'s `--device`; or else the machine's accelerator, if it has one to use."""
+    wants_cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "y", "on", "t")
+    accelerator = None if wants_cpu else torch.accelerator.current_accelerator(check_available=True)
+    return _chosen_device.get() or accelerator or torch.device("cpu")
+
+
+def tiles_per_batch(pixels: int, device: torch.device) -> int:
+    """How many tiles or frames with this many output pixels make a batch that suits `device`."""
+    return max(1, (2**16 if device.type == "cpu" else 2**22) // pixels)
 
 
 def check_paths(
@@ -122,8 +199,8 @@ def as_options(kind: type[T], keywords: Mapping[str, Any], without: Collection[s
     try:
         check_bounds(options)
     except UserError as error:  # name the keyword, not the flag
-        flag, _, problem = str(error).partition(" ")
-        raise UserError(f"{flag[2:].replace('-', '_')} {problem}") from None
+        name, _, problem = str(error).partition(" ")
+        raise UserError(f"{name[2:].replace('-', '_')} {problem}") from None
     return options
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from common.sampling import keyed_rng
 from data.land.drawing import layer_to_rgb
 from data.land.raster import Box, covering_boxes
 from data.land.writer import OutputWindow, write_raster
-from inference import Input, as_model, as_options, evaluating
+from inference import Input, as_model, as_options, evaluating, on_chosen_device
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
 from models.gan.spade import SPADE
 
@@ -59,7 +58,8 @@ def generate_image(
     Give the layers that the model takes, each as a path or as an array (height, width), (height,
     width, bands) or (bands, height, width). `labels` holds the classes' values or colours, and a
     raster is in its stored units; 8-bit imagery may also be floats in 0..1. NaN, or the mask of a
-    masked array, marks no-data. The options are described in `Options`: `tile`, `margin`, `seed`.
+    masked array, marks no-data. The options are described in `Options`: `tile`, `margin`,
+    `batch_size` and `seed`.
     """
     settings, model = as_options(Options, options), as_model(model, SPADE)
     scaling = model.config.encoding.by_layer[model.config.output]
@@ -72,6 +72,7 @@ def generate_image(
         return GeneratedImage(*inputs.stitch(windows, nodata=np.nan if is_float else 0))
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Write a GeoTIFF in the units of the training images, or a PNG coloured like the panels."""
     model = as_model(folder, SPADE)
@@ -96,10 +97,13 @@ def predict(folder: Path, options: Options) -> None:
 def _generate(model: SPADE, inputs: LandRasters, seed: int) -> Iterator[OutputWindow]:
     """Yield the scaled output tile by tile, so that it can be written in bounded memory."""
 
-    def network(layers: dict[str, Tensor], box: Box) -> Tensor:
-        return model(layers, partial(_noise_at, seed, box.top, box.left))
+    def network(layers: dict[str, Tensor], boxes: list[Box]) -> Tensor:
+        def noise(shape: tuple[int, ...]) -> Tensor:
+            return torch.cat([_noise_at(seed, *box[:2], (1, *shape[1:])) for box in boxes])
 
-    return inputs.results(network, next(model.parameters()).device)
+        return model(layers, noise)
+
+    return inputs.batched_results(network, next(model.parameters()).device)
 
 
 def _noise_at(seed: int, top: int, left: int, shape: tuple[int, ...]) -> Tensor:

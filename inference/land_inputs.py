@@ -1,5 +1,6 @@
 """Input handling and tiled inference for the two land-cover tasks, `gan` and `segment`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -20,7 +21,15 @@ from data.land.classes import ClassLegend, unknown_class_message
 from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_array, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
 from data.land.writer import OutputWindow
-from inference import Input, as_array, as_path, best_device, check_paths
+from inference import (
+    DeviceOptions,
+    Input,
+    as_array,
+    as_path,
+    best_device,
+    check_paths,
+    tiles_per_batch,
+)
 
 _MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
 _FADE = 32  # width, in pixels, of the cross-fade between neighbouring tiles
@@ -32,7 +41,7 @@ _EDGE_WIDTH = 3  # an unknown colour this many pixels from a known one is an ant
 
 
 @dataclass(kw_only=True)
-class RasterOptions:
+class RasterOptions(DeviceOptions):
     """Options shared by the two land-cover tasks."""
 
     inputs: Positional[tuple[Path, ...]] = ()
@@ -47,12 +56,21 @@ class RasterOptions:
     sar: Path | None = None
     """Radar (SAR) image, on the same pixel grid as the other inputs."""
     tile: PositiveInt = 512
-    """Side, in pixels, of the tiles that are processed one at a time. Smaller uses less memory."""
+    """Side, in pixels, of the tiles that the network takes. Smaller uses less memory."""
+    batch_size: PositiveInt | None = None
+    """Number of tiles in a batch. By default a GPU takes as many as make 4 megapixels."""
     margin: NonNegativeInt | None = None
     """Pixels of context around each tile.
     By default, the radius of the network's receptive field, up to 192."""
     overwrite: bool = False
     """Overwrite the output file if it exists."""
+
+
+def _with_context(box: Box, height: int, width: int, tile: int, margin: int) -> Box:
+    """The window that the network sees for a tile: the tile, its cross-fade and its margin."""
+    top, left = max(0, box.top - margin), max(0, box.left - margin)
+    reach = tile + min(_FADE, tile) + margin
+    return Box(top, left, min(height, box.top + reach) - top, min(width, box.left + reach) - left)
 
 
 def apply_in_tiles(
@@ -75,9 +93,8 @@ def apply_in_tiles(
     windows = covering_boxes(height, width, tile)
     for box in progress_bar(windows, "tiles", len(windows)):
         bottom, right = min(height, box.top + tile + fade), min(width, box.left + tile + fade)
-        top, left = max(0, box.top - margin), max(0, box.left - margin)
-        end_y, end_x = min(height, bottom + margin), min(width, right + margin)
-        result = run(Box(top, left, end_y - top, end_x - left))
+        context = _with_context(box, height, width, tile, margin)
+        result, (top, left) = run(context), context[:2]
         result = result[:, box.top - top : bottom - top, box.left - left : right - left]
         result = result * np.outer(
             weights(box.top, bottom - box.top), weights(box.left, right - box.left)
@@ -151,29 +168,59 @@ class LandRasters:
         device: torch.device | None = None,
     ) -> Iterator[OutputWindow]:
         """Run `network` tile by tile, and yield each window, its output and its validity mask."""
-        multiple, options, device = self._config.multiple, self._options, device or best_device()
+        return self.batched_results(
+            lambda x, boxes: network(x, boxes[0]), device or best_device(), 1
+        )
+
+    def batched_results(
+        self,
+        network: Callable[[dict[str, Tensor], list[Box]], Tensor],
+        device: torch.device,
+        batch_size: int | None = None,
+    ) -> Iterator[OutputWindow]:
+        """Like `results`, for a network that takes a batch of tiles and their windows."""
+        multiple, options = self._config.multiple, self._options
         margin = options.margin
         if margin is None:
             margin = min(_MAX_DEFAULT_MARGIN, self._config.reach)
-
-        def run(box: Box) -> np.ndarray:
-            layers, valid = self._read(box)
-            # Pad each side to a multiple of the network's stride, and to at least two strides.
-            padding = [(0, max(-side % multiple, 2 * multiple - side)) for side in box[2:]]
-            padded = {
-                k: np.pad(x, [(0, 0)] * (x.ndim - 2) + padding, "edge") for k, x in layers.items()
-            }
-            with torch.no_grad():
-                out = network(
-                    {k: torch.from_numpy(x)[None].to(device) for k, x in padded.items()}, box
-                )
-            # The validity mask goes through the blending as one more channel.
-            return np.concatenate([out[0, :, : box.height, : box.width].cpu().numpy(), valid[None]])
-
         # Round up, so that every tile is aligned with the network's coarsest feature map.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
         height, width = self.reference.shape
-        for box, result in apply_in_tiles(run, height, width, tile, margin):
+        size = batch_size or options.batch_size or tiles_per_batch((tile + 2 * margin) ** 2, device)
+
+        def run_batch(boxes: list[Box]) -> Iterator[np.ndarray]:
+            layers, masks = zip(*map(self._read, boxes), strict=True)
+            rows, columns = boxes[0][2:]
+            # Pad each side to a multiple of the network's stride, and to at least two strides.
+            padding = [(0, max(-side % multiple, 2 * multiple - side)) for side in (rows, columns)]
+            inputs = {}
+            for name in layers[0]:
+                stacked = np.stack([each[name] for each in layers])
+                padded = np.pad(stacked, [(0, 0)] * (stacked.ndim - 2) + padding, "edge")
+                inputs[name] = torch.from_numpy(padded).to(device)
+            with torch.no_grad():
+                outputs = network(inputs, boxes)[..., :rows, :columns].float().cpu().numpy()
+            # The validity mask goes through the blending as one more channel.
+            return (
+                np.concatenate([x, valid[None]]) for x, valid in zip(outputs, masks, strict=True)
+            )
+
+        def outputs_in_order() -> Iterator[np.ndarray]:
+            tiles = covering_boxes(height, width, tile)
+            for start in range(0, len(tiles), size):
+                boxes = [
+                    _with_context(x, height, width, tile, margin)
+                    for x in tiles[start : start + size]
+                ]
+                by_size, done = defaultdict(list), dict[Box, np.ndarray]()
+                for box in dict.fromkeys(boxes):  # those at the raster's edges are smaller
+                    by_size[box[2:]].append(box)
+                for alike in by_size.values():
+                    done.update(zip(alike, run_batch(alike), strict=True))
+                yield from (done[box] for box in boxes)
+
+        outputs = outputs_in_order()
+        for box, result in apply_in_tiles(lambda _: next(outputs), height, width, tile, margin):
             yield box, result[:-1], result[-1] > 0.5
         for warning in self._warnings:
             log.warning(warning)

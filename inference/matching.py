@@ -19,6 +19,7 @@ from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, matches_from_table, read_matches
 from data.pairs.sift import Matches, SiftConfig, find_features, match_features, normalise_matches
 from inference import (
+    DeviceOptions,
     Input,
     as_array,
     as_image,
@@ -28,6 +29,7 @@ from inference import (
     as_path,
     check_paths,
     evaluating,
+    on_chosen_device,
 )
 from inference.intrinsics import CalibratedImage, calibrate_array, calibrate_image, camera_from_flag
 from inference.two_views import Motion, best_pose, find_motion
@@ -36,7 +38,7 @@ from models.matching.sganet import Estimate, SGANet
 
 
 @dataclass(kw_only=True)
-class Options(PoseRecovery):
+class Options(PoseRecovery, DeviceOptions):
     """Estimate the relative camera pose of two images with SGA-Net."""
 
     inputs: Positional[tuple[Path, ...]]
@@ -159,6 +161,7 @@ def estimate_pose(
     )
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Write the pose and its inliers as JSON, and a plot of the matches as a PNG."""
     out = options.out.expanduser().resolve()
@@ -203,7 +206,7 @@ def _write_json(path: Path, pose: RelativePose) -> None:
     }
     # Write one key per line: `indent` would put every number on a line of its own.
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def _write_plot(path: Path, pose: RelativePose, summary: str) -> None:

@@ -1,6 +1,7 @@
 """Decompose a scene or an image into objects with a trained MulMON or IODINE."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.files import atomic_write, require_unused
 from common.flags import NonNegativeInt, PositiveInt
-from common.logging import counted, log
+from common.logging import counted, log, progress_bar
 from common.panels import ImageFrames, panel, to_image, to_pixels
 from common.sampling import Noise
 from common.viewpoints import Views
@@ -33,6 +34,8 @@ from inference import (
     as_options,
     best_device,
     evaluating,
+    on_chosen_device,
+    tiles_per_batch,
 )
 from inference.animation import write_animation
 from inference.scene_inputs import InputScene, SceneChoice, as_scene, read_scene
@@ -120,12 +123,14 @@ def decompose_scene(
             for render, image in zip(renderers, images, strict=True)
         ]
         samples = posterior.draw(noise((settings.draws, *posterior.mean.shape)))
-        renderings = torch.stack([renderers[0](z).image for z in samples])  # (draws, C, H, W)
+        draws = _render_each(renderers[0], samples, model, "sampling")
+        renderings = torch.stack([slots.image for slots in draws])  # (draws, C, H, W)
         variance = renderings.var(dim=0).sum(dim=0)  # (H, W)
-    arrays = (x.numpy(force=True) for x in (posterior.mean, posterior.log_var, variance))
+    arrays = (x.float().numpy(force=True) for x in (posterior.mean, posterior.log_var, variance))
     return Decomposition(views, images, labels, *arrays)
 
 
+@on_chosen_device
 @torch.no_grad()
 def predict(folder: Path, options: Options) -> None:
     """Decompose `options.input` with the model in `folder`, and write the results."""
@@ -159,8 +164,12 @@ def predict(folder: Path, options: Options) -> None:
         slot = _most_salient_slot(render(mean)) if options.traverse is None else options.traverse
         write_animation(staged / "traversal.gif", _traversal(render, mean, slot), options.fps)
         if isinstance(model, MulMON):
-            frames = [_panel_columns(model.render(mean, c)) for c in scene.path(options).to(mean)]
-            write_animation(staged / "orbit.gif", [*map(panel, frames)], options.fps)
+            cameras = scene.path(options).to(mean)
+            orbit = _render_each(
+                lambda x: model.render(mean.expand(len(x), -1, -1), x), cameras, model, "orbit"
+            )
+            frames = [panel(_panel_columns(slots)) for slots in orbit]
+            write_animation(staged / "orbit.gif", frames, options.fps)
     log.info(f"wrote {out}: {num_visible} of {counted(len(mean), 'slot')} are visible")
 
 
@@ -213,6 +222,16 @@ def _renderer(model: MulMON | IODINE, scene: InputScene, view: int) -> Callable[
     return partial(model.render, cameras=camera)
 
 
+def _render_each(
+    render: Callable[[Tensor], Slots], rows: Tensor, model: MulMON | IODINE, label: str
+) -> Iterator[Slots]:
+    """Yield `render(row)` for each row, computed in batches."""
+    pixels = model.config.slots * math.prod(model.config.size)
+    batches = rows.split(tiles_per_batch(pixels, rows.device))
+    for batch in progress_bar(batches, label, len(batches)):
+        yield from map(Slots._make, zip(*render(batch), strict=True))
+
+
 def _crop(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Crop an image to the aspect ratio of `size`. It keeps its resolution, up to `_MAX_SIDE`."""
     pixels = centre_crop(image[..., :3], size)
@@ -261,7 +280,7 @@ def _most_salient_slot(slots: Slots) -> int:
 def _traversal(render: Callable[[Tensor], Slots], mean: Tensor, slot: int) -> ImageFrames:
     """Animate a latent traversal of one slot, with one tile per latent dimension."""
     dimensions, frames = mean.shape[1], []
-    for shift in _SHIFTS.tolist():
+    for shift in progress_bar(_SHIFTS.tolist(), "traversal", len(_SHIFTS)):
         latents = mean.repeat(dimensions, 1, 1)
         latents[:, slot] += shift * torch.eye(dimensions).to(mean)
         # Pad with white tiles to fill rows of eight.

@@ -16,13 +16,13 @@ from data.scenes.base import PosedScene, ReadConfig, WorldFrame, scene_from_arra
 from data.scenes.discover import find_scenes
 from data.scenes.photos import PhotographedScenes, read_frames, stack_poses, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
-from inference import Array, Input, as_array, as_path
+from inference import Array, DeviceOptions, Input, as_array, as_path
 
 _ONE_SIDED_SPAN = np.radians(120)  # cameras whose yaws span less see only one side of a scene
 
 
 @dataclass(kw_only=True)
-class SceneChoice:
+class SceneChoice(DeviceOptions):
     """Options shared by the two scene tasks."""
 
     scene: NonNegativeInt = 0

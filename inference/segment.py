@@ -11,7 +11,7 @@ import numpy as np
 from common.land import LandClass, hex_to_rgb
 from common.logging import log
 from data.land.writer import OutputWindow, write_raster
-from inference import Input, as_model, as_options, evaluating
+from inference import Input, as_model, as_options, evaluating, on_chosen_device
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
 from models.segment.unet import UNet
 
@@ -45,7 +45,7 @@ def segment_image(
     Give the layers that the model takes, each as a path or as an array (height, width), (height,
     width, bands) or (bands, height, width). A raster is in its stored units; 8-bit imagery may also
     be floats in 0..1. NaN, or the mask of a masked array, marks no-data. The options are described
-    in `Options`: `tile` and `margin`.
+    in `Options`: `tile`, `margin` and `batch_size`.
     """
     settings, model = as_options(Options, options), as_model(model, UNet)
     classes = model.config.encoding.classes
@@ -58,6 +58,7 @@ def segment_image(
     return LabelMap(labels[..., 0], valid, names)
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Write a single-band raster of class values, with a colour table."""
     model = as_model(folder, UNet)
@@ -81,7 +82,7 @@ def predict(folder: Path, options: Options) -> None:
 def _segment(model: UNet, inputs: LandRasters, values: np.ndarray) -> Iterator[OutputWindow]:
     """Yield the class values tile by tile, so that they can be written in bounded memory."""
     device = next(model.parameters()).device
-    for box, logits, valid in inputs.results(lambda layers, _: model(layers).logits, device):
+    for box, logits, valid in inputs.batched_results(lambda x, _: model(x).logits, device):
         yield box, values[logits.argmax(axis=0)][None], valid
 
 

@@ -1,11 +1,12 @@
 """Upscale videos, folders of frames and images with a trained VSRNet."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,18 @@ from common.panels import to_image, to_pixels
 from data.images import IMAGE_SUFFIXES, read_image
 from data.video.discover import single_source
 from data.video.sources import Frames, skip_damaged
-from inference import Input, as_frames, as_model, as_options, check_paths, evaluating
+from inference import (
+    DeviceOptions,
+    Input,
+    as_frames,
+    as_model,
+    as_options,
+    check_paths,
+    evaluating,
+    on_chosen_device,
+    tiles_per_batch,
+)
+from models.superres.resampling import SCALE
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
@@ -31,7 +43,7 @@ Filter = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 
 
 @dataclass
-class Options:
+class Options(DeviceOptions):
     """Upscale videos or images by a factor of 4 with VSRNet."""
 
     inputs: Positional[tuple[Path, ...]]
@@ -40,31 +52,35 @@ class Options:
     """Output video (.mp4, .mov, .mkv, .webm), image, or new folder.
     A folder receives the frames as PNGs, or one result per input if there are several."""
     tile: PositiveInt = 256
-    """Side, in input pixels, of the tiles upscaled one at a time. Smaller uses less memory."""
+    """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory."""
     crf: NonNegativeInt = 16
     """Constant rate factor of an output video, 0 to 51. Lower is higher quality and larger."""
     fps: PositiveInt = 25
     """Frame rate of an output video made from images. A video input keeps its own timing."""
     overwrite: bool = False
     """Overwrite --out if it is an existing file. A folder is never overwritten."""
+    batch_size: PositiveInt | None = None
+    """Number of tiles, or of frames that are smaller than a tile, in a batch.
+    By default a GPU takes as many as make 4 megapixels of output."""
 
 
 def upscale_video(model: VSRNet | str | Path, video: Input, **options: Any) -> Iterator[np.ndarray]:
     """Upscale a video or an image by 4, with a VSRNet or the folder or Hub name of one.
 
     `video` is a path, or an array (time, height, width, channels) or (time, channels, height,
-    width) of uint8 or of floats in 0..1. One image needs no time axis. The option `tile` is
-    described in `Options`.
+    width) of uint8 or of floats in 0..1. One image needs no time axis. The options `tile` and
+    `batch_size` are described in `Options`.
 
-    The HR frames are uint8 (height, width, 3). Each is computed when the iterator is asked for it,
+    The HR frames are uint8 (height, width, 3). A batch is computed when the iterator needs it,
     so memory does not grow with the video's length.
     """
-    tile = as_options(Options, options).tile
+    settings = as_options(Options, options)
     model, source = as_model(model, VSRNet), as_frames(video, "the video")
     frames = skip_damaged(_read_frames(source)) if isinstance(source, Path) else iter(source)
-    return _upscale_frames(model, tile, source, frames)
+    return _upscale_frames(model, settings, source, frames)
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Upscale `options.inputs` with the model in `folder`, and write the results."""
     out = options.out.expanduser().resolve()
@@ -81,9 +97,7 @@ def predict(folder: Path, options: Options) -> None:
         for path, name in zip(inputs, names, strict=True):
             target = staged if len(inputs) == 1 else staged / name
             target.parent.mkdir(exist_ok=True)
-            _upscale_file(
-                path, target, partial(_upscale_frames, model, options.tile, path), options
-            )
+            _upscale_file(path, target, partial(_upscale_frames, model, options, path), options)
     log.info(f"wrote {out}")
 
 
@@ -137,7 +151,7 @@ def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> N
 
 
 def _upscale_frames(
-    model: VSRNet, tile: int, source: Path | np.ndarray, frames: Iterator[np.ndarray]
+    model: VSRNet, options: Options, source: Path | np.ndarray, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""
     length = model.config.frames
@@ -154,13 +168,24 @@ def _upscale_frames(
             yield last
         yield from [last] * (length // 2)
 
-    for frame in padded():
-        window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))  # grey to RGB
-        if len(window) == length:
-            with evaluating(model) as device:  # not around the yield, where the caller's code runs
-                lr = torch.from_numpy(np.stack(window)).to(device).permute(0, 3, 1, 2) / 255
-                hr = model.upscale(lr[None], tile)[0]
-            yield to_pixels(hr)
+    def slide() -> Iterator[np.ndarray]:
+        for frame in padded():
+            window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))  # grey to RGB
+            if len(window) == length:
+                yield np.stack(window)
+
+    windows, tile, device = slide(), options.tile, next(model.parameters()).device
+    for first in windows:
+        sides = first.shape[1:3]
+        pixels = math.prod(SCALE * min(side, tile) for side in sides)
+        batch_size = options.batch_size or tiles_per_batch(pixels, device)
+        tiles_per_frame = math.prod(math.ceil(side / tile) for side in sides)
+        batch = np.stack([first, *islice(windows, max(1, batch_size // tiles_per_frame) - 1)])
+        with evaluating(model):  # not around the yield, where the caller's code runs
+            lr = torch.from_numpy(batch).to(device).movedim(-1, 2) / 255  # (B, T, 3, h, w)
+            at_once = min(batch_size, tiles_per_frame)
+            hr = model.upscale(lr, tile, at_once) if at_once > 1 else model.upscale(lr, tile)
+        yield from to_pixels(hr)
 
 
 def _estimate_frame_count(path: Path) -> int | None:

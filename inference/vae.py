@@ -20,6 +20,7 @@ from common.sampling import Noise
 from data.images import crop_and_resize, write_frames
 from data.video.discover import single_source
 from inference import (
+    DeviceOptions,
     Input,
     as_frames,
     as_keywords,
@@ -28,13 +29,14 @@ from inference import (
     check_paths,
     evaluating,
     from_pixels,
+    on_chosen_device,
 )
 from inference.animation import ANIMATIONS, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
 
 
 @dataclass
-class Options:
+class Options(DeviceOptions):
     """Predict the future frames of video clips with a VRNN."""
 
     inputs: Positional[tuple[Path, ...]]
@@ -95,10 +97,12 @@ def continue_clip(model: VRNN | str | Path, *clips: Input, **options: Any) -> Co
             samples=settings.samples,
             temperature=settings.temperature,
             noise=Noise([("predict", settings.seed, row) for row in range(len(clips))], device),
+            **({"progress": True} if type(model).sample is VRNN.sample else {}),
         )  # (clips, samples, horizon, C, H, W)
     return Continuation(*map(to_pixels, (futures, context, truth)))
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Sample futures of `options.inputs` with the model in `folder`, and write them."""
     out = options.out.expanduser().resolve()

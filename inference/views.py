@@ -1,19 +1,18 @@
 """Render novel views of a scene with a trained GQN or JUMP."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from tyro.conf import Positional
 
 from common.errors import UserError
 from common.files import atomic_write
 from common.flags import NonNegativeFloat, PositiveInt
-from common.logging import counted, log
+from common.logging import counted, log, progress_bar
 from common.panels import panel, to_pixels
 from common.sampling import Noise
 from common.viewpoints import Views
@@ -34,6 +33,7 @@ from inference import (
     check_paths,
     evaluating,
     from_pixels,
+    on_chosen_device,
 )
 from inference.animation import ANIMATIONS, write_animation
 from inference.scene_inputs import InputScene, SceneChoice, as_scene
@@ -103,13 +103,16 @@ def render_views(
     context = scene.context(scene.choose(settings, config.context_views), view_format)
     queries = scene.path(settings, poses)
     with evaluating(model):
-        images = [
-            to_pixels(_render(model, context, queries, n, settings))
-            for n in range(settings.samples)
+        batches = [*product(range(settings.samples), enumerate(queries.split(_CAMERAS_PER_BATCH)))]
+        rendered = [
+            to_pixels(_render(model, context, batch, sample, number, settings))
+            for sample, (number, batch) in progress_bar(batches, "rendering", len(batches))
         ]
-    return NovelViews(np.stack(images), queries.numpy(), to_pixels(context.pixels[0]))
+    images = np.concatenate(rendered).reshape(settings.samples, -1, *rendered[0].shape[1:])
+    return NovelViews(images, queries.numpy(), to_pixels(context.pixels[0]))
 
 
+@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Render novel views of `options.input` with the model in `folder`, and write them."""
     out, path = options.out.expanduser().resolve(), options.input.expanduser()
@@ -133,22 +136,16 @@ def predict(folder: Path, options: Options) -> None:
 
 
 def _render(
-    model: ViewModel, context: Views, cameras: Tensor, sample: int, options: Options
+    model: ViewModel, context: Views, cameras: Tensor, sample: int, batch: int, options: Options
 ) -> Tensor:
-    """Render one sample at every camera, as (cameras, channels, height, width)."""
+    """Render one sample at a batch of cameras, as (cameras, channels, height, width)."""
     device = next(model.parameters()).device
-    context = Views(*(x.to(device) for x in context))
-    images = []
-    for number, queries in enumerate(cameras.to(device).split(_CAMERAS_PER_BATCH)):
-        # JUMP reuses its noise, so that every batch shows the same scene. GQN samples per query.
-        key = ("predict", options.seed, sample, 0 if isinstance(model, JUMP) else number)
-        noise = Noise([key], device)
-        images.append(
-            model.sample(context, queries[None], noise=noise, temperature=options.temperature)[
-                0
-            ].cpu()
-        )
-    return torch.cat(images)
+    context, queries = Views(*(x.to(device) for x in context)), cameras[None].to(device)
+    # JUMP reuses its noise, so that every batch shows the same scene. GQN samples per query.
+    noise = Noise(
+        [("predict", options.seed, sample, 0 if isinstance(model, JUMP) else batch)], device
+    )
+    return model.sample(context, queries, noise=noise, temperature=options.temperature)[0]
 
 
 def _may_be_clip(source: Input) -> bool:

@@ -130,3 +130,25 @@ def lstm_step(gates: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
 def gaussian_head(head: Conv, hidden: Tensor) -> Gaussian:
     """Apply `head` and split its channels into means and log-variances, always in float32."""
     return Gaussian(*head(hidden).float().chunk(2, dim=-1))
+
+
+def adaptive_average(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Adaptive average pooling of (N, H, W, C) maps to `size`.
+
+    Torch's kernel has no deterministic backward pass on CUDA, and MPS lacks it for most sizes. So
+    an accelerator averages each axis's windows by itself.
+    """
+    if x.is_cpu or size == (1, 1):
+        return F.adaptive_avg_pool2d(x.movedim(-1, 1), size).movedim(1, -1)
+    return _average_windows(x, size)
+
+
+def _average_windows(x: Tensor, size: tuple[int, int]) -> Tensor:
+    for axis, count in enumerate(size, 1):
+        length = x.shape[axis]
+        if length % count == 0:
+            x = x.unflatten(axis, (count, -1)).mean(axis + 1)
+            continue
+        bounds = ((i * length // count, -(-(i + 1) * length // count)) for i in range(count))
+        x = torch.stack([x.narrow(axis, a, b - a).mean(axis) for a, b in bounds], dim=axis)
+    return x

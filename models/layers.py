@@ -242,17 +242,20 @@ def checkpoint_activations(model: nn.Module, enabled: bool = True) -> None:
 
 
 @torch.no_grad()
-def update_ema(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+def update_ema(
+    average: nn.Module, model: nn.Module, decay: float, step: int, when: Tensor | None = None
+) -> None:
     """Update the EMA `average` with the parameters and buffers of `model`.
 
     The decay warms up with `step`, which counts from 1. The EMA keeps no counter of its own, so its
-    weights are all that a checkpoint has to save.
+    weights are all that a checkpoint has to save. With `when`, a boolean on the device such as
+    `run.updated`, it changes only if that is true, and the host does not wait to find out.
     """
-    weight = 1 - min(decay, (step - 1) / (step + 9))
+    weight: Any = (1 - min(decay, (step - 1) / (step + 9))) * (1 if when is None else when)
     averaged = [*average.parameters(), *average.buffers()]
     current = [*model.parameters(), *model.buffers()]
     for old, new in zip(averaged, current, strict=True):
         if old.is_floating_point():
             old.lerp_(new, weight)
         else:
-            old.copy_(new)
+            old.copy_(new if when is None else new.where(when, old))

@@ -17,7 +17,7 @@ set -u
 
 export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # until the script has counted its cores
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
 
 # scancel and preemption send this. The shell stays until the tasks have saved, and Slurm decides
 # whether the job comes back.
@@ -28,7 +28,7 @@ trap 'cancelled=true' TERM
 task='export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
       export LOCAL_WORLD_SIZE=$(((SLURM_NTASKS + SLURM_NNODES - 1) / SLURM_NNODES))
       exec "$@"'
-# --wait ends the others 30 s after one has died.
+# --wait ends the others 30 s after one has died. Healthy tasks wait for each other to finish.
 srun --wait=30 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
     sh -c "$task" task "${PYTHON:-python}" "$@"
 status=$?

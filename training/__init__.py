@@ -8,8 +8,8 @@ from common.logging import log
 from common.model_folder import load_weights
 from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng, to_float_images
 from training.cli import for_arch, parse
-from training.distributed import min_across_ranks
-from training.loader import Step, as_seeded
+from training.distributed import min_across_ranks, run_while_others_wait
+from training.loader import Step, as_seeded, lanes_per_worker
 from training.logs import Metrics, mean_metrics
 from training.optim import (
     ScheduleOptions,
@@ -55,6 +55,7 @@ __all__ = [
     "height_and_width",
     "init_from_path",
     "keyed_rng",
+    "lanes_per_worker",
     "linear_decay",
     "load_init_from",
     "load_weights",
@@ -66,6 +67,7 @@ __all__ = [
     "print_next_command",
     "raise_if_preempted",
     "require_unused",
+    "run_while_others_wait",
     "scheduled_lr",
     "set_up",
     "skip_if_nonfinite",

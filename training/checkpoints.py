@@ -54,6 +54,8 @@ class Progress:
     """The names of the last evaluation's images, under `samples/`."""
     stopped_early: bool = False
     """Whether the script left its loop at this step, which finishes the run."""
+    batched_noise: bool = False
+    """`Noise`'s `batched`. A run keeps the noise with which it began."""
 
     @property
     def is_complete(self) -> bool:
@@ -88,6 +90,11 @@ class Checkpointer:
     def request(self) -> None:
         """Ask for a save at the end of this step or, if it was skipped, of the next good one."""
         self._requested = True
+
+    @property
+    def is_requested(self) -> bool:
+        """Whether a save has been asked for, and has not happened yet."""
+        return self._requested
 
     def is_due(self) -> bool:
         """Whether a requested save should happen now."""
@@ -225,8 +232,9 @@ def abort_diverged(
     else:
         save_checkpoint(accelerator, kept, model, progress)
         then = f"goes on from the checkpoint of step {saved[-1]}" if saved else "starts again"
+    advice = "Use bf16 in place of fp16, check" if accelerator.scaler else "Check"
     raise UserError(
-        f"{why}. The weights of the last update are in {display_path(kept)}. Check the data, or "
+        f"{why}. The weights of the last update are in {display_path(kept)}. {advice} the data, or "
         f"lower --lr: with --out {display_path(run)}, the run {then}."
     )
 
@@ -254,8 +262,9 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
-    if not progress.stopped_early:  # so that earlier releases can resume from it too
-        del content["stopped_early"]
+    for name in ("stopped_early", "batched_noise"):
+        if not content[name]:  # so that earlier releases can resume from it too
+            del content[name]
     write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))
 
 

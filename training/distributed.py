@@ -1,12 +1,18 @@
 """Running on several processes: collectives that keep ranks in step, and checks of the launch."""
 
+import json
 import os
-from collections.abc import Callable, Mapping
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
+from itertools import count
 from typing import TypeVar, cast
 
+import psutil
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, distributed
 
@@ -15,6 +21,8 @@ from common.logging import log
 
 T = TypeVar("T")
 
+_MAX_DEFAULT_WORKERS = 16  # each holds two batches in shared memory
+_POLL_SECONDS = 0.02
 _SEVERAL_CPUS = (
     "`accelerate launch --config_file accelerate_configs/cpu_2_processes.yaml --num_processes N`"
 )
@@ -33,29 +41,43 @@ _ADVICE = {
 
 
 def any_across_ranks(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[str]:
-    """The names of the flags that are true on any rank, with one all-reduce and one read-back."""
-    device = accelerator.device
-    votes = torch.zeros(len(flags), device=device)
-    for index, flag in enumerate(flags.values()):
-        if flag is not False:
-            votes[index] = flag
-    counts = accelerator.reduce(votes, "sum").tolist()
-    return {name for name, count in zip(flags, counts, strict=True) if count}
+    """The names of the flags that are true on any rank. Only a tensor waits for its device."""
+    raised = _gather_on_hosts([name for name, flag in flags.items() if flag])
+    return {name for names in raised for name in names}
 
 
 def min_across_ranks(number: int) -> int:
-    """The minimum over the ranks. It is reduced on the CPUs, so nothing waits for a device."""
+    """The minimum over the ranks, found without waiting for a device."""
+    return min(_gather_on_hosts(int(number)))
+
+
+def _gather_on_hosts(value: T) -> list[T]:
+    """Every rank's value, which is a small one that JSON can hold.
+
+    NCCL would wait for the GPU, and a gloo group beside it may bind to loopback, where other nodes
+    cannot reach it. So GPU ranks use the key-value store through which they first met.
+    """
     if not distributed.is_initialized():
-        return number
-    value = torch.tensor(number)
-    distributed.all_reduce(value, distributed.ReduceOp.MIN, _cpu_group(distributed.group.WORLD))
-    return int(value)
+        return [value]
+    rank, ranks = distributed.get_rank(), range(distributed.get_world_size())
+    if distributed.get_backend() in ("gloo", "mpi"):  # these also notice at once if a rank has died
+        values = [value for _ in ranks]
+        distributed.all_gather_object(values, value)
+        return values
+    store, turns = _store("gather", distributed.group.WORLD)
+    turn = next(turns)
+    store.set(f"{turn}/{rank}", json.dumps(value))
+    texts = store.multi_get([f"{turn}/{each}" for each in ranks])  # it waits for all of them
+    store.delete_key(f"{turn - 1}/{rank}")  # every rank has read that one by now
+    return [json.loads(text) for text in texts]
 
 
 @cache
-def _cpu_group(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
-    on_cpu = distributed.get_backend(world) in ("gloo", "mpi")
-    return world if on_cpu else distributed.new_group(backend="gloo")
+def _store(use: str, world: distributed.ProcessGroup) -> tuple[distributed.Store, Iterator[int]]:
+    """A part of the ranks' store, and a counter. The name is new: the store outlives a restart."""
+    names = [secrets.token_hex(8)]
+    distributed.broadcast_object_list(names)
+    return distributed.PrefixStore(f"{use}-{names[0]}", world.get_group_store()), count()
 
 
 def run_on_all_ranks(action: Callable[[], T]) -> T:
@@ -75,6 +97,28 @@ def run_on_all_ranks(action: Callable[[], T]) -> T:
 def run_on_main_rank(accelerator: Accelerator, action: Callable[[], T]) -> T:
     """Call `action` on rank 0 while the others wait. All get its result, or its `UserError`."""
     return run_on_all_ranks(action if accelerator.is_main_process else lambda: cast(T, None))
+
+
+def run_while_others_wait(accelerator: Accelerator, action: Callable[[], T]) -> T:
+    """`run_on_main_rank` for slow work, such as an export: the others wait with no time limit.
+
+    They must wait even if nothing is left for them to do, since Slurm ends a job's last tasks soon
+    after its first has exited.
+    """
+    if not distributed.is_initialized() or distributed.get_backend() == "mpi":  # MPI has no limit
+        return run_on_main_rank(accelerator, action)
+    store, turns = _store("wait", distributed.group.WORLD)
+    done = str(next(turns))
+
+    def act() -> T:
+        try:
+            return action()
+        finally:
+            store.set(done, "")
+
+    while not (accelerator.is_main_process or store.check([done])):
+        time.sleep(_POLL_SECONDS)
+    return run_on_main_rank(accelerator, act)
 
 
 def has_launcher() -> bool:
@@ -125,14 +169,41 @@ def check_launch(accelerator: Accelerator) -> None:
         )
 
 
+def match_local_rank_to_device(accelerator: Accelerator) -> None:
+    """Make the local rank name this process's GPU, as Accelerate's barrier and DDP assume.
+
+    The two differ if each process sees only its own GPU, as with Slurm's `--gpus-per-task=1`.
+    """
+    if accelerator.multi_device and accelerator.device.index is not None:
+        for state in (PartialState(), accelerator.state):
+            state.local_process_index = accelerator.device.index
+
+
 def cores_per_process(accelerator: Accelerator) -> int:
-    """The CPU cores available to this process. Launchers set one thread, leaving cores idle."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    sharing = int(os.getenv("LOCAL_WORLD_SIZE", accelerator.num_processes))
+    """This process's share of the cores that its affinity, container and Slurm job allow."""
+    from joblib import cpu_count
+
+    cores, sharing = cpu_count(), int(os.getenv("LOCAL_WORLD_SIZE", accelerator.num_processes))
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
-        cores = min(cores or 1, int(os.environ["SLURM_CPUS_PER_TASK"]))
+        cores = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
         sharing = sharing if _by_torchrun() else 1  # else each process is a task
-    return max(1, (cores or 1) // sharing)
+    return max(1, cores // sharing)
+
+
+def default_threads(accelerator: Accelerator) -> int:
+    """One thread for each of this process's cores, or fewer if the user set `OMP_NUM_THREADS`."""
+    asked = os.getenv("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked == "1" and has_launcher():  # their default, which leaves cores idle; or the user's?
+        asked = ""
+        with suppress(psutil.Error):
+            asked = psutil.Process(os.getppid()).environ().get("OMP_NUM_THREADS", "")
+    cores = cores_per_process(accelerator)
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
+def default_workers(accelerator: Accelerator) -> int:
+    """Loader workers for an accelerator: all of this process's cores but the one that drives it."""
+    return max(1, min(cores_per_process(accelerator) - 1, _MAX_DEFAULT_WORKERS))
 
 
 def _by_torchrun() -> bool:

@@ -1,23 +1,27 @@
 """Loads each step's batch: the same samples and noise for any number of ranks or workers."""
 
+import math
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from accelerate.utils import recursively_apply, send_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from common.errors import UserError, reason, stop_signals
-from common.logging import counted
+from common.logging import counted, log
 from common.private_apis import shut_down_workers
 from common.sampling import (
     Batch,
@@ -27,13 +31,15 @@ from common.sampling import (
     SeededDataset,
     fork_global_generators,
     keyed_rng,
-    keyed_seed,
+    sample_at,
     seed_global_generators,
 )
 from training.options import Options
 
 _PREFETCH = 12  # steps that workers read ahead, which hides a slow read such as a seek
-_FEISTEL_ROUNDS = 6
+_MANY_TENSORS = 16  # a batch with more is packed, since each costs a file descriptor and a copy
+
+Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,84 @@ class HostBatch(NamedTuple):
 
     def to_device(self, device: torch.device) -> Batch:
         """Move the samples to the device, and give each its own seeded stream of noise."""
-        data = send_to_device(self.data, device, non_blocking=device.type == "cuda")
-        return Batch(data, Noise((("noise", *key) for key in self.keys), device), self.indices)
+        return _to_device([self], device, batched_noise=True)
 
 
-def read_batch(samples: SeededDataset, indices: Sequence[int], keys: list[Key]) -> HostBatch:
+def _to_device(parts: Sequence[HostBatch], device: torch.device, batched_noise: bool) -> Batch:
+    """Start copying the parts of a batch to the device, and join them there."""
+    moved = []
+    for data in (part.data for part in parts):
+        if device.type == "mps":  # it has no float64, into which Python's floats are collated
+            data = recursively_apply(lambda x: x.float() if x.dtype == torch.float64 else x, data)
+        data = send_to_device(data, device, non_blocking=device.type == "cuda")
+        moved.append(data.unpack() if isinstance(data, _Packed) else data)
+    noise = Noise([("noise", *key) for part in parts for key in part.keys], device, batched_noise)
+    indices = [index for part in parts for index in part.indices]
+    return Batch(_concatenate(moved) if len(moved) > 1 else moved[0], noise, indices)
+
+
+def _concatenate(parts: Sequence[Any]) -> Any:
+    """Join the results of `default_collate` along the batch axis."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))
+    if isinstance(first, Mapping):
+        return {key: _concatenate([part[key] for part in parts]) for key in first}
+    if all(isinstance(item, str | bytes) for item in first):
+        return [item for part in parts for item in part]
+    fields = map(_concatenate, zip(*parts, strict=True))
+    return getattr(first, "_make", type(first))(fields)
+
+
+@dataclass
+class _Slot:
+    """Where one of a packed batch's tensors is."""
+
+    buffer: str
+    start: int
+    shape: tuple[int, ...]
+
+
+class _Packed(NamedTuple):
+    """A batch of many tensors, such as a list of samples, with one flat buffer for each dtype."""
+
+    layout: Any
+    buffers: dict[str, Tensor]
+
+    def unpack(self) -> Any:
+        def view(slot: _Slot) -> Tensor:
+            # With `data`, a write to one view does not make autograd distrust the others.
+            flat = self.buffers[slot.buffer].narrow(0, slot.start, math.prod(slot.shape))
+            return flat.view(slot.shape).data
+
+        return recursively_apply(view, self.layout, test_type=lambda x: isinstance(x, _Slot))
+
+
+def _pack(data: Any) -> Any:
+    """`data` as a `_Packed` batch if it has many tensors, and otherwise as it is."""
+    pieces: dict[str, list[Tensor]] = defaultdict(list)
+    sizes: dict[str, int] = defaultdict(int)
+
+    def place(x: Tensor) -> _Slot | Tensor:
+        if not (x.is_cpu and x.layout == torch.strided and x.is_contiguous()):
+            return x
+        buffer = str(x.dtype)
+        pieces[buffer].append(x.flatten())
+        sizes[buffer] += x.numel()
+        return _Slot(buffer, sizes[buffer] - x.numel(), tuple(x.shape))
+
+    layout = recursively_apply(place, data)
+    if sum(map(len, pieces.values())) <= _MANY_TENSORS:
+        return data
+    return _Packed(layout, {buffer: torch.cat(tensors) for buffer, tensors in pieces.items()})
+
+
+def read_batch(
+    samples: SeededDataset,
+    indices: Sequence[int],
+    keys: list[Key],
+    transform: Transform | None = None,
+) -> HostBatch:
     """Read and collate samples, each with its own `rng` and global generators seeded by its key.
 
     A dataset whose samples differ in size supplies its own `collate` method.
@@ -76,7 +155,8 @@ def read_batch(samples: SeededDataset, indices: Sequence[int], keys: list[Key]) 
     with fork_global_generators():
         for index, key in zip(indices, keys, strict=True):
             seed_global_generators("sample", *key)
-            rows.append(samples.sample(index, keyed_rng("sample", *key)))
+            row = samples.sample(index, keyed_rng("sample", *key))
+            rows.append(transform(row) if transform else row)
         return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
 
 
@@ -133,20 +213,31 @@ def as_seeded(dataset: Any) -> SeededDataset:
 
 @dataclass
 class _Shards(Dataset[list[HostBatch] | UserError]):
-    """Maps a step number to this rank's micro-batches."""
+    """This rank's micro-batches for each step, each cut into `parts` that are read separately.
+
+    Item `step * parts + part` has that part of every micro-batch.
+    """
 
     samples: SeededDataset
+    transform: Transform | None
     seed: int
     batch_size: int
     positions: list[list[int]]  # in the global batch, for each micro-batch
+    packs: bool
+    parts: int
 
-    def __getitem__(self, step: int) -> list[HostBatch] | UserError:
+    def __getitem__(self, item: int) -> list[HostBatch] | UserError:
         try:
-            return self._read(step)
+            batches = self._read(*divmod(item, self.parts))
         except UserError as error:  # raised in a worker, it would get a traceback in its message
             return error
+        if self.packs:
+            batches = [batch._replace(data=_pack(batch.data)) for batch in batches]
+        if get_worker_info():  # left to the queue's thread, a failure would hang the loader
+            recursively_apply(lambda x: x if x.is_sparse else x.share_memory_(), batches)
+        return batches
 
-    def _read(self, step: int) -> list[HostBatch]:
+    def _read(self, step: int, part: int) -> list[HostBatch]:
         size, runs = len(self.samples), getattr(self.samples, "runs", BlockShuffle())
         first, samples = (step - 1) * self.batch_size, self.samples
         if hasattr(samples, "for_step"):  # it makes choices that apply to the whole batch
@@ -156,42 +247,118 @@ class _Shards(Dataset[list[HostBatch] | UserError]):
                 samples,
                 [sample_at(first + i, size, self.seed, runs) for i in positions],
                 [(self.seed, step, i) for i in positions],
+                self.transform,
             )
-            for positions in self.positions
+            for positions in (np.array_split(x, self.parts)[part].tolist() for x in self.positions)
         ]
 
 
+def _share_lanes(runs: BlockShuffle, cfg: Options, processes: int) -> tuple[int, int]:
+    """How workers share a block shuffle's lanes, so that no two of them decode the same frames.
+
+    A lane recurs at one position of the batch, every few steps. So `turns` teams take steps in
+    turn, and a team's workers each read one of `parts` of the batch. Returns the fastest such pair.
+    """
+    period, size = runs.lanes // cfg.batch_size, cfg.batch_size // processes // cfg.grad_accum
+    choices = [
+        (turns, parts)
+        for turns in range(period, 0, -1)
+        for parts in range(1, min(size, cfg.workers // turns) + 1)
+        if period % turns == 0
+    ]
+    return min(choices, key=lambda x: (math.ceil(size / x[1]) / x[0], x[0] * x[1]), default=(1, 1))
+
+
+def lanes_per_worker(runs: BlockShuffle, cfg: Options, processes: int) -> int:
+    """The most lanes of a block shuffle that one worker reads side by side."""
+    turns, parts = _share_lanes(runs, cfg, processes)
+    size = math.ceil(cfg.batch_size / processes / cfg.grad_accum / parts)
+    return math.ceil(runs.lanes / cfg.batch_size / turns) * size * cfg.grad_accum
+
+
 def load_steps(
-    accelerator: Accelerator, cfg: Options, samples: SeededDataset, numbers: range, total: int
+    accelerator: Accelerator,
+    cfg: Options,
+    samples: SeededDataset,
+    numbers: range,
+    total: int,
+    transform: Transform | None = None,
+    batched_noise: bool = True,
 ) -> Generator[Step, None, None]:
     """Yield the steps with these numbers. Close the generator to end its workers.
 
     The loader is not given to `accelerator.prepare`, which would tie the data order to the number
     of ranks, and could only resume by replaying batches.
     """
+    device, processes = accelerator.device, accelerator.num_processes
     # (rank, micro-batch, sample): the position of each sample in the global batch
-    positions = np.arange(cfg.batch_size).reshape(accelerator.num_processes, cfg.grad_accum, -1)
+    everyone = np.arange(cfg.batch_size).reshape(processes, cfg.grad_accum, -1)
+    positions = everyone[accelerator.process_index].tolist()
+    workers, parts, runs = cfg.workers, 1, getattr(samples, "runs", BlockShuffle())
+    in_lanes = runs.lanes > 1 and runs.lanes % cfg.batch_size == 0
+    if workers and in_lanes and numbers.step == 1 and not hasattr(samples, "collate"):
+        turns, parts = _share_lanes(runs, cfg, processes)
+        workers = turns * parts
+    packs = bool(workers) or device.type != "cpu"
+    shards = _Shards(samples, transform, cfg.seed, cfg.batch_size, positions, packs, parts)
+
+    items = numbers if parts == 1 else range(numbers.start * parts, numbers.stop * parts)
+    with closing(_read_or_fall_back(shards, items, workers, device.type == "cuda")) as results:
+        for number in numbers:
+            by_part = [next(results) for _ in range(parts)]
+            batches = [_to_device(x, device, batched_noise) for x in zip(*by_part, strict=True)]
+            yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
+
+
+def _read_or_fall_back(
+    shards: _Shards, items: Sequence[int], workers: int, pin: bool
+) -> Generator[list[HostBatch], None, None]:
+    """Yield the items. If the workers fail, this process reads the rest, which are the same."""
+    read, done = partial(_read, shards, pin=pin), 0
+    try:
+        with closing(read(items, workers)) as results:
+            for result in results:
+                yield result
+                done += 1
+        return
+    except Exception as error:
+        if isinstance(error, UserError) or not workers:
+            raise
+        failure = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
+    for result in read(items[done:], 0):
+        if failure:  # only now, since a fault of the dataset itself has just been raised again
+            log.warning(
+                f"the loader's workers failed ({failure}), so the run goes on as with --workers 0. "
+                "Workers need a dataset that pickles and stays off the GPU, and shared memory: in "
+                "Docker, raise --shm-size."
+            )
+            failure = ""
+        yield result
+
+
+def _read(
+    shards: _Shards, items: Sequence[int], workers: int, pin: bool
+) -> Generator[list[HostBatch], None, None]:
     loader = DataLoader(
-        _Shards(samples, cfg.seed, cfg.batch_size, positions[accelerator.process_index].tolist()),
+        shards,
         batch_size=None,
-        sampler=numbers,
+        sampler=items,
         collate_fn=_identity,
-        num_workers=cfg.workers,
-        prefetch_factor=max(2, _PREFETCH // cfg.workers) if cfg.workers else None,
+        num_workers=workers,
+        prefetch_factor=max(2, _PREFETCH * shards.parts // workers) if workers else None,
         worker_init_fn=_tie_to_parent,
-        pin_memory=accelerator.device.type == "cuda",
+        pin_memory=pin,
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
-    shards: Any = iter(loader)
+    results: Any = iter(loader)
     try:
-        for number, shard in zip(numbers, shards, strict=True):
-            if isinstance(shard, UserError):
-                raise shard
-            batches = [batch.to_device(accelerator.device) for batch in shard]
-            yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
     finally:
-        if cfg.workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
-            shut_down_workers(shards)
+        if workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
+            shut_down_workers(results)
 
 
 def _identity(shard: Any) -> Any:
@@ -210,43 +377,3 @@ def _tie_to_parent(worker: int) -> None:
             os._exit(1)
 
     threading.Thread(target=follow, daemon=True).start()
-
-
-def sample_at(position: int, size: int, seed: int, runs: BlockShuffle = BlockShuffle()) -> int:
-    """The index of the sample at a position in a run's endless stream of shuffled epochs.
-
-    Each epoch holds every sample once. With a block shuffle, blocks of neighbouring samples are
-    shuffled as wholes, and the epoch is cut into lanes that are read in turn.
-    """
-    epoch, offset = divmod(position, size)
-    shift, rounds = _hashes(seed, epoch)
-    turn, lane = divmod(offset, runs.lanes)
-    offset = lane * (size // runs.lanes) + min(lane, size % runs.lanes) + turn
-    block, within = divmod(offset, runs.length)
-    if block < size // runs.length:  # a shorter block may be left over, and comes last
-        offset = _shuffled(block, size // runs.length, rounds) * runs.length + within
-    # Rotating the whole order moves the blocks' boundaries from epoch to epoch.
-    return (offset + shift) % size
-
-
-@lru_cache(2)
-def _hashes(seed: int, epoch: int) -> tuple[int, list[Callable[[int], int]]]:
-    """An epoch's rotation and Feistel round functions. Each caches about sqrt(size) values."""
-    rounds = (partial(keyed_seed, "order", seed, epoch, turn) for turn in range(_FEISTEL_ROUNDS))
-    return keyed_seed("turn", seed, epoch), [*map(cache, rounds)]
-
-
-def _shuffled(index: int, size: int, rounds: list[Callable[[int], int]]) -> int:
-    """Where a keyed permutation of `range(size)` sends `index`, without building the permutation.
-
-    A Feistel network permutes the next power of four; results outside the range are fed in again.
-    """
-    half = ((size - 1).bit_length() + 1) // 2
-    mask = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & mask
-        for hashed in rounds:
-            left, right = right, left ^ (hashed(right) & mask)
-        index = left << half | right
-        if index < size:
-            return index

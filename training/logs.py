@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import shlex
 import sys
 import threading
 import time
@@ -23,8 +22,9 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import atomic_write
-from common.logging import Formatter, log, print_messages
+from common.logging import Formatter, log, print_messages, shell_command
 from common.panels import ImageFrames, encode_image
+from common.sampling import upload
 from training.checkpoints import Progress
 from training.options import Options, options_as_dict
 from training.run_folder import CONFIG_FILE
@@ -50,28 +50,32 @@ class MetricTracker:
 
     def __init__(self, accelerator: Accelerator, rows: list[dict[str, float]]) -> None:
         self._accelerator = accelerator
-        self._on_device: list[dict[str, Tensor]] = []
+        self._on_device: list[dict[str | None, Tensor]] = []  # None is the key of `skipped`
         self._latest: dict[str, float] = {}
         self.rows = rows
         """Each step's metrics, averaged over the ranks, once they have been read back."""
 
-    def add(self, figures: Metrics, skipped: bool = False) -> None:
+    def add(self, figures: Metrics, skipped: bool | Tensor = False) -> None:
         """Add a step's metrics, named alike on every rank. A skipped step joins no mean."""
-        tensors = {k: v.detach().float() for k, v in figures.items() if isinstance(v, Tensor)}
-        for name, tensor in tensors.items():
-            if tensor.ndim:
-                shape = tuple(tensor.shape)
+        device, row = self._accelerator.device, dict[str | None, Tensor]()
+        for name, value in [*figures.items(), (None, skipped)]:
+            if isinstance(value, Tensor) and value.ndim:
+                shape = tuple(value.shape)
                 raise UserError(f"the metric {name} has shape {shape}. Record its mean instead.")
-        if not skipped:
-            self._on_device.append(tensors)
-        self._latest = {k: float(v) for k, v in figures.items() if k not in tensors}
+            if isinstance(value, Tensor):
+                row[name] = upload(value.detach().float(), device)
+        if isinstance(skipped, Tensor) or not skipped:
+            self._on_device.append(row)
+        self._latest = {k: float(v) for k, v in figures.items() if k not in row}
 
     def read_back(self) -> None:
         """Move the metrics into `rows`, with one all-reduce. All ranks call it."""
         tensors = [value for row in self._on_device for value in row.values()]
         if tensors:
             values = iter(self._accelerator.reduce(torch.stack(tensors), "mean").tolist())
-            self.rows += [{name: next(values) for name in row} for row in self._on_device]
+            for row in ({name: next(values) for name in row} for row in self._on_device):
+                if not row.get(None):
+                    self.rows.append({k: v for k, v in row.items() if k is not None})
         self._on_device.clear()
 
     def take(self) -> dict[str, float]:
@@ -83,14 +87,20 @@ class MetricTracker:
 
 
 class StepTimer:
-    """Times data loading and compute. Its `str` says where all the time so far has gone."""
+    """Times data loading and compute. Its `str` says where all the time so far has gone.
+
+    The host runs ahead of a GPU, so there a wait for data counts only while the GPU is idle.
+    """
 
     def __init__(self, accelerator: Accelerator, batch_size: int) -> None:
         self._accelerator, self._batch_size = accelerator, batch_size
         self._data = self._compute = 0.0
         self._steps = 0
         self._totals = dict.fromkeys([_COMPUTE, _DATA, _REST], 0.0)
+        self._first_step: tuple[float, float] | None = None  # its data and compute seconds
         self._since = time.perf_counter()
+        self._idle_from: torch.Event | None = None
+        self._waits: list[tuple[float, torch.Event, torch.Event]] = []
 
     def __str__(self) -> str:
         total = sum(self._totals.values())
@@ -100,15 +110,36 @@ class StepTimer:
     def restart(self) -> None:
         """Count the time since the last call as neither data loading nor compute."""
         self._lap(_REST)
+        self._idle_from = self._event() if self._accelerator.device.type == "cuda" else None
 
     def loaded(self) -> None:
         """Mark that a step's batch has arrived."""
-        self._data += self._lap(_DATA)
+        waited = self._lap(_DATA)
+        self._data += waited
+        if self._idle_from is not None:
+            self._waits.append((waited, self._idle_from, self._event()))
 
     def computed(self) -> None:
-        """Mark that the device has finished the step."""
+        """Mark that the host has finished the step."""
         self._compute += self._lap(_COMPUTE)
         self._steps += 1
+        self._first_step = self._first_step or (self._data, self._compute)
+
+    def caught_up(self) -> None:
+        """Once the device is known to be idle, count the waits that it was busy in as compute."""
+        busy = 0.0
+        with suppress(RuntimeError):  # events that cannot be timed leave the host's figures
+            busy = sum(max(0, x - start.elapsed_time(end) / 1000) for x, start, end in self._waits)
+        self._waits.clear()
+        self._data, self._compute = self._data - busy, self._compute + busy
+        self._totals[_DATA] -= busy
+        self._totals[_COMPUTE] += busy
+
+    def data_wait(self) -> tuple[float, float]:
+        """Seconds waited for data, and those in steps too, after the first step's start-up."""
+        first_data, first_compute = self._first_step or (0.0, 0.0)
+        waited = self._totals[_DATA] - first_data
+        return waited, waited + self._totals[_COMPUTE] - first_compute
 
     def take(self) -> dict[str, float]:
         """Return the `perf/` metrics since the last call, averaged over ranks. All call it."""
@@ -123,6 +154,11 @@ class StepTimer:
             "perf/compute_s": compute,
             "perf/peak_memory_mib": round(memory),
         }
+
+    def _event(self) -> torch.Event:
+        event = torch.Event(self._accelerator.device, enable_timing=True)
+        event.record()
+        return event
 
     def _lap(self, what: str) -> float:
         before, self._since = self._since, time.perf_counter()
@@ -253,7 +289,7 @@ def log_to_file(path: Path) -> Iterator[None]:
     """Append to `path` the buffered messages, all later ones, and any error that ends the block."""
     file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(Formatter())
-    command = f"$ {shlex.join(sys.argv)}"
+    command = f"$ {shell_command(sys.argv)}"
     file.handle(logging.makeLogRecord({"msg": command, "levelno": logging.INFO}))
     _held.setTarget(file)
     _held.flush()

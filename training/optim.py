@@ -1,5 +1,6 @@
 """The optimiser step: learning-rate schedules, fused Adam, and skipping non-finite updates."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,9 @@ from training.checkpoints import Progress
 from training.loader import Step
 
 _PATIENCE = 10  # skipped steps in a row that end a run
-_PATIENCE_IN_FP16 = 40  # the loss scale may have to halve many times before the first step fits
+_PATIENCE_IN_FP16 = 40  # the loss scale may have to halve many times before a step fits
+_LEAST_LOSS_SCALE = 2.0**-24
+_FLAGS = ("gradient", "statistic", "loss")
 # Settings of an optimiser that can change while its state stays valid.
 _STATELESS_SETTINGS = {"lr", "initial_lr", "weight_decay", "betas", "eps", "fused", "foreach"}
 
@@ -135,67 +138,125 @@ class NonFiniteGuard:
     """Keeps a step with a non-finite loss or gradient from changing any prepared model.
 
     The decision is made on the device, from gradients that all ranks share. So all decide alike,
-    and none has to read a value back before its optimiser steps. Having the gradient's norm, it
-    also clips the gradient to `max_norm`, unless that is 0.
+    and none waits for its device: the host learns of skipped steps later, from `read_back`. Having
+    the gradient's norm, it also clips the gradient to `max_norm`, unless that is 0.
     """
 
-    def __init__(self, accelerator: Accelerator, max_norm: float = 0.0) -> None:
+    def __init__(
+        self, accelerator: Accelerator, max_norm: float = 0.0, progress: Progress | None = None
+    ) -> None:
         self._accelerator, self._max_norm = accelerator, max_norm
         self.norms: list[Tensor] = []
         """The gradient norm, before clipping, of each optimiser that has stepped since `begin`."""
+        self.unread: dict[int, Tensor] = {}
+        """The flags of each step since the last `read_back`, still on the device."""
         self._optimizers = prepared_optimizers(accelerator)
-        self._buffers = [x for model in prepared_models(accelerator) for x in model.buffers()]
-        self._saved_buffers = [buffer.clone() for buffer in self._buffers]
         self._hooks = [o.optimizer.register_step_pre_hook(self._veto) for o in self._optimizers]
         self._scaler_state: dict[str, Any] | None = None
+        self._first_scale: float | None = None
+
+        # Buffers of one type are saved and restored as one flat tensor, in a few kernels.
+        buffers = [x for model in prepared_models(accelerator) for x in model.buffers()]
+        by_type = defaultdict(list)
+        for buffer in buffers:
+            if buffer.layout == torch.strided:
+                by_type[buffer.device, buffer.dtype].append(buffer)
+        self._buffers = [*by_type.values()]
+        self._saved = [*map(_flattened, self._buffers)]
+        # A buffer that is infinite from the start, such as an attention mask, is no statistic.
+        floats = (x for group in self._buffers for x in group if x.is_floating_point())
+        self._statistics = [x for x in floats if x.isfinite().all()]
+
+        self._progress = progress or Progress()
+        patience = _PATIENCE_IN_FP16 if accelerator.scaler else _PATIENCE
+        self._patience = min(patience, self._progress.total or patience)
+        in_a_row = min(self._progress.skipped_in_a_row, self._patience - 1)
+        self._in_a_row = torch.full((), in_a_row, device=accelerator.device)
 
     def begin(self, void: bool = False) -> None:
         """Start a step. A `void` step changes nothing, whatever its gradient."""
         scaler = self._accelerator.scaler
         self._scaler_state = scaler.state_dict() if void and scaler else None
-        self._vetoed = torch.full((), void, device=self._accelerator.device)
+        # After too many skips, no step counts, so a run ends alike whenever the host finds out.
+        self._void, self._vetoed = void, self._in_a_row >= (0 if void else self._patience)
         self.norms = []
-        copy_tensors(self._saved_buffers, self._buffers)
+        self._saved = [*map(_flattened, self._buffers)]
 
     def flags(self) -> dict[str, Tensor | bool]:
         """Whether an update was skipped (`gradient`), and a buffer is not finite (`statistic`)."""
-        # Under fp16, the scaler does not call an optimiser that it cannot ask to skip.
-        not_called = any(optimizer.step_was_skipped for optimizer in self._optimizers)
-        statistics = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        overflowed = any_nonfinite(statistics) if statistics else False
-        return {"gradient": not_called or self._vetoed, "statistic": overflowed}
+        overflowed = any_nonfinite(self._statistics) if self._statistics else False
+        return {"gradient": self._scaler_skipped() or self._vetoed, "statistic": overflowed}
 
     def metrics(self) -> dict[str, Tensor]:
         """The norms to log when clipping: `grad_norm`, and a second optimiser's `grad_norm_2`."""
         norms = enumerate(self.norms if self._max_norm else [], 1)
         return {"grad_norm" + (f"_{number}" if number > 1 else ""): x for number, x in norms}
 
-    def settle(self, raised: set[str]) -> bool:
-        """Undo the step if any rank raised one of `flags`. Return whether it was skipped."""
-        if raised & {"gradient", "statistic"}:
-            self.undo()
-        return "gradient" in raised
+    def end(self, loss: Tensor | float | None) -> Tensor:
+        """End a step, undoing it if any rank raised a flag. Return whether it was skipped."""
+        flags = self.flags() | {"loss": isinstance(loss, Tensor) and ~loss.isfinite().all()}
+        raised = self._on_any_rank([flags[name] for name in _FLAGS])
+        self.undo(raised[:2].any())
+        if not self._void:
+            self._in_a_row = (self._in_a_row + 1) * raised[0]
+            self.unread[self._progress.step] = raised
+        return raised[0]
 
-    def count_step(self, progress: Progress, raised: set[str]) -> str | None:
-        """Keep count of skipped steps. After too many in a row, return why the run must end."""
-        if "gradient" not in raised:
-            progress.skipped_in_a_row = 0
-            if "statistic" in raised:
-                log.warning(f"step {progress.step}: a running statistic overflowed: all restored")
-            return None
-        cause = "loss" if "loss" in raised else "gradient"
-        progress.skipped += 1
-        progress.skipped_in_a_row += 1
-        log.warning(f"step {progress.step} is skipped: its {cause} is not finite")
-        patience = _PATIENCE_IN_FP16 if self._accelerator.scaler else _PATIENCE
-        if progress.skipped_in_a_row < min(patience, progress.total):
-            return None
-        steps = counted(progress.skipped_in_a_row, "step")
-        return f"the {cause} is not finite at step {progress.step}, for {steps} in a row"
+    def read_back(self) -> str | None:
+        """Count and log the skipped steps, which waits for the device. After too many in a row,
+        set the run's progress back to the last of them, and return why the run must end."""
+        progress, unread, self.unread = self._progress, self.unread, {}
+        rows = torch.stack([*unread.values()]).tolist() if unread else []
+        for step, (skipped, overflowed, bad_loss) in zip(unread, rows, strict=True):
+            if not skipped:
+                progress.skipped_in_a_row = 0
+                if overflowed:
+                    log.warning(f"step {step}: a running statistic overflowed: all restored")
+                continue
+            cause = "loss" if bad_loss else "gradient"
+            progress.skipped += 1
+            progress.skipped_in_a_row += 1
+            usual = self._accelerator.scaler and not bad_loss
+            note = ". In fp16 that is normal now and then: the loss scale falls" if usual else ""
+            log.warning(f"step {step} is skipped: its {cause} is not finite{note}")
+            if progress.skipped_in_a_row >= self._patience:
+                progress.step, steps = step, counted(progress.skipped_in_a_row, "step")
+                return f"the {cause} is not finite at step {step}, for {steps} in a row"
+        return None
 
-    def undo(self) -> None:
-        """Restore the buffers, such as batch norm's running statistics, to before the step."""
-        copy_tensors(self._buffers, self._saved_buffers)
+    def fit_loss_scale(self, loss: Tensor | float | None) -> bool:
+        """After a void step in fp16, lower the loss scale if a gradient overflowed.
+
+        Return whether the search has ended: the scale fits, or no scale would help.
+        """
+        overflowed = self._scaler_skipped() or (bool(self.norms) and any_nonfinite(self.norms))
+        bad_loss = isinstance(loss, Tensor) and ~loss.isfinite().all()
+        overflowed, bad_loss = self._on_any_rank([overflowed, bad_loss]).tolist()
+        self.end(loss)
+        state = self._accelerator.scaler.state_dict()
+        scale, first = state["scale"], self._first_scale or state["scale"]
+        goes_on = overflowed and not bad_loss and scale > _LEAST_LOSS_SCALE
+        if goes_on:
+            scale /= 4
+        elif overflowed:
+            scale = first
+        elif scale < first:
+            scale /= 2  # room for the next steps' gradients
+        self._accelerator.scaler.load_state_dict(state | {"scale": scale})
+        self._first_scale, self.norms = first if goes_on else None, []
+        return not goes_on
+
+    def undo(self, when: Tensor | None = None) -> None:
+        """Restore the buffers, such as batch norm's running statistics, to before the step.
+
+        With `when`, a boolean on the device, they are restored only if it is true.
+        """
+        for buffers, saved in zip(self._buffers, self._saved, strict=True):
+            flat = (
+                saved if when is None else saved.where(when.to(saved.device), _flattened(buffers))
+            )
+            pieces = flat.split([x.numel() for x in buffers])
+            copy_tensors(buffers, [*map(Tensor.view_as, pieces, buffers)])
         if self._scaler_state:
             self._accelerator.scaler.load_state_dict(self._scaler_state)
 
@@ -205,6 +266,19 @@ class NonFiniteGuard:
             hook.remove()
         for optimizer in self._optimizers:
             vars(optimizer.optimizer).pop("found_inf", None)
+
+    def _scaler_skipped(self) -> bool:
+        """Under fp16, the scaler does not call an optimiser that it cannot ask to skip."""
+        return any(optimizer.step_was_skipped for optimizer in self._optimizers)
+
+    def _on_any_rank(self, flags: list[Tensor | bool]) -> Tensor:
+        device = self._accelerator.device
+        votes = [
+            x.to(device) if isinstance(x, Tensor) else torch.full((), x, device=device)
+            for x in flags
+        ]
+        raised: Tensor = self._accelerator.reduce(torch.stack(votes).float(), "sum") > 0
+        return raised
 
     def _veto(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -218,7 +292,12 @@ class NonFiniteGuard:
         self.norms.append(norm if scale is None else norm / scale.reshape(()))
         if self._max_norm:
             nn.utils.clip_grads_with_norm_(parameters, self._max_norm, self.norms[-1])
-        if optimizer.defaults.get("fused"):
-            vars(optimizer)["found_inf"] = self._vetoed.float()  # how a GradScaler asks for a skip
+        # `found_inf` is how a GradScaler asks for a skip. MPS's fused kernels are not relied on.
+        if optimizer.defaults.get("fused") and not norm.is_mps:
+            vars(optimizer)["found_inf"] = self._vetoed.float()
         elif self._vetoed:
             optimizer.zero_grad()  # an optimiser ignores parameters that have no gradient
+
+
+def _flattened(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([x.detach().flatten() for x in tensors])

@@ -126,9 +126,11 @@ class MachineOptions(MayChangeOnResume):
     the number of micro-batches into which each process splits its shard of the batch.
     The global batch size stays the same."""
     workers: NonNegativeInt = 0
-    """Number of DataLoader workers for each training process."""
+    """Number of DataLoader workers for each training process.
+    On a GPU the default is one for each of the process's cores but one, up to 16."""
     threads: PositiveInt | None = None
-    """Number of CPU threads for each process. By default the processes share the cores equally."""
+    """Number of CPU threads for each process.
+    By default the processes share the cores equally, up to OMP_NUM_THREADS if you have set it."""
     deterministic: bool = False
     """Use deterministic GPU kernels instead of cuDNN's fastest."""
     tf32: bool = True

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import psutil
 import torch
 from accelerate import Accelerator
-from torch.distributed import DistNetworkError
+from torch.distributed import DistNetworkError, DistStoreError
 
 from common.errors import UserError, reason, signal_handlers, stop_signals
 from common.files import is_disk_full, write_error
@@ -124,7 +124,7 @@ def explain_failure(
         return write_error(Path(error.filename or folder), error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
         return UserError(f"out of memory. {_memory_advice(cfg, scoring)} ({reason(error)}.)")
-    if isinstance(error, DistNetworkError) or _LOST_RANK.search(text):
+    if isinstance(error, DistNetworkError | DistStoreError) or _LOST_RANK.search(text):
         return UserError(
             "another process of this run has ended, or does not answer: look for its error. "
             "The same command goes on from the last checkpoint."

@@ -6,21 +6,28 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
+import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import Dataset
 
 from common.errors import UserError
 from common.logging import counted, log, progress_bar
-from common.model_folder import Storable
+from common.model_folder import Storable, checkpoint_folder
 from common.sampling import SeededDataset, seed_global_generators
 from training.checkpoints import Checkpointer
-from training.distributed import any_across_ranks, run_on_main_rank
-from training.loader import Step, as_seeded, load_steps, read_batch
+from training.distributed import (
+    any_across_ranks,
+    cores_per_process,
+    run_on_main_rank,
+    run_while_others_wait,
+)
+from training.loader import Step, Transform, as_seeded, load_steps, read_batch
 from training.logs import (
     Metrics,
     MetricTracker,
@@ -49,9 +56,8 @@ from training.start import (
 )
 from training.validation import Best, EvalReport, describe_scores
 
-_EXIT_PREEMPTED = (
-    75  # EX_TEMPFAIL: the run has made progress and saved, so slurm/job.sh requeues it
-)
+_EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the run has made progress and saved, so job.sh requeues it
+_MAX_UNREAD_STEPS = 1000  # a run that logs even less often still learns that it has diverged
 
 
 class Run:
@@ -60,6 +66,7 @@ class Run:
     Enter it after `accelerator.prepare`, since entering restores the newest checkpoint. `model` is
     the unwrapped model that goes into `best/` and `final/`. It may be any `nn.Module`, and the data
     any map-style `Dataset`. Every rank makes the same calls, including `record` in every step.
+    `transform` is applied to each training sample in the loader, and so in its workers.
     """
 
     def __init__(
@@ -70,13 +77,15 @@ class Run:
         train_set: SeededDataset | Dataset[Any],
         held_out: SeededDataset | Dataset[Any] | None = None,
         best: Best | None = None,
+        transform: Transform | None = None,
     ) -> None:
         if cfg.eval_only:
             raise UserError("for --eval-only, the script must call evaluate_saved_model, not Run.")
         self._code = code_snapshots.get(accelerator) or CodeSnapshot(calling_script())
         self.folder = run_on_main_rank(accelerator, lambda: choose_folder(cfg, self._code))
-        self.skipped = False
-        """Whether the recorded step was skipped as not finite. If so, do not update an EMA."""
+        self.updated = torch.ones((), dtype=torch.bool, device=accelerator.device)
+        """`not skipped`, as a tensor on the device. Give it to `update_ema` as `when`."""
+        self._transform = transform
         self._accelerator, self._cfg = accelerator, replace(cfg, out=self.folder)
         self._model, self._best = as_storable(accelerator, cfg, model), best
         self._train_set = train_set = as_seeded(train_set)
@@ -95,6 +104,8 @@ class Run:
         self._in_step = False  # true while the loop's body runs, and so also after a `break`
         self._evaluating = False  # true from `record` to the end of the step
         self._left_loop = False
+        self._trying_scale = False  # true in a void step that tries out fp16's loss scale
+        self._warned_of_waiting = False
         self._cleanup = ExitStack()
 
     @property
@@ -102,35 +113,36 @@ class Run:
         """Whether the last step has been taken and evaluated, or the script has left the loop."""
         return self._progress.is_complete or self._left_loop
 
+    @property
+    def skipped(self) -> bool:
+        """Whether the recorded step was skipped as not finite. Asking waits for the device."""
+        return not self.updated
+
     def steps(self) -> Iterator[Step]:
         """Yield the remaining steps, logging and saving after each as due. Then write `final/`.
 
         Leaving the loop with `break` is early stopping: the run then saves and finishes when its
         `with` block ends. Every rank must leave at the same step.
 
-        A step whose evaluation was interrupted is yielded again, with its update suppressed.
+        A step whose evaluation was interrupted is yielded again, with its update suppressed. So
+        is the first step in fp16, until a loss scale is found at which its gradient is finite.
         """
         accelerator, progress = self._accelerator, self._progress
         done = progress.step - self._evaluation_pending
         numbers = range(done + 1, 0 if progress.stopped_early else self._last + 1)
-        steps = load_steps(accelerator, self._cfg, self._train_set, numbers, self._total)
+        loading = self._train_set, numbers, self._total, self._transform, progress.batched_noise
+        steps = load_steps(accelerator, self._cfg, *loading)
         self._cleanup.callback(steps.close)
         self._timer = StepTimer(accelerator, self._cfg.batch_size)
         show = accelerator.is_main_process
         with progress_bar(steps, "training", self._total, initial=done, show=show) as bar:
             for step in bar:
                 self._timer.loaded()
-                self._guard.begin(void=self._evaluation_pending)
                 progress.step = step.number
-                # For dropout and the like, which must differ between the ranks' samples.
-                key = self._cfg.seed, step.number, accelerator.process_index
-                seed_global_generators("step", *key, device=accelerator.device)
-                self._in_step, self._left_loop = True, False
-                try:
-                    yield step
-                except GeneratorExit:  # by a `break` or an error, which `__exit__` can tell apart
-                    self._left_loop = True
-                    raise
+                self._trying_scale = not (self._scale_fits or self._evaluation_pending)
+                while self._trying_scale:
+                    yield from self._hand_out(deepcopy(step), void=True)
+                yield from self._hand_out(step, void=self._evaluation_pending)
                 self._end_step()
                 if self._preemption.reason:
                     break
@@ -140,40 +152,42 @@ class Run:
     def due(self, every: int | None) -> bool:
         """Whether this step ends the run, or an interval of `every` steps (None means an epoch)."""
         every, step = self._steps_per_epoch if every is None else every, self._progress.step
-        return step == self._total or (every > 0 and step % every == 0)
+        return not self._trying_scale and (step == self._total or (every > 0 and step % every == 0))
 
     def record(self, figures: Metrics) -> None:
         """Take the metrics of a training step, which are logged under `train/`."""
-        # One exchange tells every rank whether to skip this step, to save, and to stop.
-        loss = figures.get("loss")
-        flags = {
-            "loss": isinstance(loss, Tensor) and ~loss.isfinite(),
-            "save": self._checkpointer.is_overdue(),
-            **self._guard.flags(),
-            **self._preemption.flags(),
-        }
+        if self._trying_scale:
+            self._scale_found = self._guard.fit_loss_scale(figures.get("loss"))
+            self.updated = torch.zeros_like(self.updated)
+            return
+        skipped = self._guard.end(figures.get("loss"))
+        self.updated, self._evaluating = ~skipped, True
+        # One exchange between the hosts tells every rank whether to save, and to stop.
+        flags = {"save": self._checkpointer.is_overdue(), **self._preemption.flags()}
         raised = any_across_ranks(self._accelerator, flags)
-        self._timer.computed()
-        self._evaluating = True
         self._preemption.settle(raised)
-        self.skipped = self._guard.settle(raised)
-        if "save" in raised:
+        if "save" in raised or self._evaluation_pending or self.due(self._cfg.save_every):
             self._checkpointer.request()
         if self._progress.open_line is not None:  # the step was counted before the interruption
             self._line = self._progress.open_line
+            self._timer.restart()
             return
 
-        self._metrics.add({**figures, **self._guard.metrics()}, self.skipped)
-        divergence = self._guard.count_step(self._progress, raised)
-        if divergence:
-            self._checkpointer.abort(divergence)
-        if not self.skipped:  # only now is it known that the newest checkpoint can be trained on
-            self._checkpointer.prune()
+        self._metrics.add({**figures, **self._guard.metrics()}, skipped)
+        waits = self._must_wait_for_device()
+        if waits:
+            self._read_back()
+        self._timer.computed()
+        if waits:
+            self._warn_of_waiting()
         if self.due(self._cfg.log_every):
             self._line = self._training_metrics()
 
     def report(self, report: EvalReport) -> None:
         """Log an evaluation, and save the model as `best/` if its score is the best so far."""
+        if self._trying_scale:
+            return
+        self._read_back()
         step, best = self._progress.step, self._best
         if best and not math.isfinite(best.value(report.scores)):
             self._checkpointer.abort(f"{best.score} is not finite at step {step}")
@@ -220,6 +234,7 @@ class Run:
                 log.info("the same command goes on from the last checkpoint")
                 raise
             accelerator.wait_for_everyone()
+        run_while_others_wait(accelerator, lambda: None)  # for the main process's trackers
         accelerator.end_training()
         if self._preemption.reason not in (None, OUT_OF_TIME) and not self._progress.is_complete:
             sys.exit(_EXIT_PREEMPTED)
@@ -239,7 +254,11 @@ class Run:
         )
         self._progress, self._was_finished = progress, progress.is_complete
         self._metrics = MetricTracker(accelerator, progress.unlogged)
-        self._guard = enter(closing(NonFiniteGuard(accelerator, cfg.clip_grad_norm)))
+        self._guard = enter(closing(NonFiniteGuard(accelerator, cfg.clip_grad_norm, progress)))
+        has_scale = (checkpoint_folder(self.folder, progress.step) / "scaler.pt").exists()
+        self._scale_fits = not accelerator.scaler or (
+            has_scale and progress.skipped < progress.step
+        )
         self._checkpointer = Checkpointer(accelerator, cfg, self.folder, self._model, progress)
         self._preemption = PreemptionHandler(
             cfg.max_minutes, self._checkpointer.save_seconds, process_starts.get(accelerator)
@@ -255,9 +274,62 @@ class Run:
             start = f"resuming after step {progress.step} of" if progress.step else "steps 1 to"
             log.info(f"run folder {display_path(self.folder)}: {start} {self._total}")
 
+    def _hand_out(self, step: Step, void: bool) -> Iterator[Step]:
+        self._guard.begin(void)
+        # For dropout and the like, which must differ between the ranks' samples.
+        key = self._cfg.seed, step.number, self._accelerator.process_index
+        seed_global_generators("step", *key, device=self._accelerator.device)
+        self._in_step, self._left_loop, self._scale_found = True, False, True
+        try:
+            yield step
+        except GeneratorExit:  # by a `break` or an error, which `__exit__` can tell apart
+            self._left_loop = True
+            raise
+        finally:
+            self._trying_scale = self._trying_scale and not (self._scale_found or self._left_loop)
+
+    def _must_wait_for_device(self) -> bool:
+        """Whether the host needs this step's outcome now. A CPU has it at no cost."""
+        return (
+            self._accelerator.device.type == "cpu"
+            or not self._scale_fits
+            or any(map(self.due, (self._cfg.log_every, self._cfg.eval_every)))
+            or self._checkpointer.is_requested
+            or self._preemption.reason is not None
+            or self._progress.step == self._last
+            or len(self._guard.unread) >= _MAX_UNREAD_STEPS
+        )
+
+    def _read_back(self) -> None:
+        """Learn which of the latest steps were skipped, and end a run that has diverged."""
+        steps, skipped_before = len(self._guard.unread), self._progress.skipped
+        if not steps:
+            return
+        divergence = self._guard.read_back()
+        self._timer.caught_up()
+        if self._progress.skipped - skipped_before < steps and not divergence:
+            self._scale_fits = True
+            self._checkpointer.prune()  # only now is it known that the newest can be trained on
+        if divergence:
+            self._checkpointer.abort(divergence)
+
+    def _warn_of_waiting(self) -> None:
+        waited, total = self._timer.data_wait()
+        is_settled = total > 30 or (self._progress.step == self._last and waited > 1)
+        if self._warned_of_waiting or not is_settled or waited < total / 4:
+            return
+        self._warned_of_waiting = True
+        workers, cores = self._cfg.workers, cores_per_process(self._accelerator)
+        advice = "Raise" if workers < cores - 1 else "Give it more cores, and raise"
+        log.warning(
+            f"the run waits for data {waited / total:.0%} of the time. {advice} --workers, which "
+            f"is {workers} with {counted(cores, 'core')}, or put the data on a faster disk."
+        )
+
     def _training_metrics(self) -> dict[str, float]:
         """The `train/` and `perf/` metrics, averaged since the last line of the log."""
         progress = self._progress
+        self._read_back()
         self._metrics.read_back()
         means = self._metrics.take() | ({"skipped": progress.skipped} if progress.skipped else {})
         means["epoch"] = progress.step * self._cfg.batch_size / len(self._train_set)
@@ -265,8 +337,6 @@ class Run:
 
     def _end_step(self) -> None:
         step, line = self._progress.step, self._line
-        if self._evaluation_pending or self.due(self._cfg.save_every):
-            self._checkpointer.request()
         self._progress.open_line, self._line = None, {}
         self._in_step = self._evaluating = False
         if self._logger and line:
@@ -283,6 +353,7 @@ class Run:
     def _stop_early(self) -> None:
         """Finish a run whose script has left the loop."""
         progress = self._progress
+        self._read_back()
         if not (self._evaluating or self._guard.norms or self._evaluation_pending):
             progress.step -= 1  # it left before this step's update
         elif (
@@ -305,6 +376,7 @@ class Run:
         self._conclude()
 
     def _save(self) -> None:
+        self._read_back()
         self._metrics.read_back()
         if self._logger:
             self._progress.metrics_bytes = self._logger.sync()

@@ -3,7 +3,6 @@
 import json
 import platform
 import re
-import shlex
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -17,7 +16,7 @@ from filelock import FileLock, Timeout
 from common.errors import UserError, reason
 from common.files import write_error, write_text
 from common.flags import flag
-from common.logging import PREDICT, log
+from common.logging import PREDICT, log, shell_command
 from common.model_folder import WEIGHTS, check_format, checkpoint_folder, saved_steps
 from common.safe_load import read_yaml
 from common.sampling import keyed_seed
@@ -155,7 +154,7 @@ def print_next_command(run: Path, inputs: Sequence[str | Path], out: str) -> Non
     """Print the `predict.py` command to try next."""
     words = [str(display_path(word)) if isinstance(word, Path) else word for word in [run, *inputs]]
     words = [f"./{w}" if w[0] == "-" and Path(w).exists() else w for w in words]  # not a flag
-    log.info(f"try next: {PREDICT} {shlex.join(words)} --out {out}")
+    log.info(f"try next: {PREDICT} {shell_command(words)} --out {out}")
 
 
 def check_folder(folder: Path, cfg: Options) -> None:
@@ -175,7 +174,7 @@ def check_folder(folder: Path, cfg: Options) -> None:
 
     changed = _changed_options(folder, cfg)
     if changed:
-        flags = shlex.join(["--config", str(folder / CONFIG_FILE), "--out", str(folder)])
+        flags = shell_command(["--config", folder / CONFIG_FILE, "--out", folder])
         raise UserError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another --out for a new "
             f"run, or continue this one with {flags}."

@@ -30,7 +30,15 @@ from training.checkpoints import (
     load_checkpoint,
     set_aside_path,
 )
-from training.distributed import check_launch, cores_per_process, run_on_all_ranks, run_on_main_rank
+from training.distributed import (
+    check_launch,
+    default_threads,
+    default_workers,
+    match_local_rank_to_device,
+    run_on_all_ranks,
+    run_on_main_rank,
+    run_while_others_wait,
+)
 from training.logs import start_logging
 from training.manifest import (
     CodeSnapshot,
@@ -53,11 +61,12 @@ code_snapshots: WeakKeyDictionary[Accelerator, CodeSnapshot] = WeakKeyDictionary
 
 
 def set_up(accelerator: Accelerator, cfg: Options) -> None:
-    """Check the launch, and set the threads and the seed. Call it before building data or model."""
+    """Check the launch, and set the threads, workers and seed. Call it before building anything."""
     start_logging(accelerator.is_main_process)
     process_starts[accelerator] = ProcessStart.of(cfg)
     code_snapshots[accelerator] = CodeSnapshot(calling_script())
     check_launch(accelerator)
+    match_local_rank_to_device(accelerator)
     _check_batch_size(accelerator.num_processes, cfg)
     if accelerator.num_processes > 1:
         # gloo's threads outlive their group, and need Python to free the last tensors that they
@@ -65,8 +74,12 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
         atexit.register(time.sleep, _EXIT_DELAY)
         # A 1x1 kernel has the same bytes in either memory format, so this warning is wrong.
         warnings.filterwarnings("ignore", _STRIDES_OF_1X1)
+        # Accelerate's options for DDP do not have the argument that replaces this one.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
 
-    torch.set_num_threads(cfg.threads or cores_per_process(accelerator))
+    torch.set_num_threads(cfg.threads or default_threads(accelerator))
+    if accelerator.device.type != "cpu" and "workers" not in cfg.given and cfg.workers <= 1:
+        cfg.workers = default_workers(accelerator)  # a preset's 0 or 1 is meant for a CPU
     seed_global_generators("set-up", cfg.seed)  # for a script's own split of its data
     torch.manual_seed(cfg.seed % 2**64)  # for the initialisation; all later randomness is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
@@ -85,7 +98,7 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     log.info(
         f"device {device}, {counted(accelerator.num_processes, 'process')} of "
         f"{counted(torch.get_num_threads(), 'thread')}, precision {precision}, "
-        f"global batch {cfg.batch_size}"
+        f"global batch {cfg.batch_size}, {counted(cfg.workers, 'loader worker')}"
     )
 
 
@@ -203,10 +216,10 @@ def resume_or_start(
             end = progress.step if progress.stopped_early else progress.total
             final.rename(unused_path(final.with_name(f"final-step-{end:08d}")))
 
-    stored, damaged = run_on_main_rank(accelerator, check)
+    stored, damaged = run_while_others_wait(accelerator, check)
     for prepared in prepared_optimizers(accelerator):
         keep_edited_settings(prepared.optimizer)
-    progress = stored or Progress()
+    progress = stored or Progress(batched_noise=accelerator.device.type != "cpu")
     if stored:
         run_on_all_ranks(
             lambda: load_checkpoint(accelerator, checkpoint_folder(folder, progress.step))

@@ -35,6 +35,7 @@ from common.sampling import (
     fork_global_generators,
     seed_global_generators,
 )
+from training.distributed import run_while_others_wait
 from training.loader import as_seeded, read_batch
 from training.logs import finite_or_null, save_image
 from training.manifest import CodeSnapshot, calling_script, describe_code_changes
@@ -303,7 +304,7 @@ def evaluate_saved_model(
     scorer.model.to(accelerator.device)
     report = evaluate(accelerator, cfg, scorer, held_out)
 
-    if accelerator.is_main_process:
+    def write() -> None:
         candidates = (folder / "eval" / f"{number:03d}.json" for number in count(1))
         path = next(p for p in candidates if not any(p.parent.glob(f"{p.stem}[.-]*")))
         samples = [
@@ -327,4 +328,6 @@ def evaluate_saved_model(
         for name, frames in report.pictures.items():
             written = save_image(path.with_name(f"{path.stem}-{name}"), frames)
             log.info(f"image: {display_path(written)}")
+
+    run_while_others_wait(accelerator, write)
     accelerator.end_training()

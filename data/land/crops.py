@@ -4,6 +4,7 @@ A sample maps each layer's name to its tensor, and `valid` to the mask of pixels
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from common.land import NO_CLASS, LandEncoding
 from common.logging import counted
 from common.sampling import keyed_seed
 from data.land.classes import ClassLegend
+from data.land.plain_tiff import is_plain_tiff
 from data.land.raster import Box, gdal_env
 from data.land.scaling import read_scaled
 from data.land.scan import RasterInfo, RasterPool
@@ -49,7 +51,7 @@ class Crops:
     def read(self, place: TileRegion, top: int, left: int) -> dict[str, Tensor]:
         """Read a crop. `labels` is uint8 (height, width); others are (channels, height, width)."""
         box, sample, masks = Box(top, left, *self.crop), {}, []
-        with gdal_env():
+        with nullcontext() if self._is_built_in else gdal_env():
             for layer, info in place.files.items():
                 file = self._pool[info]
                 if layer == "labels":
@@ -63,6 +65,10 @@ class Crops:
         if self.size == self.crop:
             return sample
         return {k: self._resize(x) for k, x in sample.items()}
+
+    @cached_property
+    def _is_built_in(self) -> bool:
+        return all(is_plain_tiff(x.readable) for place in self.places for x in place.files.values())
 
     @cached_property
     def _pool(self) -> RasterPool:

@@ -1,7 +1,8 @@
 """Land-cover tiles from `hf:` datasets. Cells are written to the cache once and read as files."""
 
+import json
+import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +12,51 @@ import numpy as np
 from common.errors import UserError
 from common.logging import progress_bar
 from common.private_apis import dataset_fingerprint
+from common.safe_load import read_json
 from common.sampling import keyed_seed
 from data.cache import cache_root, load_or_build, require_files
 from data.hub import cell_file, named_splits, parse_columns
 from data.land.discover import LAYER_OF, Tile, TileCollection
 
+_INDEX = "files.json"
 _IMAGE_FEATURES = (datasets.Image, datasets.Array2D, datasets.Array3D)
 _ROLES = LAYER_OF | {"pixel_values": "image"}
 
 
-def _write_cell(path: Path, cell: Any, feature: Any) -> None:
+def _cell_path(path: Path, cell: Any, feature: Any) -> Path:
+    """The file that has a cell's content: the dataset's own, or else `path`, which is written."""
     if not isinstance(feature, datasets.Image):
         np.save(path, np.array([] if cell is None else cell, feature.dtype))
-        return
+        return path
     file = cell_file(cell)
     if isinstance(file, Path):
-        path.symlink_to(file.absolute())
-    else:
-        path.write_bytes(file.read())
+        return file.absolute()
+    path.write_bytes(file.read())
+    return path
 
 
 def _cache_column(rows: datasets.Dataset, column: str) -> list[Path]:
-    """Write each cell of a column to a file in the cache, once, and return the paths."""
+    """The file of each cell of a column. Cells that are no files are written to the cache, once."""
     folder = cache_root() / "columns" / f"{keyed_seed(dataset_fingerprint(rows), column):016x}"
     feature = rows.features[column]
     suffix = "" if isinstance(feature, datasets.Image) else ".npy"  # GDAL needs no suffix
-    files = [folder / f"{Path(column).name}-row-{row}{suffix}" for row in range(len(rows))]
+    stem = re.sub(r"[^\w.-]", "_", column)  # Windows refuses several characters in a file's name
 
     def build(staged: Path) -> None:
-        cells = rows.select_columns([column]).with_format("arrow")
+        cells, names = rows.select_columns([column]).with_format("arrow"), []
         staged.mkdir()
         for row in progress_bar(range(len(rows)), f"unpacking {column}", len(rows)):
-            _write_cell(staged / files[row].name, cells[row][column].to_pylist()[0], feature)
+            cached = staged / f"{stem}-row-{row}{suffix}"
+            path = _cell_path(cached, cells[row][column].to_pylist()[0], feature)
+            names.append(path.name if path == cached else str(path))
+        (staged / _INDEX).write_text(json.dumps({"files": names}))
 
-    load_or_build(folder, partial(require_files, names=[file.name for file in files]), build)
-    return files
+    def load(folder: Path) -> list[Path]:
+        names = read_json(folder / _INDEX)["files"]
+        require_files(folder, [name for name in names if not Path(name).is_absolute()])
+        return [folder / name for name in names]
+
+    return load_or_build(folder, load, build)
 
 
 def find_in_hub(spec: str, choices: Sequence[str]) -> TileCollection:

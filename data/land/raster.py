@@ -15,6 +15,7 @@ from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
 from common.safe_load import read_arrays
 from data.images import open_image, to_uint8
+from data.land.plain_tiff import PlainTiff, is_plain_tiff
 
 RASTER_SUFFIXES = {
     ".tif",
@@ -104,11 +105,13 @@ def gdal_env() -> Iterator[Any]:
 
 @contextmanager
 def _report_read_errors(path: Path) -> Iterator[None]:
-    from rasterio.errors import RasterioError
-
     try:
         yield
-    except (OSError, ValueError, TypeError, EOFError, RasterioError) as error:
+    except Exception as error:
+        from rasterio.errors import RasterioError  # only now, since built-in tiles do without it
+
+        if not isinstance(error, OSError | ValueError | TypeError | EOFError | RasterioError):
+            raise
         raise UserError(f"cannot read {path}: {reason(error.__cause__ or error)}.") from error
 
 
@@ -121,7 +124,7 @@ class RasterFile:
 
     def __init__(self, path: Path, dataset: Any, palette: bool, alpha: bool | None) -> None:
         self.path, self.dataset, self.palette = path, dataset, palette
-        kinds = [kind.name for kind in dataset.colorinterp]
+        kinds = [kind.name for kind in dataset.colorinterp] or ["undefined"] * dataset.count
         self.alpha = "alpha" in kinds and (
             self._is_mask(kinds.index("alpha") + 1) if alpha is None else alpha
         )
@@ -325,6 +328,8 @@ def open_array(array: np.ndarray, name: str, restore_uint8: bool) -> Iterator[Ra
 
 def open_scanned_raster(path: Path, palette: bool, alpha: bool) -> RasterFile:
     """Open a raster that has been scanned. Call this in `gdal_env()`, and close its `dataset`."""
+    if is_plain_tiff(path):
+        return RasterFile(path, PlainTiff(path), palette, alpha)
     import rasterio
 
     with _report_read_errors(path):

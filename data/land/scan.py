@@ -6,7 +6,7 @@ random access to windows, or if it is a label map that had to be repaired.
 
 import json
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from common.sampling import keyed_seed
 from data.cache import cache_root, file_stamp, load_or_build
 from data.files import OpenFiles
 from data.images import read_image
+from data.land.plain_tiff import is_plain_tiff
 from data.land.raster import (
     Box,
     Header,
@@ -73,7 +74,15 @@ class RasterInfo:
 
     def open(self) -> AbstractContextManager[RasterFile]:
         """Open the raster, or its cached copy, for reading windows."""
-        return open_raster(self.readable, self.palette, self.alpha)
+        return _open(self.readable, self.palette, self.alpha)
+
+
+def _open(
+    path: Path, palette: bool | None, alpha: bool | None
+) -> AbstractContextManager[RasterFile]:
+    if is_plain_tiff(path):
+        return nullcontext(open_scanned_raster(path, palette=False, alpha=False))
+    return open_raster(path, palette, alpha)
 
 
 def _is_blank(file: RasterFile) -> bool:
@@ -130,13 +139,13 @@ def _scan(path: Path, entry: Path, labels: bool, alpha: bool) -> dict[str, Any]:
     blends: Counter[int] = Counter()
     solid: set[int] = set()
     with ExitStack() as stack:
-        file = stack.enter_context(open_raster(path, alpha=None if alpha else False))
+        file = stack.enter_context(_open(path, None, None if alpha else False))
         copy = entry.with_suffix(".tif")
         copied = file.dataset.driver not in ("GTiff", "VRT") or path.suffix.lower() == ".npy"
         if copied:
             _copy_to_geotiff(file, copy)
         header, nodata = file.header, file.dataset.nodata
-        repaired = labels and _repair_mask(file, copy)
+        repaired = labels and not is_plain_tiff(path) and _repair_mask(file, copy)
         if repaired:
             copied, file = True, stack.enter_context(open_raster(copy, palette=False))
         windows = covering_boxes(header.height, header.width, 1024)

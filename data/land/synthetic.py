@@ -12,9 +12,9 @@ import numpy as np
 
 from common.land import LandEncoding, Layer, numbered_classes
 from common.sampling import keyed_rng
-from data.cache import cache_root, load_or_build, require_files
+from data.cache import load_or_build, require_files
 from data.land.discover import TileCollection, find_in_folder
-from data.land.raster import gdal_env
+from data.land.plain_tiff import plain_tiles_folder, write_plain_tiff
 
 _VERSION = 1
 _COUNT = 45
@@ -77,25 +77,16 @@ def _landscape(rng: np.random.Generator, side: int) -> dict[str, np.ndarray]:
     }
 
 
-def _write(path: Path, bands: np.ndarray) -> None:
-    count, height, width = bands.shape
-    with (
-        gdal_env() as rasterio,
-        rasterio.open(path, "w", "GTiff", width, height, count, dtype=bands.dtype) as file,
-    ):
-        file.write(bands)
-
-
 def built_in_tiles(crop: int) -> TileCollection:
     """The built-in tiles, at least `crop` pixels a side. They are cached as files on first use."""
     side = max(_SIDE, crop)
-    folder = cache_root() / "landscapes" / f"{_VERSION}-{side}"
+    folder = plain_tiles_folder() / f"landscapes-{_VERSION}-{side}"
 
     def build(staged: Path) -> None:
         staged.mkdir()
         for number in range(_COUNT):
             for layer, bands in _landscape(keyed_rng("landscape", number), side).items():
-                _write(staged / f"{number}_{layer}.tif", bands)
+                write_plain_tiff(staged / f"{number}_{layer}.tif", bands)
 
     names = [f"{number}_{layer}.tif" for number in range(_COUNT) for layer in get_args(Layer)]
     load_or_build(folder, partial(require_files, names=names), build)

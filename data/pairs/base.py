@@ -13,7 +13,7 @@ from common.epipolar import epipolar_distance, essential_from_pose
 from common.errors import UserError
 from common.file_checks import MATCHES_LIMIT
 from common.logging import counted
-from common.sampling import keyed_seed
+from common.sampling import keyed_seed, upload
 from data.cameras import View
 from data.splits import ConcatIndex
 
@@ -76,14 +76,22 @@ def stack_pairs(pairs: Sequence[Pair], size: int, rng: Callable[[], np.random.Ge
 
     A pair with more matches is randomly subsampled, with a generator from a new call to `rng()`.
     """
+    rows, start = [], 0
+    for count in (len(pair.matches) for pair in pairs):
+        rows.append(start + (np.arange(size) if count == size else rng().permutation(count)[:size]))
+        start += count
+    is_cut = any(len(pair.matches) != size for pair in pairs)
+    # One index into all the pairs' matches, so that the kernels do not grow with the batch.
+    index = upload(torch.from_numpy(np.stack(rows)), pairs[0].matches.device)
 
-    def subsample(pair: Pair) -> Pair:
-        if len(pair.matches) == size:
-            return pair
-        return pair.select(torch.from_numpy(rng().permutation(len(pair.matches))[:size]))
+    def stack(name: str, column: tuple[Any, ...]) -> Tensor | None:
+        if any(x is None for x in column):
+            return None
+        if is_cut and name in _PER_MATCH_FIELDS:
+            return torch.cat(column)[index]
+        return torch.stack(column)
 
-    columns = zip(*map(subsample, pairs), strict=True)
-    return Pair._make(None if any(x is None for x in xs) else torch.stack(xs) for xs in columns)
+    return Pair._make(map(stack, Pair._fields, zip(*pairs, strict=True)))
 
 
 def from_record(record: Mapping[str, Any], name: str) -> Pair:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from data.images import write_frames as write_frames
     from data.video.dataset import ClipData as ClipData
+    from data.video.sources import Window as Window
     from data.video.sources import WindowSpec as WindowSpec
     from data.video.synthetic import MovingDigits as MovingDigits
     from data.video.windows import WindowData as WindowData
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "write_frames": "..images",
     "ClipData": ".dataset",
+    "Window": ".sources",
     "WindowSpec": ".sources",
     "MovingDigits": ".synthetic",
     "WindowData": ".windows",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,32 @@ _READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # what h5py raises
 Array = Any  # a NumPy array or an HDF5 dataset; both load only the slice that is indexed
 
 
+class _ArrayFile:
+    """The arrays of a file, by key. A pickled copy, as a spawned worker gets, reopens the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        try:
+            return dict(_stored_arrays(self.path))
+        except _READ_ERRORS as error:
+            raise read_error(self.path, error, "an array file") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ArrayFile, (self.path,)
+
+
 def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, VideoSource]]:
     """List the clips in an array file, each with the key of the array that holds it."""
+    file = _ArrayFile(path)
     try:
         clips = [
             (key, source)
-            for key, array in _stored_arrays(path)
+            for key, array in file.arrays.items()
             if _holds_frames(array)
-            for source in _clip_sources(path, key, array, time_axis)
+            for source in _clip_sources(file, key, time_axis)
         ]
     except _READ_ERRORS as error:
         raise read_error(path, error, "an array file") from error
@@ -73,15 +91,16 @@ def _holds_frames(array: Array) -> bool:
     return bool(min(array.shape[-3:-1] if channels_last else array.shape[-2:]) >= 16)
 
 
-def _clip_sources(path: Path, key: str, array: Array, time_axis: int | None) -> list[VideoSource]:
+def _clip_sources(file: _ArrayFile, key: str, time_axis: int | None) -> list[VideoSource]:
     """Make a source for each clip of one array."""
+    path, array = file.path, file.arrays[key]
     name = f"{path}:{key}" if key else str(path)
     axes = _infer_axes(name, array, time_axis)
     FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
     scale = _infer_scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
     stamp = f"{file_stamp(path)} {key} {axes}"
-    read = partial(_frame_readers, name, array, axes, scale)
+    read = partial(_frame_readers, name, file, key, axes, scale)
     if "n" not in axes:
         return [VideoSource(name, stamp, partial(read, 0), grey)]
     count = array.shape[axes.index("n")]
@@ -151,8 +170,9 @@ def _infer_scale(name: str, array: Array) -> float:
 
 
 def _frame_readers(
-    name: str, array: Array, axes: str, scale: float, clip: int
+    name: str, file: _ArrayFile, key: str, axes: str, scale: float, clip: int
 ) -> list[FrameReader]:
+    array = file.arrays[key]
     times = range(array.shape[axes.index("t")])
     return [partial(_read_frame, name, array, axes, scale, clip, time) for time in times]
 

@@ -9,20 +9,22 @@ import struct
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from common.errors import UserError
 from common.file_checks import check_file_type, read_error
 from common.logging import counted
-from common.safe_load import read_decompressed
-from common.sampling import keyed_rng
+from common.safe_load import read_arrays, read_decompressed
+from common.sampling import keyed_rng, keyed_seed
+from data.cache import cache_root, load_or_build
 from data.video.sources import Window, WindowSpec
 
 _MAX_DIGIT_SPEED = 4  # pixels per frame
@@ -45,6 +47,18 @@ class DigitPool:
 
     origin: str
     images: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a file of the cache, which spawned loader workers map and do not copy."""
+        images = np.ascontiguousarray(self.images)
+        key = keyed_seed(xxhash.xxh3_64_hexdigest(images.data), *images.shape, images.dtype.name)
+        entry = cache_root() / "digits" / f"{key:016x}.npy"
+        load_or_build(entry, partial(_map_digits, ""), lambda staged: np.save(staged, images))
+        return _map_digits, (self.origin, entry)
+
+
+def _map_digits(origin: str, path: Path) -> DigitPool:
+    return DigitPool(origin, np.asarray(read_arrays(path, mapped=True)))
 
 
 def font_digits(count: int, split: str) -> DigitPool:
@@ -218,6 +232,9 @@ class MovingTextures:
                 frame.paste(texture, mask=Image.fromarray((255 * alpha).astype(np.uint8)))
         window = np.stack([np.asarray(frame) for frame in frames])
         return Window(torch.from_numpy(window).permute(0, 3, 1, 2), video, index // _NUM_TEXTURES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_textures"}
 
     @property
     def _times(self) -> range:

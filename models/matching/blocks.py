@@ -1,10 +1,9 @@
 """Building blocks of SGA-Net: context norm, graph attention, the cluster transformer and fusion.
 
 Each match is a point. Point features are (N, B, C): N points, B image pairs and C channels. Edge
-features are a list of K such tensors, one for each neighbour rank, nearest first.
+features are (K, N, B, C), for the K neighbour ranks, nearest first.
 """
 
-from collections.abc import Sequence
 from functools import reduce
 from itertools import cycle
 from typing import cast
@@ -16,8 +15,17 @@ from torch.nn import functional as F
 
 from common.precision import full_precision
 from common.private_apis import has_hooks
+from models.fast_paths import is_eager_cpu
 from models.layers import SyncedBatchNorm
-from models.matching.fast_paths import embed_each, fused_context_batch_norm, twice_differentiable
+from models.matching.fast_paths import (
+    Edges,
+    add,
+    embed_each,
+    fused_context_batch_norm,
+    per_rank,
+    relu,
+    twice_differentiable,
+)
 
 RING_SIZE = 3
 """Number of neighbours, of consecutive rank, in one ring of the annular convolution."""
@@ -50,12 +58,14 @@ class ContextNorm(BatchNorm):
         columns = F.batch_norm(columns, None, None, training=True, eps=self.context_eps)
         return super().forward(columns.view_as(x))
 
-    def together(self, pieces: list[Tensor]) -> Sequence[Tensor]:
-        """Normalise tensors of one shape as if stacked. The outputs may be modified in place."""
+    def together(self, pieces: Edges) -> Edges:
+        """Normalise edges, with statistics over all the neighbour ranks."""
+        if isinstance(pieces, Tensor):
+            return self(pieces)
         if has_hooks(self):
             return [x.clone() for x in self(torch.stack(pieces))]
         fused = fused_context_batch_norm(pieces, self, self.context_eps)
-        return fused or [x.clone() for x in self.forward(torch.stack(pieces))]
+        return list(fused) if fused else [x.clone() for x in self.forward(torch.stack(pieces))]
 
 
 def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) -> nn.Sequential:
@@ -63,12 +73,14 @@ def linear_norm(inputs: int, outputs: int, norm: type[BatchNorm] = ContextNorm) 
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs))
 
 
-def _apply_to_edges(layers: nn.Sequential, edges: list[Tensor]) -> list[Tensor]:
+def _apply_to_edges(layers: nn.Sequential, edges: Edges) -> Edges:
     """Apply a `linear_norm` to edge features, with statistics over all the neighbour ranks."""
+    if isinstance(edges, Tensor):
+        return layers(edges)
     if has_hooks(layers):
         return [edge.clone() for edge in layers(torch.stack(edges))]
     linear, norm = layers
-    return list(cast(ContextNorm, norm).together([linear(edge) for edge in edges]))
+    return cast(ContextNorm, norm).together(per_rank(linear, edges))
 
 
 class PointResBlock(nn.Module):
@@ -80,7 +92,7 @@ class PointResBlock(nn.Module):
         self.skip = nn.Linear(inputs, outputs) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        residual = self.second(self.first(x).relu_())  # (N, B, outputs)
+        residual = self.second(relu(self.first(x)))  # (N, B, outputs)
         return (residual + self.skip(x)).relu_()
 
 
@@ -110,8 +122,8 @@ def gather_points(x: Tensor, indices: Tensor) -> Tensor:
     return F.embedding(_flat_indices(indices), x.flatten(0, 1))
 
 
-def gather_neighbours(x: Tensor, ranks: Tensor) -> Sequence[Tensor]:
-    """`[gather_points(x, rank) for rank in ranks]`, for (K, N, B) neighbour indices."""
+def gather_neighbours(x: Tensor, ranks: Tensor) -> Edges:
+    """`gather_points` for (K, N, B) neighbour indices, in the form that suits the device."""
     return embed_each(_flat_indices(ranks), x.flatten(0, 1))
 
 
@@ -135,36 +147,34 @@ class GraphAttention(nn.Module):
         )
         self.widen = linear_norm(width, 2 * width)
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor) -> Edges:
         ranks = nearest_neighbours(x, self.neighbours).movedim(1, 0)  # (K, N, B)
-
-        edges = self._embed_edges(x, ranks)
-        edges = [edge.relu_() for edge in self.edge_norm.together(edges)]  # K of (N, B, C)
+        edges = per_rank(relu, self.edge_norm.together(self._embed_edges(x, ranks)))  # (K, N, B, C)
 
         # Squeeze by averaging over the points, then compute a gate for each rank and channel.
         summary = _apply_to_edges(self.summary, edges)
-        summary = [edge.relu_().sum(dim=0) / len(x) for edge in summary]  # K of (B, C)
-        gates = self.gate(torch.stack(summary, dim=-1)).movedim(-1, 0).contiguous()  # (K, B, C)
-        edges = [edge * gate for edge, gate in zip(edges, gates, strict=True)]
-        edges = _apply_to_edges(self.widen, edges)  # K of (N, B, 2C)
+        summary = per_rank(lambda edge: relu(edge).sum(dim=-3) / len(x), summary)  # (K, B, C)
+        gates = self.gate(rearrange(summary, "k b c -> b c k").contiguous())
+        gates = rearrange(gates, "b c k -> k 1 b c").contiguous()
+        edges = _apply_to_edges(self.widen, per_rank(torch.mul, edges, gates))  # (K, N, B, 2C)
 
         # The skip connection adds the raw edge, [x, x - y] = [x, x] + [0, -y].
         centre = torch.cat([x, x], dim=-1)  # (N, B, 2C)
-        negated = F.pad(-x, (x.shape[-1], 0))  # (N, B, 2C)
-        return [
-            edge.to(x.dtype).add_(centre).add_(neighbour).relu_()
-            for edge, neighbour in zip(edges, gather_neighbours(negated, ranks), strict=True)
-        ]
+        negated = gather_neighbours(F.pad(-x, (x.shape[-1], 0)), ranks)  # (K, N, B, 2C)
+        return per_rank(
+            lambda edge, y: add(edge.to(x.dtype), centre).add_(y).relu_(), edges, negated
+        )
 
-    def _embed_edges(self, x: Tensor, ranks: Tensor) -> list[Tensor]:
-        """Apply the layer `edge` to [x, x - y] for each neighbour y, giving K of (N, B, C)."""
+    def _embed_edges(self, x: Tensor, ranks: Tensor) -> Edges:
+        """Apply the layer `edge` to [x, x - y] for each neighbour y, giving (K, N, B, C)."""
         if has_hooks(self.edge):
             y = gather_points(x, ranks)  # (K, N, B, C)
-            return list(self.edge(torch.cat([x.expand_as(y), x - y], dim=-1)))
+            edges = self.edge(torch.cat([x.expand_as(y), x - y], dim=-1))
+            return list(edges) if is_eager_cpu(x) else edges
         # P x + Q (x - y) = (P + Q) x - Q y, which takes two matmuls per point, not one per edge.
         p, q = self.edge.weight.chunk(2, dim=1)
         as_centre, as_neighbour = F.linear(x, p + q), F.linear(x, -q)  # (N, B, C) each
-        return [y.add_(as_centre) for y in gather_neighbours(as_neighbour, ranks)]
+        return per_rank(lambda y: add(y, as_centre), gather_neighbours(as_neighbour, ranks))
 
 
 class AnnularConv(nn.Module):
@@ -175,12 +185,12 @@ class AnnularConv(nn.Module):
         self.within = linear_norm(RING_SIZE * 2 * width, width, BatchNorm)
         self.across = linear_norm(neighbours // RING_SIZE * width, width, BatchNorm)
 
-    def forward(self, edges: list[Tensor]) -> Tensor:
-        x = self._within_rings(edges).relu_()  # (N, B, K / RING, C)
-        return self.across(x.flatten(2)).relu_()  # (N, B, C)
+    def forward(self, edges: Edges) -> Tensor:
+        x = relu(self._within_rings(edges))  # (N, B, K / RING, C)
+        return relu(self.across(x.flatten(2)))  # (N, B, C)
 
-    def _within_rings(self, edges: list[Tensor]) -> Tensor:
-        if has_hooks(self.within):
+    def _within_rings(self, edges: Edges) -> Tensor:
+        if isinstance(edges, Tensor) or has_hooks(self.within):
             joined = rearrange(edges, "(rings k) n b c -> n b rings (k c)", k=RING_SIZE)
             return self.within(joined)
         # A linear layer on a ring's concatenated edges equals a sum of one linear layer per edge.

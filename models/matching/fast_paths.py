@@ -13,6 +13,27 @@ from common.private_apis import has_hooks
 from models.fast_paths import is_eager_cpu
 from models.layers import SyncedBatchNorm, sum_across_ranks
 
+Edges = Tensor | list[Tensor]
+"""(K, N, B, C) edge features. A GPU wants one tensor, and so few kernels. A CPU is faster with a
+list of one tensor for each of the K neighbour ranks, which its allocator can reuse."""
+
+
+def per_rank(function: Callable[..., Tensor], edges: Edges, *others: Edges) -> Edges:
+    """Apply a function that treats all neighbour ranks alike, to edges in either form."""
+    if isinstance(edges, Tensor):
+        return function(edges, *others)
+    return [function(*each) for each in zip(edges, *others, strict=True)]
+
+
+def relu(x: Tensor) -> Tensor:
+    """In place on a CPU. Elsewhere a norm returns a view, whose backward pass would then copy."""
+    return x.relu_() if is_eager_cpu(x) else x.relu()
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    """`x + y`, which like `relu` overwrites `x` only on a CPU."""
+    return x.add_(y) if is_eager_cpu(x) else x + y
+
 
 def _plain_gradients(
     plain: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
@@ -121,15 +142,14 @@ def _columns(x: Tensor) -> Tensor:
     return x.flatten(-2).flatten(0, -2).contiguous()
 
 
-def embed_each(indices: Tensor, table: Tensor) -> Sequence[Tensor]:
-    """`F.embedding(rows, table)` for each `rows` of (K, N, B) `indices`.
+def embed_each(indices: Tensor, table: Tensor) -> Edges:
+    """`F.embedding(indices, table)` for (K, N, B) `indices`, and on a CPU as a list of K.
 
     The table's gradient is a sum over the K lookups, so the CPU accumulates it in one tensor.
     """
     if not is_eager_cpu(table):
-        return [F.embedding(rows, table) for rows in indices]
-    result: Sequence[Tensor] = _EmbedEach.apply(table, indices)
-    return result
+        return F.embedding(indices, table)
+    return list(_EmbedEach.apply(table, indices))
 
 
 class _EmbedEach(Function):

@@ -28,6 +28,7 @@ from models.matching.blocks import (
     gather_points,
     linear_norm,
 )
+from models.matching.fast_paths import relu
 from models.pretrained import Pretrained
 
 SideInputUse = Literal["none", "filter", "input", "both"]
@@ -147,7 +148,7 @@ class PruningStage(nn.Module):
         In both outputs the local part comes first, and the global part second.
         """
         with full_precision(x.device):  # 16 bits would lose the coordinates' precision
-            x = self.stem(x).relu_()  # (N, B, C)
+            x = relu(self.stem(x))  # (N, B, C)
 
         # Local context: graph attention over each match's neighbours, then annular convolution.
         x = self.annular(self.attention(self.before(x)))  # (N, B, C), via edges of 2C channels

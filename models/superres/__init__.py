@@ -1,6 +1,7 @@
 """Video super-resolution: VSRNet, its optical flow, and resampling."""
 
 from models.superres.convert import check_flow_unit, import_flownet, import_vsrnet, load_vsrnet
+from models.superres.flow import dis_flow
 from models.superres.resampling import (
     SCALE,
     Downsampling,
@@ -21,6 +22,7 @@ __all__ = [
     "VSRNetConfig",
     "check_flow_unit",
     "crop_border",
+    "dis_flow",
     "downsample",
     "import_flownet",
     "import_vsrnet",

@@ -90,7 +90,9 @@ def check_flow_unit(flow: PretrainedFlow, insist: bool = False) -> None:
     texture = F.interpolate(noise, size=(192, 192), mode="bicubic")[0].clamp(0, 1)
     window = torch.stack([texture.roll(step * _TEST_SHIFT, dims=-1) for step in (-1, 0, 1)])
     with torch.no_grad():
-        backward, forward = flow(window[None])[0, :, 0].flatten(1).median(dim=1).values.tolist()
+        backward, forward = (
+            flow(window[None])[0, :, 0].flatten(1).cpu().median(dim=1).values.tolist()
+        )
 
     found = f"the flow network reads shifts of -2 and 2 pixels as {backward:.3g} and {forward:.3g}"
     if max(abs(backward + _TEST_SHIFT), abs(forward - _TEST_SHIFT)) < 0.3 * _TEST_SHIFT:

@@ -95,6 +95,8 @@ class DISFlow(nn.Module):
             return torch.compiler.disable(self.forward)(windows)
         import cv2
 
+        # OpenCV would take every core. With 0 it leaves its pool alone, which a fork has broken.
+        cv2.setNumThreads(torch.get_num_threads() if torch.get_num_threads() > 1 else 0)
         # OpenCV refuses, or crashes on, images that are too small for its pyramid.
         height, width = windows.shape[-2:]
         grey = pad_edges(luma(windows), 0, max(0, 64 - width), 0, max(0, 64 - height))
@@ -105,3 +107,8 @@ class DISFlow(nn.Module):
         flows = [dis.calc(a, b, no_guess) for a, b in zip(centre, neighbours, strict=True)]
         flow = torch.from_numpy(np.stack(flows)).to(windows.device).permute(0, 3, 1, 2)
         return _cropped(flow, windows).unflatten(0, (len(windows), -1))  # (B, T-1, 2, H, W)
+
+
+def dis_flow(windows: Tensor) -> Tensor:
+    """The flow that a VSRNet with `flow="dis"` would compute for (B, T, 3, h, w) LR windows."""
+    return DISFlow()(upscale(windows))

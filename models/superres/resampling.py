@@ -42,10 +42,26 @@ def warp(x: Tensor, flow: Tensor) -> Tensor:
     right, down = flow.flatten(0, -4).unbind(dim=1)  # (N, H, W) each
     columns = right + torch.arange(width, device=x.device)
     rows = down + torch.arange(height, device=x.device)[:, None]
+    is_trained = torch.is_grad_enabled() and (x.requires_grad or flow.requires_grad)
+    if x.is_mps or (is_trained and not x.is_cpu and torch.are_deterministic_algorithms_enabled()):
+        return _sample_by_gather(x.flatten(0, -4), rows, columns).view_as(x)
     grid = torch.stack([columns * (2 / (width - 1)) - 1, rows * (2 / (height - 1)) - 1], dim=-1)
     # The grid puts -1 and 1 at the centres of the edge pixels, so it needs align_corners=True.
     warped = F.grid_sample(x.flatten(0, -4), grid, padding_mode="border", align_corners=True)
     return warped.view_as(x)
+
+
+def _sample_by_gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Bilinear `grid_sample`, with a backward pass that is deterministic on CUDA, and on MPS."""
+    height, width = x.shape[-2:]
+    rows, columns = rows.clamp(0, height - 1)[:, None], columns.clamp(0, width - 1)[:, None]
+    # A NaN must not become an index.
+    top = rows.detach().nan_to_num().floor().clamp(max=height - 2)  # (N, 1, H, W)
+    left = columns.detach().nan_to_num().floor().clamp(max=width - 2)
+    corner = (top.long() * width + left.long()).flatten(2).expand(-1, x.shape[1], -1)
+    a, b, c, d = (x.flatten(2).gather(2, corner + n).view_as(x) for n in (0, 1, width, width + 1))
+    across, down = (columns - left).to(x.dtype), (rows - top).to(x.dtype)
+    return a.lerp(b, across).lerp(c.lerp(d, across), down)
 
 
 def pad_edges(x: Tensor, left: int, right: int, top: int, bottom: int) -> Tensor:

@@ -5,6 +5,7 @@ Ilg and Brox. In the shape comments, B is the batch size, T the number of frames
 the low-resolution (LR) size, and (H, W) = (4h, 4w) the high-resolution (HR) size.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal, NamedTuple
@@ -104,16 +105,21 @@ class VSRNet(Pretrained):
         elif config.frames > 1 and config.flow == "flownet":
             self.flow = PretrainedFlow(config.flow_width, config.flow_divisor)
 
-    def forward(self, windows: Tensor, flow_pairs: Tensor | None = None) -> VSRNetOutput:
+    def forward(
+        self, windows: Tensor, flow_pairs: Tensor | None = None, flow: Tensor | None = None
+    ) -> VSRNetOutput:
         """Predict the HR luma of each window's centre frame.
 
         With `flow_pairs`, LR frames of shape (B, 2, 3, h, w), a self-supervised flow's loss is
-        returned too.
+        returned too. A `flow` from the centre frame to its neighbours, (B, T-1, 2, H, W), is used
+        in place of the model's own, so that a loader can compute it.
         """
         self._check_input(windows, flow_pairs)
         # Motion compensation. Half precision would misplace the warp's samples by up to a pixel.
         with torch.autocast(windows.device.type, enabled=False):
-            aligned = self.align(windows)  # (B, T, 1, H, W)
+            aligned = (
+                self.align(windows) if flow is None else self.align(windows, flow)
+            )  # (B, T, 1, H, W)
             flow_loss = None
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
                 flow_loss = self.flow.loss(upscale(flow_pairs))
@@ -129,26 +135,32 @@ class VSRNet(Pretrained):
         bicubic = upscale(luma(_centre(windows)), "bicubic")
         return VSRNetOutput(bicubic + 0.1 * x, flow_loss)
 
-    def align(self, windows: Tensor) -> Tensor:
+    def align(self, windows: Tensor, flow: Tensor | None = None) -> Tensor:
         """Upscale each frame's luma bilinearly, and warp it onto the centre frame."""
         check_inputs(self, Input("windows", windows, ("batch", "frames", *_FRAME), "floats"))
         upscaled = upscale(luma(windows))  # (B, T, 1, H, W)
-        if self.flow is None:
-            return upscaled
+        if flow is None:
+            if self.flow is None:
+                return upscaled
+            with torch.no_grad():  # the flow learns from its own loss alone
+                flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
         _, neighbours = centre_and_neighbours(upscaled)  # (B, T-1, 1, H, W)
-        with torch.no_grad():  # the flow learns from its own loss alone
-            flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
+        shape = *neighbours.shape[:2], 2, *neighbours.shape[3:]
+        check_inputs(self, Input("flow", flow, shape, "floats"))
         before, after = warp(neighbours, flow).chunk(2, dim=1)
         return torch.cat([before, _centre(upscaled)[:, None], after], dim=1)  # (B, T, 1, H, W)
 
     @torch.no_grad()
-    def upscale(self, windows: Tensor, tile: int = 256) -> Tensor:
+    def upscale(self, windows: Tensor, tile: int = 256, tiles_at_once: int = 1) -> Tensor:
         """Super-resolve the centre frames to RGB, of shape (B, 3, H, W). Call `eval()` first."""
-        return self.in_colour(windows, self.upscale_luma(windows, tile))
+        return self.in_colour(windows, self.upscale_luma(windows, tile, tiles_at_once))
 
     @torch.no_grad()
-    def upscale_luma(self, windows: Tensor, tile: int = 256) -> Tensor:
-        """Super-resolve the luma only, in tiles of `tile` LR pixels a side to bound memory."""
+    def upscale_luma(self, windows: Tensor, tile: int = 256, tiles_at_once: int = 1) -> Tensor:
+        """Super-resolve the luma only, in tiles of `tile` LR pixels a side to bound memory.
+
+        A batch holds up to `tiles_at_once` tiles of each window.
+        """
         self._check_input(windows)
         # Replicate the edge pixels, since the convolutions' zero padding would leave a visible rim.
         padded = pad_edges(windows, *[_RADIUS] * 4)
@@ -157,12 +169,19 @@ class VSRNet(Pretrained):
         # fixed receptive field, so it gets a wider one.
         overlap = _RADIUS + 2 if self.flow is None else 16
         result = padded.new_empty(len(padded), 1, SCALE * height, SCALE * width)
-        for (rows, input_rows), (columns, input_columns) in product(
-            _tiles(height, tile, overlap), _tiles(width, tile, overlap)
-        ):
-            hr = self(padded[..., input_rows, input_columns]).luma
-            kept = hr[..., _to_hr(rows, input_rows.start), _to_hr(columns, input_columns.start)]
-            result[..., _to_hr(rows), _to_hr(columns)] = kept
+        by_size = defaultdict(list)
+        for down, across in product(_tiles(height, tile, overlap), _tiles(width, tile, overlap)):
+            pixels = padded[..., down[1], across[1]]
+            by_size[pixels.shape].append((pixels, down, across))
+        for tiles in by_size.values():
+            for start in range(0, len(tiles), tiles_at_once):
+                inputs, downs, acrosses = zip(*tiles[start : start + tiles_at_once], strict=True)
+                outputs = self(torch.cat(inputs)).luma.chunk(len(inputs))
+                for hr, (rows, in_rows), (columns, in_columns) in zip(
+                    outputs, downs, acrosses, strict=True
+                ):
+                    kept = hr[..., _to_hr(rows, in_rows.start), _to_hr(columns, in_columns.start)]
+                    result[..., _to_hr(rows), _to_hr(columns)] = kept
         return crop_border(result, SCALE * _RADIUS)  # (B, 1, H, W)
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.errors import UserError
+from common.logging import progress_bar
 from common.sampling import NoiseSource
 from models.fast_paths import ConvTranspose2d, weights_copied_once
 from models.layers import Gaussian, Input, check_inputs, kl, kl_at_sample
@@ -239,6 +240,7 @@ class VRNN(Pretrained):
         samples: int = 1,
         temperature: float = 1.0,
         noise: NoiseSource | None = None,
+        progress: bool = False,
     ) -> Tensor:
         """Roll out futures from each clip's last K frames, as (B, samples, horizon, C, H, W).
 
@@ -265,7 +267,9 @@ class VRNN(Pretrained):
 
         futures: list[Tensor] = []
         with weights_copied_once(self.encoder, self.priors, self.decoder):
-            for step in range(horizon):
+            for step in (
+                progress_bar(range(horizon), "frames", horizon) if progress else range(horizon)
+            ):
                 if step > 0:  # feed the last prediction back in
                     features = self._encode(frame)
 

@@ -19,7 +19,15 @@ from common.private_apis import has_hooks
 from common.sampling import NoiseSource
 from common.viewpoints import Views
 from models.fast_paths import weights_copied_once
-from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix, upsample
+from models.grid_layers import (
+    Conv,
+    Upsample,
+    adaptive_average,
+    gaussian_head,
+    lstm_step,
+    up_down_matrix,
+    upsample,
+)
 from models.layers import check_inputs, view_inputs
 from models.views.base import Rendering, ViewModel, ViewModelConfig
 from models.views.encoders import PyramidEncoder, TowerEncoder
@@ -225,7 +233,7 @@ class GQN(ViewModel):
         size = self.config.grid if self.config.encoder == "tower" else (1, 1)
         if scene.shape[1:3] == size:
             return scene
-        return F.adaptive_avg_pool2d(scene.movedim(-1, 1), size).movedim(1, -1)  # (B, *size, R)
+        return adaptive_average(scene, size)  # (B, *size, R)
 
     def _render(
         self, scene: Tensor, cameras: Tensor, noise: NoiseSource, targets: Views | None
