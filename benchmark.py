@@ -40,6 +40,8 @@ class Options:
     """Compile the model with inductor. The first step includes the compilation."""
     flags: str = ""
     """More options for the script, as in --flags='--activation-checkpointing --width 32'."""
+    paper: bool = False
+    """Use the papers' batch and image sizes, which are meant for a GPU."""
 
 
 def measure(name: str, options: Options) -> dict[str, float]:
@@ -50,7 +52,8 @@ def measure(name: str, options: Options) -> dict[str, float]:
     backend = "inductor" if options.compile else "no"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(time_model, name, flags, options.steps, precision, backend).result()
+            settings = options.steps, precision, backend, options.paper
+            return pool.submit(time_model, name, flags, *settings).result()
         except BrokenProcessPool as error:
             raise UserError(f"the process of {name} died. Is there enough memory?") from error
 
@@ -68,7 +71,7 @@ def main(options: Options) -> None:
     results = {}
     for name in options.models:
         results[name] = row = measure(name, options)
-        same_work = not (options.batch_size or options.flags)
+        same_work = not (options.batch_size or options.flags or options.paper)
         gain = f"{WORKLOADS[name].original_yardsticks / row['yardsticks']:.2f}" if same_work else ""
         print(
             f"| {name} | {row['seconds']:.3f} | {row['yardsticks']:.1f} "

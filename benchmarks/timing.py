@@ -44,10 +44,13 @@ def yardsticks(device: torch.device) -> list[float]:
     return [seconds(lambda: F.conv2d(x, weight, padding=1), device) for _ in range(6)][1:]
 
 
-def time_model(name: str, flags: str, steps: int, precision: str, backend: str) -> dict[str, float]:
+def time_model(
+    name: str, flags: str, steps: int, precision: str, backend: str, paper: bool = False
+) -> dict[str, float]:
     """Medians of `steps` steps after one of warm-up. `flags` are the script's."""
     workload = WORKLOADS[name]
-    cfg = parse(workload.presets, shlex.split(f"--preset paper {workload.flags} {flags}"))
+    sizes = workload.paper_flags if paper else workload.flags
+    cfg = parse(workload.presets, shlex.split(f"--preset paper {sizes} {flags}"))
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(), mixed_precision=precision, dynamo_backend=backend
     )
