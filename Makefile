@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test test-slow test-gpu soak lint format wheel
+.PHONY: demo install test test-slow test-gpu test-floors gpu-report soak lint format wheel
 
 # The script chooses its own number of threads. The flag only spares the launcher's warning.
 demo: .venv/.installed
@@ -18,6 +18,13 @@ test-slow: .venv/.installed-dev
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu
+
+test-floors:
+	.ci/floors
+
+# With the Python that is active, since a GPU machine has a torch of its own.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report
 
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.soak

@@ -22,4 +22,7 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install "$(grep '^torch==' requirements.txt)" --index-url https://download.pytorch.org/whl/cpu
+          python -m venv .venv-floors
+          floor=$(sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
+          .venv-floors/bin/pip install "torch==$floor" --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run

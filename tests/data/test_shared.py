@@ -65,7 +65,7 @@ def test_tiles_and_photographs_survive_a_half_purged_cache(tmp_path, monkeypatch
         return built_in_tiles(32).scenes, photos.scene(0).images.tolist()
 
     before = read()
-    for pattern in ("landscapes/*/3_image.tif", "photographs/*/pixels.npy"):
+    for pattern in ("plain-tiles/*/3_image.tif", "photographs/*/pixels.npy"):
         next((tmp_path / "cache").glob(pattern)).unlink()
     assert read() == before
 

@@ -11,7 +11,7 @@ from PIL import Image
 import predict
 from common.errors import UserError
 from data.video.codec import read_video
-from inference.superres import _upscale_frames
+from inference.superres import Options, _upscale_frames
 from models import VSRNet, VSRNetConfig
 from tests.support.media import ramp, save_frames, save_video, tinted
 from tests.support.running import snapshot
@@ -147,7 +147,8 @@ def test_windows_repeat_the_ends_and_read_only_a_little_ahead(count, tmp_path):
     model, windows, read = VSRNet(VSRNetConfig(frames=5, widths=(1, 1))), [], []
     model.upscale = lambda lr, tile: windows.append(lr[0, :, 0, 0, 0] * 255) or lr[:, 2]
     frames = (read.append(1) or frame for frame in ramp(count, step=1))
-    for number, _ in enumerate(_upscale_frames(model, 64, tmp_path / "a.png", frames)):
+    options = Options((), tmp_path, tile=64, batch_size=1)
+    for number, _ in enumerate(_upscale_frames(model, options, tmp_path / "a.png", frames)):
         assert len(read) <= number + 3
     expected = (torch.arange(count)[:, None] + torch.arange(-2, 3)).clamp(0, count - 1)
     torch.testing.assert_close(torch.stack(windows), expected.float())

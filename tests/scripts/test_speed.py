@@ -55,6 +55,8 @@ def watch_steps(monkeypatch, watch):
 
     def watched(run):
         for step in steps(run):
+            if open_watches:  # the same step again, as fp16 looks for its loss scale
+                open_watches.pop().__exit__(None, None, None)
             open_watches.append(watch(step))
             open_watches[-1].__enter__()
             yield step
@@ -78,7 +80,7 @@ def watch_steps(monkeypatch, watch):
         ("train_matching", {"linalg_eigh": 1, "linalg_svd": 1}),  # which read their status
     ],
 )
-def test_a_step_between_lines_of_the_log_reads_back_the_flags_alone(
+def test_on_a_cpu_a_step_between_lines_of_the_log_reads_back_the_flags_alone(
     command, others, tmp_path, monkeypatch
 ):
     modes = {}

@@ -104,6 +104,20 @@ def slow_evaluation():
 
 
 @fault
+def slow_export(gate):
+    """The main process says so, and stays until a file appears."""
+    from data.pairs import dataset
+
+    def wait(*_):
+        print("exporting", flush=True)
+        while not Path(gate).exists():
+            time.sleep(0.01)
+
+    before(dataset.PairData, "export", wait)
+    dataset._BUILT_IN.update(train=4, val=2)
+
+
+@fault
 def last_rank(how, number):
     def fail(step):
         if step == int(number) and is_last_rank():

@@ -74,6 +74,17 @@ def test_a_statistic_that_overflows_under_a_finite_loss_is_put_back(toy):
     assert torch.equal(toy.model[1].running_var, before)
 
 
+def test_an_infinite_mask_is_no_overflowed_statistic():
+    accelerator, model = Accelerator(cpu=True), nn.BatchNorm1d(3)
+    model.register_buffer("mask", torch.full((2,), -torch.inf))
+    accelerator.prepare(model)
+    guard = NonFiniteGuard(accelerator)
+    guard.begin()
+    model(torch.randn(4, 3))
+    assert not guard.end(None)
+    assert model.num_batches_tracked == 1
+
+
 def test_a_void_step_leaves_the_loss_scale_alone():
     toy = Toy(OPTIMIZERS["fused"], scaled=True)
     toy.step()

@@ -1,19 +1,31 @@
 """The ways of starting a run, and those that Accelerate would let go wrong in silence."""
 
 import contextlib
+import io
 import os
 import select
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import joblib
+import psutil
 import pytest
 import yaml
 
 from common.errors import UserError
 from tests.support.jobs import Job
-from tests.support.running import ACCELERATE, ROOT, call, launch, outcome, script_words, series
-from training.distributed import cores_per_process
+from tests.support.running import (
+    ACCELERATE,
+    ROOT,
+    call,
+    command,
+    launch,
+    outcome,
+    script_words,
+    series,
+)
+from training.distributed import cores_per_process, default_threads, default_workers
 
 RUN = ("--steps", 3, "--size", 16)
 WORKING_CONFIG = "accelerate_configs/cpu_2_processes.yaml"
@@ -136,10 +148,48 @@ def test_a_job_that_forgot_srun_is_told(monkeypatch, tmp_path, capsys):
     ],
 )
 def test_four_processes_share_the_cores(visible, environment, cores, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: visible)
     for name, value in environment.items():
         monkeypatch.setenv(name, str(value))
     assert cores_per_process(SimpleNamespace(num_processes=4)) == cores
+
+
+ALONE = SimpleNamespace(num_processes=1)
+
+
+def test_a_containers_quota_limits_the_threads_and_workers(monkeypatch):
+    quota, exists, opened = "/sys/fs/cgroup/cpu.max", os.path.exists, open
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
+    for limit, threads, workers in [("600000", 6, 5), ("100000", 1, 1), ("max", 64, 16)]:
+        text = f"{limit} 100000"
+        monkeypatch.setattr(
+            "builtins.open",
+            lambda path, *a, text=text, **k: (
+                io.StringIO(text) if path == quota else opened(path, *a, **k)
+            ),
+        )
+        assert (default_threads(ALONE), default_workers(ALONE)) == (threads, workers)
+
+
+@pytest.mark.parametrize(
+    ("value", "launchers", "threads"),
+    [
+        *[("3", None, 3), ("1", None, 1), ("99", None, 8), ("4,2", None, 4), ("", None, 8)],
+        *[("3", {}, 3), ("1", {}, 8), ("1", {"OMP_NUM_THREADS": "1"}, 1)],
+    ],
+)
+def test_omp_num_threads_counts_unless_it_is_a_launchers_default(
+    value, launchers, threads, monkeypatch
+):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    if launchers is not None:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
+        monkeypatch.setattr(psutil.Process, "environ", lambda _: launchers)
+    assert default_threads(ALONE) == threads
 
 
 @pytest.mark.slow
@@ -147,3 +197,15 @@ def test_fp16_on_a_cpu_says_that_it_is_float32(tmp_path):
     output = launch("train_vae", *RUN, "--out", tmp_path, launcher=["--mixed_precision", "fp16"])
     assert "warning: fp16 needs a GPU: this run is in float32" in output
     assert "precision float32" in output
+
+
+@pytest.mark.slow
+def test_no_process_exits_while_the_main_one_exports(tmp_path):
+    words = command("train_matching", "--export", tmp_path / "pairs", processes=2, faulty=True)
+    with Job(words, FAULT=f"slow_export {tmp_path / 'gate'}") as job:
+        job.wait_for("exporting")
+        with pytest.raises(psutil.TimeoutExpired):  # Slurm would end the job soon after it left
+            job.rank(1).wait(5)
+        (tmp_path / "gate").touch()
+        assert job.end() == 0
+    assert (tmp_path / "pairs" / "pairs-train.hdf5").exists()

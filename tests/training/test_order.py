@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.sampling import BlockShuffle, Noise
-from training.loader import sample_at
+from common.sampling import BlockShuffle, Noise, sample_at
 from training.validation import evenly_spaced
 
 

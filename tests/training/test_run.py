@@ -1,8 +1,10 @@
 """The run folder, through the video script in this process."""
 
 import json
+import re
 import shutil
 from io import BytesIO
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from common.files import atomic_write
 from models import VRNN, VRNNConfig
 from tests.support.media import drifting, save_frames
 from tests.support.running import call, metrics, series, snapshot, weights
+from training import loader, logs
 from training.validation import Best
 
 pytestmark = pytest.mark.xdist_group("run")
@@ -194,3 +197,25 @@ def test_a_fine_tuning_resumes_after_its_starting_model_has_gone(run, tmp_path):
     shutil.rmtree(run)
     train(tmp_path / "tuned", "--init-from", run / "best")
     assert (tmp_path / "tuned" / "final").exists()
+
+
+@pytest.mark.parametrize(("seconds", "warnings"), [(20, 1), (0, 0)])
+def test_a_run_that_waits_for_data_says_so_once(seconds, warnings, tmp_path, monkeypatch):
+    clock, read = SimpleNamespace(now=0.0), loader.read_batch
+
+    def tick():
+        clock.now += 1
+        return clock.now
+
+    def slow_read(*arguments):
+        clock.now += seconds - 0.9
+        return read(*arguments)
+
+    monkeypatch.setattr(logs, "time", SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr(loader, "read_batch", slow_read)
+    call("train_views", "--out", tmp_path)
+    said = re.findall(
+        r"warning: the run waits for data (\d+)% .*--workers, which is 0",
+        (tmp_path / "train.log").read_text(),
+    )
+    assert said == ["95"] * warnings

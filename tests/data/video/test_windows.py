@@ -9,11 +9,10 @@ import torch
 import benchmark_loader
 import data.video.codec
 from common.errors import UserError
-from common.sampling import BlockShuffle, keyed_rng
+from common.sampling import BlockShuffle, keyed_rng, sample_at
 from data.video.sources import WindowSpec
 from data.video.windows import WindowData
 from tests.support.media import drifting, ramp, save_frames, save_video, spoil_packet, tinted
-from training.loader import sample_at
 
 FRAMES = tinted(30, (40, 56))
 GROUPS = {"g": "8", "bf": "2"}

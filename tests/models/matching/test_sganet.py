@@ -176,6 +176,18 @@ def test_graph_attention_equals_its_plain_form():
     torch.testing.assert_close(annular(ranks), annular.across(rings.flatten(2)).relu())
 
 
+def test_a_gpus_stacked_edges_give_the_gradients_of_a_cpus_lists(monkeypatch):
+    batch, gradients = stack_pairs([PAIR, PAIRS.pair(1)], 120, None), []
+    for is_cpu in (True, False):
+        for module in ("blocks", "fast_paths"):
+            monkeypatch.setattr(f"models.matching.{module}.is_eager_cpu", lambda _, x=is_cpu: x)
+        model = build()
+        assert isinstance(model.first.attention(torch.randn(30, 2, 8)), list) == is_cpu
+        backward(model, batch)
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[0].norm()
+
+
 def test_the_collapsed_fusion_equals_its_layers():
     fusion, maps = Fusion(), torch.randn(10, 2, 8, 4)
     fusion(3 * maps + 1)

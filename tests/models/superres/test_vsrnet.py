@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from models import VSRNet, VSRNetConfig
+from models.superres import dis_flow
 from models.superres.convert import check_flow_unit, import_flownet, load_vsrnet
 from models.superres.flow import DISFlow, SelfSupervisedFlow
 from models.superres.resampling import crop_border, downsample, luma, upscale, warp
@@ -151,3 +152,13 @@ def test_the_importers_refuse_other_networks(tmp_path):
         import_flownet(tmp_path / "a.pth.tar")
     with pytest.raises(UserError, match="give it as --flow"):
         load_vsrnet(tmp_path / "a.pth.tar")
+
+
+def test_a_flow_that_is_passed_in_takes_the_place_of_the_models_own():
+    model = VSRNet(VSRNetConfig(widths=(4, 4), head="sigmoid", flow="dis"))
+    windows = torch.rand(2, 3, 3, 16, 16)
+    flow = dis_flow(windows)
+    assert torch.equal(model(windows, flow=flow).luma, model(windows).luma)
+    assert not torch.equal(model(windows, flow=flow + 1).luma, model(windows).luma)
+    with pytest.raises(UserError, match=r"for flow.*\(2, 2, 2, 64, 64\)"):
+        model(windows, flow=flow[..., :16, :16])

@@ -1,0 +1,232 @@
+"""Loader workers: spawned ones for every reader, how they share the work, and when they fail."""
+
+import importlib
+import multiprocessing
+import pickle
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import partial
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader, get_worker_info
+
+from tests.scaling import LARGE, READERS, on_hub, picture
+from tests.support import media
+from tests.support.running import call, weights
+from training import BlockShuffle, Options, lanes_per_worker, loader
+from training.loader import load_steps
+
+
+def hr_array(suffix, folder, count):
+    clips = np.stack([media.drifting(10, LARGE, seed) for seed in range(count)])
+    if suffix == "h5":
+        with h5py.File(folder / "clips.h5", "w") as file:
+            file["clips"] = clips
+    else:
+        (np.save if suffix == "npy" else np.savez)(folder / f"clips.{suffix}", clips)
+
+
+def hr_hub_clips(folder, count):
+    rows = [[*map(picture, media.drifting(10, LARGE, seed))] for seed in range(count)]
+    return on_hub(folder, lambda d: d.List(d.Image()), frames=rows)
+
+
+def hr_hub_videos(folder, count):
+    (folder.parent / "clips").mkdir()
+    files = (
+        media.save_video(folder.parent / f"clips/{n}.mp4", media.drifting(10, LARGE, n))
+        for n in range(count)
+    )
+    rows = [{"bytes": file.read_bytes(), "path": None} for file in files]
+    return on_hub(folder, lambda d: d.Video(decode=False), video=rows)
+
+
+LEAST = {"MNIST": 3000, "one video": 300, "one video, HR": 100, "megapixels": 1, "files": 10}
+LEAST |= {"scenes": 100, "COLMAP": 2, "OANet raw": 2, "GeoTIFF tiles": 10, "PNG tiles": 10}
+LEAST |= {"images": 100, "hf: scenes": 100, "OANet HDF5": 100, "hf: pairs": 100}
+CASES = {
+    name: (script, write, LEAST.get(name, LEAST.get(unit, 10)))
+    for name, (script, write, _, unit) in READERS.items()
+}
+CASES |= {f"{x}, HR": ("superres", partial(hr_array, x), 10) for x in ("npy", "npz", "h5")}
+CASES |= {
+    "hf: clips, HR": ("superres", hr_hub_clips, 10),
+    "hf: videos, HR": ("superres", hr_hub_videos, 10),
+}
+TASKS = [
+    "vae",
+    "superres",
+    "matching",
+    "gan",
+    "segment",
+    "views",
+    "objects",
+    "objects --arch iodine",
+]
+CASES |= {f"built-in {task}": (task, None, 0) for task in TASKS}
+CASES |= {"built-in narratives": ("views --arch narratives", None, 0)}
+CASES |= {"videos as scenes": ("views --arch narratives", READERS["videos"][1], 10)}
+
+
+class Caught(Exception):
+    pass
+
+
+def training_set(monkeypatch, command, *flags):
+    """What a script gives to `Run`."""
+    caught, (task, *words) = [], command.split()
+
+    def run(accelerator, cfg, model, samples, *_):
+        caught.append(samples)
+        raise Caught
+
+    monkeypatch.setattr(importlib.import_module(f"train_{task}"), "Run", run)
+    with suppress(Caught):
+        call(f"train_{task}", *words, *flags)
+    return caught[0]
+
+
+def first_batch(samples):
+    shards = loader._Shards(samples, None, 0, 2, [[0, 1]], packs=False, parts=1)
+    return shards[1][0].data
+
+
+def first_batch_pickled(samples):
+    return pickle.dumps(first_batch(pickle.loads(samples)))
+
+
+@pytest.fixture(scope="module")
+def spawned():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield pool
+
+
+@pytest.mark.xdist_group("spawned")
+@pytest.mark.parametrize("case", CASES)
+def test_a_dataset_pickles_small_and_gives_the_same_in_a_spawned_process(
+    case, spawned, tmp_path, monkeypatch
+):
+    command, write, amount = CASES[case]
+    (folder := tmp_path / "data").mkdir()
+    spec = write and write(folder, amount)
+    flags = ("--data", spec if isinstance(spec, str) else folder) if write else ()
+    samples = training_set(monkeypatch, command, *flags, "--out", tmp_path / "run")
+    expected = first_batch(samples)  # which opens files and fills caches
+    pickled = pickle.dumps(samples)
+    assert len(pickled) < 50_000
+    found = pickle.loads(spawned.apply(first_batch_pickled, [pickled]))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_run_with_such_workers_is_that_without(method, tmp_path, monkeypatch):
+    hr_array("h5", tmp_path, 10)
+    flags = ("--data", tmp_path / "clips.h5", "--steps", 3, "--out")
+    call("train_superres", *flags, tmp_path / "none")
+    monkeypatch.setattr(loader, "DataLoader", partial(DataLoader, multiprocessing_context=method))
+    call("train_superres", *flags, tmp_path / "workers", "--workers", 1)
+    assert "workers failed" not in (tmp_path / "workers/train.log").read_text()
+    assert weights(tmp_path / "workers") == weights(tmp_path / "none")
+
+
+class Numbers:
+    runs = BlockShuffle(length=48, lanes=32)
+
+    def __len__(self):
+        return 32 * 48
+
+    def sample(self, index, rng):
+        worker = get_worker_info()
+        return {
+            "index": index,
+            "noise": rng.random(),
+            "name": str(index),
+            "by": worker.id if worker else 0,
+        }
+
+
+def read(samples, steps=8, **options):
+    cfg = Options(batch_size=8, **options)
+    steps = load_steps(Accelerator(cpu=True), cfg, samples, range(1, steps + 1), steps)
+    return [batch for step in steps for batch in step.micro_batches]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    ("workers", "grad_accum", "used"), [(3, 1, 3), (4, 1, 4), (8, 2, 8), (7, 1, 6)]
+)
+def test_each_lane_stays_with_one_worker_and_the_batches_are_the_same(workers, grad_accum, used):
+    options = {"workers": workers, "grad_accum": grad_accum}
+    batches, readers = read(Numbers(), **options), defaultdict(set)
+    for position, worker in enumerate(torch.cat([x.data.pop("by") for x in batches]).tolist()):
+        readers[position % 32].add(worker)
+    assert all(len(each) == 1 for each in readers.values())
+    load = Counter(each.pop() for each in readers.values())
+    assert len(load) == used
+    assert max(load.values()) == lanes_per_worker(Numbers.runs, Options(batch_size=8, **options), 1)
+
+    for batch, plain in zip(batches, read(Numbers(), grad_accum=grad_accum), strict=True):
+        assert batch.data.pop("name") == plain.data.pop("name") and batch.indices == plain.indices
+        torch.testing.assert_close(batch.data, {k: plain.data[k] for k in batch.data})
+        assert torch.equal(
+            batch.noise((len(batch.indices), 3)), plain.noise((len(batch.indices), 3))
+        )
+
+
+class Ragged:
+    def __len__(self):
+        return 100
+
+    def sample(self, index, rng):
+        return (
+            torch.from_numpy(rng.random((index, 2))),
+            torch.tensor(index),
+            torch.eye(3).T[1:],
+            None,
+        )
+
+    def collate(self, samples):
+        return samples
+
+
+def test_a_list_of_samples_leaves_a_worker_in_one_buffer_for_each_dtype():
+    class Many(Ragged):
+        def collate(self, samples):
+            return samples * 2
+
+    (packed,), (plain,) = read(Many(), 1, workers=1), read(Many(), 1)
+    torch.testing.assert_close(packed.data, plain.data, rtol=0, atol=0)
+    assert len({row[0].untyped_storage().data_ptr() for row in packed.data}) == 1
+    loss = (torch.ones(1, requires_grad=True) * packed.data[0][0]).sum()
+    packed.data[1][0].mul_(2)
+    loss.backward()  # the other sample's change does not count as one of this
+
+
+class FailsInWorkers(Numbers):
+    def sample(self, index, rng):
+        self.count = getattr(self, "count", 0) + 1
+        if get_worker_info() and self.count > 20:
+            raise RuntimeError("unable to allocate shared memory")
+        return index
+
+
+def test_if_the_workers_fail_the_run_goes_on_without_and_says_so_once(caplog):
+    found, expected = read(FailsInWorkers(), workers=1), read(FailsInWorkers())
+    assert [x.data.tolist() for x in found] == [x.data.tolist() for x in expected]
+    (message,) = caplog.messages
+    assert "unable to allocate shared memory" in message and "--shm-size" in message
+
+
+def test_a_fault_of_the_dataset_is_not_blamed_on_the_workers(caplog):
+    class Broken(Numbers):
+        def sample(self, index, rng):
+            return 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        read(Broken(), workers=1)
+    assert caplog.messages == []
