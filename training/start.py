@@ -53,7 +53,9 @@ from training.preemption import ProcessStart
 from training.run_folder import check_folder, display_path, init_from_path, run_folder, write_config
 
 _EXIT_DELAY = 0.5  # seconds
-_STRIDES_OF_1X1 = r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]"
+_HARMLESS_STRIDES = (
+    r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, (\d+, 1, 1|1, \d+, \d+)\]"
+)
 
 # What `set_up` notes early, before the data is opened, for the `Run` of the same accelerator.
 process_starts: WeakKeyDictionary[Accelerator, ProcessStart] = WeakKeyDictionary()
@@ -72,8 +74,8 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
         # gloo's threads outlive their group, and need Python to free the last tensors that they
         # exchanged. If Python is already shutting down by then, a finished run aborts.
         atexit.register(time.sleep, _EXIT_DELAY)
-        # A 1x1 kernel has the same bytes in either memory format, so this warning is wrong.
-        warnings.filterwarnings("ignore", _STRIDES_OF_1X1)
+        # A kernel that is 1x1, or has one input channel, has the same bytes in any memory format.
+        warnings.filterwarnings("ignore", _HARMLESS_STRIDES)
         # Accelerate's options for DDP do not have the argument that replaces this one.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
 
