@@ -36,12 +36,13 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
     small = presets["small"]
     if not hasattr(small, "task"):
         type(small).task = Path(sys.argv[0]).stem.removeprefix("train_").strip("-") or "run"
-    given = _given_in(_parse_flags(small, argv), argv)
+    given, is_recorded = _given_in(_parse_flags(small, argv), argv), False
     if given.get("config"):
         file = given["config"].expanduser()
         from_file = _from_file(small, file)
         if given.get("eval_only") and is_run_folder(file.parent):
             from_file.pop("val_samples", None)  # that limit was for evaluating during training
+        is_recorded = is_run_folder(file.parent) and "workers" not in given
         given = _override(from_file, given)
     for key in _PATH_OPTIONS:
         if given.get(key) == "":
@@ -55,6 +56,8 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
     if preset not in presets:
         raise UserError(f"this script has no --preset {preset}. It has: {', '.join(presets)}.")
     base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
+    if is_recorded:  # a CPU run's count of workers must not keep a GPU from its own default
+        given = {name: value for name, value in given.items() if name != "workers"}
     cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))
     check_bounds(cfg)
     refuse_sharding()  # here, since an `Accelerator` would fail on it less clearly

@@ -67,9 +67,9 @@ class HostBatch(NamedTuple):
     keys: list[Key]
     indices: list[int]
 
-    def to_device(self, device: torch.device) -> Batch:
+    def to_device(self, device: torch.device, batched_noise: bool = True) -> Batch:
         """Move the samples to the device, and give each its own seeded stream of noise."""
-        return _to_device([self], device, batched_noise=True)
+        return _to_device([self], device, batched_noise)
 
 
 def _to_device(parts: Sequence[HostBatch], device: torch.device, batched_noise: bool) -> Batch:
@@ -78,11 +78,17 @@ def _to_device(parts: Sequence[HostBatch], device: torch.device, batched_noise: 
     for data in (part.data for part in parts):
         if device.type == "mps":  # it has no float64, into which Python's floats are collated
             data = recursively_apply(lambda x: x.float() if x.dtype == torch.float64 else x, data)
+        if device.type == "cuda":  # only a copy from pinned memory leaves the host free
+            data = recursively_apply(lambda x: x.pin_memory() if _is_plain(x) else x, data)
         data = send_to_device(data, device, non_blocking=device.type == "cuda")
         moved.append(data.unpack() if isinstance(data, _Packed) else data)
     noise = Noise([("noise", *key) for part in parts for key in part.keys], device, batched_noise)
     indices = [index for part in parts for index in part.indices]
     return Batch(_concatenate(moved) if len(moved) > 1 else moved[0], noise, indices)
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.is_cpu and x.layout == torch.strided
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:
@@ -128,7 +134,7 @@ def _pack(data: Any) -> Any:
     sizes: dict[str, int] = defaultdict(int)
 
     def place(x: Tensor) -> _Slot | Tensor:
-        if not (x.is_cpu and x.layout == torch.strided and x.is_contiguous()):
+        if not (_is_plain(x) and x.is_contiguous()):
             return x
         buffer = str(x.dtype)
         pieces[buffer].append(x.flatten())
@@ -234,7 +240,7 @@ class _Shards(Dataset[list[HostBatch] | UserError]):
         if self.packs:
             batches = [batch._replace(data=_pack(batch.data)) for batch in batches]
         if get_worker_info():  # left to the queue's thread, a failure would hang the loader
-            recursively_apply(lambda x: x if x.is_sparse else x.share_memory_(), batches)
+            recursively_apply(lambda x: x.share_memory_() if _is_plain(x) else x, batches)
         return batches
 
     def _read(self, step: int, part: int) -> list[HostBatch]:
@@ -347,7 +353,7 @@ def _read(
         num_workers=workers,
         prefetch_factor=max(2, _PREFETCH * shards.parts // workers) if workers else None,
         worker_init_fn=_tie_to_parent,
-        pin_memory=pin,
+        pin_memory=pin and workers > 0,  # in a thread of its own
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
     results: Any = iter(loader)

@@ -22,10 +22,11 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import atomic_write
-from common.logging import Formatter, log, print_messages, shell_command
+from common.logging import Formatter, counted, log, print_messages, shell_command
 from common.panels import ImageFrames, encode_image
 from common.sampling import upload
 from training.checkpoints import Progress
+from training.distributed import cores_per_process
 from training.options import Options, options_as_dict
 from training.run_folder import CONFIG_FILE
 
@@ -99,6 +100,7 @@ class StepTimer:
         self._totals = dict.fromkeys([_COMPUTE, _DATA, _REST], 0.0)
         self._first_step: tuple[float, float] | None = None  # its data and compute seconds
         self._since = time.perf_counter()
+        self._warned = False
         self._idle_from: torch.Event | None = None
         self._waits: list[tuple[float, torch.Event, torch.Event]] = []
 
@@ -135,11 +137,20 @@ class StepTimer:
         self._totals[_DATA] -= busy
         self._totals[_COMPUTE] += busy
 
-    def data_wait(self) -> tuple[float, float]:
-        """Seconds waited for data, and those in steps too, after the first step's start-up."""
+    def warn_of_waiting(self, workers: int, is_last_step: bool) -> None:
+        """Warn once if, after the first step, over a quarter of the time was a wait for data."""
         first_data, first_compute = self._first_step or (0.0, 0.0)
         waited = self._totals[_DATA] - first_data
-        return waited, waited + self._totals[_COMPUTE] - first_compute
+        total = waited + self._totals[_COMPUTE] - first_compute
+        is_settled = total > 30 or (is_last_step and waited > 1)
+        if self._warned or not is_settled or waited < total / 4:
+            return
+        self._warned, cores = True, cores_per_process(self._accelerator)
+        advice = "Raise" if workers < cores - 1 else "Give it more cores, and raise"
+        log.warning(
+            f"the run waits for data {waited / total:.0%} of the time. {advice} --workers, which "
+            f"is {workers} with {counted(cores, 'core')}, or put the data on a faster disk."
+        )
 
     def take(self) -> dict[str, float]:
         """Return the `perf/` metrics since the last call, averaged over ranks. All call it."""

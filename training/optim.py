@@ -154,12 +154,14 @@ class NonFiniteGuard:
         self._hooks = [o.optimizer.register_step_pre_hook(self._veto) for o in self._optimizers]
         self._scaler_state: dict[str, Any] | None = None
         self._first_scale: float | None = None
+        self._updated: set[Optimizer] = set()  # in an earlier attempt at this step
+        self._attempt: list[tuple[Optimizer, Tensor]] = []  # whether each update was vetoed
 
         # Buffers of one type are saved and restored as one flat tensor, in a few kernels.
         buffers = [x for model in prepared_models(accelerator) for x in model.buffers()]
         by_type = defaultdict(list)
         for buffer in buffers:
-            if buffer.layout == torch.strided:
+            if buffer.layout == torch.strided and 0 not in buffer.stride():  # else it is constant
                 by_type[buffer.device, buffer.dtype].append(buffer)
         self._buffers = [*by_type.values()]
         self._saved = [*map(_flattened, self._buffers)]
@@ -179,7 +181,7 @@ class NonFiniteGuard:
         self._scaler_state = scaler.state_dict() if void and scaler else None
         # After too many skips, no step counts, so a run ends alike whenever the host finds out.
         self._void, self._vetoed = void, self._in_a_row >= (0 if void else self._patience)
-        self.norms = []
+        self.norms, self._attempt = [], []
         self._saved = [*map(_flattened, self._buffers)]
 
     def flags(self) -> dict[str, Tensor | bool]:
@@ -197,6 +199,7 @@ class NonFiniteGuard:
         flags = self.flags() | {"loss": isinstance(loss, Tensor) and ~loss.isfinite().all()}
         raised = self._on_any_rank([flags[name] for name in _FLAGS])
         self.undo(raised[:2].any())
+        self._updated.clear()
         if not self._void:
             self._in_a_row = (self._in_a_row + 1) * raised[0]
             self.unread[self._progress.step] = raised
@@ -224,28 +227,30 @@ class NonFiniteGuard:
                 return f"the {cause} is not finite at step {step}, for {steps} in a row"
         return None
 
-    def fit_loss_scale(self, loss: Tensor | float | None) -> bool:
-        """After a void step in fp16, lower the loss scale if a gradient overflowed.
+    def lower_loss_scale(self, loss: Tensor | float | None) -> bool:
+        """In fp16, if a finite loss's gradient overflowed, undo the step and lower the loss scale.
 
-        Return whether the search has ended: the scale fits, or no scale would help.
+        Return whether the step should be tried again. An optimiser that has updated then sits out.
         """
         overflowed = self._scaler_skipped() or (bool(self.norms) and any_nonfinite(self.norms))
         bad_loss = isinstance(loss, Tensor) and ~loss.isfinite().all()
         overflowed, bad_loss = self._on_any_rank([overflowed, bad_loss]).tolist()
-        self.end(loss)
-        state = self._accelerator.scaler.state_dict()
-        scale, first = state["scale"], self._first_scale or state["scale"]
-        goes_on = overflowed and not bad_loss and scale > _LEAST_LOSS_SCALE
-        if goes_on:
-            scale /= 4
-        elif overflowed:
-            scale = first
-        elif scale < first:
-            scale /= 2  # room for the next steps' gradients
-        self._accelerator.scaler.load_state_dict(state | {"scale": scale})
-        self._first_scale, self.norms = first if goes_on else None, []
-        return not goes_on
+        scaler, first = self._accelerator.scaler, self._first_scale
+        state = scaler.state_dict()
+        again = overflowed and not bad_loss and state["scale"] > _LEAST_LOSS_SCALE
+        self._first_scale = first or state["scale"] if again else None
+        if again:
+            self.undo()
+            self._updated |= {optimizer for optimizer, vetoed in self._attempt if not vetoed}
+            self.norms = []
+            scaler.load_state_dict(
+                state | {"scale": state["scale"] / 2}
+            )  # the scaler has halved it
+        elif first:  # leave room for the next gradients; or go back, if no scale has helped
+            scaler.load_state_dict(state | {"scale": first if overflowed else state["scale"] / 2})
+        return bool(again)
 
+    @torch.no_grad()
     def undo(self, when: Tensor | None = None) -> None:
         """Restore the buffers, such as batch norm's running statistics, to before the step.
 
@@ -281,22 +286,34 @@ class NonFiniteGuard:
         return raised
 
     def _veto(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in self._updated:
+            optimizer.zero_grad()  # an optimiser ignores parameters that have no gradient
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = (p.grad for p in parameters if p.grad is not None)
         norm = nn.utils.get_total_norm(
             x.coalesce().values() if x.is_sparse else x for x in gradients
         )
         # With several optimisers, once one update of a step is skipped, so are those after it.
+        norm = norm.to(self._vetoed.device)  # without any gradient, it is on the CPU
         self._vetoed = self._vetoed | ~norm.isfinite()
         scale = getattr(optimizer, "grad_scale", None)  # under fp16, a fused optimiser unscales
         self.norms.append(norm if scale is None else norm / scale.reshape(()))
         if self._max_norm:
             nn.utils.clip_grads_with_norm_(parameters, self._max_norm, self.norms[-1])
-        # `found_inf` is how a GradScaler asks for a skip. MPS's fused kernels are not relied on.
-        if optimizer.defaults.get("fused") and not norm.is_mps:
-            vars(optimizer)["found_inf"] = self._vetoed.float()
+        self._attempt.append((optimizer, self._vetoed))
+        if self._void:
+            optimizer.zero_grad()
+        elif _skips_on_device(optimizer, norm):
+            vars(optimizer)["found_inf"] = self._vetoed.float()  # how a GradScaler asks for a skip
         elif self._vetoed:
-            optimizer.zero_grad()  # an optimiser ignores parameters that have no gradient
+            optimizer.zero_grad()
+
+
+def _skips_on_device(optimizer: Optimizer, norm: Tensor) -> bool:
+    """Whether an optimiser's kernel can be trusted to skip an update. MPS's are not relied on."""
+    # If fused SGD skipped its first update, it would take uninitialised memory for its momentum.
+    lacks_momentum = not optimizer.state and any(x.get("momentum") for x in optimizer.param_groups)
+    return bool(optimizer.defaults.get("fused")) and not (lacks_momentum or norm.is_mps)
 
 
 def _flattened(tensors: list[Tensor]) -> Tensor:

@@ -23,7 +23,6 @@ from common.sampling import SeededDataset, seed_global_generators
 from training.checkpoints import Checkpointer
 from training.distributed import (
     any_across_ranks,
-    cores_per_process,
     run_on_main_rank,
     run_while_others_wait,
 )
@@ -53,6 +52,7 @@ from training.start import (
     code_snapshots,
     process_starts,
     resume_or_start,
+    workers_for,
 )
 from training.validation import Best, EvalReport, describe_scores
 
@@ -89,10 +89,9 @@ class Run:
         self._accelerator, self._cfg = accelerator, replace(cfg, out=self.folder)
         self._model, self._best = as_storable(accelerator, cfg, model), best
         self._train_set = train_set = as_seeded(train_set)
+        self._cfg.workers = workers_for(accelerator, cfg, train_set)
         self._val_set = None if held_out is None else as_seeded(held_out)
-        if (
-            self._val_set is not None and self._val_set is not held_out
-        ):  # find faults before training
+        if self._val_set is not None and self._val_set is not held_out:  # find faults early
             read_batch(self._val_set, [0, len(self._val_set) - 1], [(0,), (1,)])
         self._steps_per_epoch = math.ceil(len(train_set) / cfg.batch_size)
         self._total = cfg.steps or max(
@@ -104,8 +103,7 @@ class Run:
         self._in_step = False  # true while the loop's body runs, and so also after a `break`
         self._evaluating = False  # true from `record` to the end of the step
         self._left_loop = False
-        self._trying_scale = False  # true in a void step that tries out fp16's loss scale
-        self._warned_of_waiting = False
+        self._overflowed = False  # true if this step will be tried again, at a lower loss scale
         self._cleanup = ExitStack()
 
     @property
@@ -124,8 +122,8 @@ class Run:
         Leaving the loop with `break` is early stopping: the run then saves and finishes when its
         `with` block ends. Every rank must leave at the same step.
 
-        A step whose evaluation was interrupted is yielded again, with its update suppressed. So
-        is the first step in fp16, until a loss scale is found at which its gradient is finite.
+        A step whose evaluation was interrupted is yielded again, with its update suppressed. In
+        fp16, the first step is yielded again for as long as its gradient overflows the loss scale.
         """
         accelerator, progress = self._accelerator, self._progress
         done = progress.step - self._evaluation_pending
@@ -139,10 +137,10 @@ class Run:
             for step in bar:
                 self._timer.loaded()
                 progress.step = step.number
-                self._trying_scale = not (self._scale_fits or self._evaluation_pending)
-                while self._trying_scale:
-                    yield from self._hand_out(deepcopy(step), void=True)
-                yield from self._hand_out(step, void=self._evaluation_pending)
+                # An attempt that may be repeated gets a copy, with its own stream of noise.
+                yield from self._hand_out(step if self._scale_fits else deepcopy(step))
+                while self._overflowed:
+                    yield from self._hand_out(deepcopy(step))
                 self._end_step()
                 if self._preemption.reason:
                     break
@@ -152,12 +150,13 @@ class Run:
     def due(self, every: int | None) -> bool:
         """Whether this step ends the run, or an interval of `every` steps (None means an epoch)."""
         every, step = self._steps_per_epoch if every is None else every, self._progress.step
-        return not self._trying_scale and (step == self._total or (every > 0 and step % every == 0))
+        return not self._overflowed and (step == self._total or (every > 0 and step % every == 0))
 
     def record(self, figures: Metrics) -> None:
         """Take the metrics of a training step, which are logged under `train/`."""
-        if self._trying_scale:
-            self._scale_found = self._guard.fit_loss_scale(figures.get("loss"))
+        if not (self._scale_fits or self._evaluation_pending):
+            self._overflowed = self._guard.lower_loss_scale(figures.get("loss"))
+        if self._overflowed:
             self.updated = torch.zeros_like(self.updated)
             return
         skipped = self._guard.end(figures.get("loss"))
@@ -179,13 +178,13 @@ class Run:
             self._read_back()
         self._timer.computed()
         if waits:
-            self._warn_of_waiting()
+            self._timer.warn_of_waiting(self._cfg.workers, self._progress.step == self._last)
         if self.due(self._cfg.log_every):
             self._line = self._training_metrics()
 
     def report(self, report: EvalReport) -> None:
         """Log an evaluation, and save the model as `best/` if its score is the best so far."""
-        if self._trying_scale:
+        if self._overflowed:
             return
         self._read_back()
         step, best = self._progress.step, self._best
@@ -274,19 +273,17 @@ class Run:
             start = f"resuming after step {progress.step} of" if progress.step else "steps 1 to"
             log.info(f"run folder {display_path(self.folder)}: {start} {self._total}")
 
-    def _hand_out(self, step: Step, void: bool) -> Iterator[Step]:
-        self._guard.begin(void)
+    def _hand_out(self, step: Step) -> Iterator[Step]:
+        self._guard.begin(void=self._evaluation_pending)
         # For dropout and the like, which must differ between the ranks' samples.
         key = self._cfg.seed, step.number, self._accelerator.process_index
         seed_global_generators("step", *key, device=self._accelerator.device)
-        self._in_step, self._left_loop, self._scale_found = True, False, True
+        self._in_step, self._left_loop, self._overflowed = True, False, False
         try:
             yield step
         except GeneratorExit:  # by a `break` or an error, which `__exit__` can tell apart
             self._left_loop = True
             raise
-        finally:
-            self._trying_scale = self._trying_scale and not (self._scale_found or self._left_loop)
 
     def _must_wait_for_device(self) -> bool:
         """Whether the host needs this step's outcome now. A CPU has it at no cost."""
@@ -312,19 +309,6 @@ class Run:
             self._checkpointer.prune()  # only now is it known that the newest can be trained on
         if divergence:
             self._checkpointer.abort(divergence)
-
-    def _warn_of_waiting(self) -> None:
-        waited, total = self._timer.data_wait()
-        is_settled = total > 30 or (self._progress.step == self._last and waited > 1)
-        if self._warned_of_waiting or not is_settled or waited < total / 4:
-            return
-        self._warned_of_waiting = True
-        workers, cores = self._cfg.workers, cores_per_process(self._accelerator)
-        advice = "Raise" if workers < cores - 1 else "Give it more cores, and raise"
-        log.warning(
-            f"the run waits for data {waited / total:.0%} of the time. {advice} --workers, which "
-            f"is {workers} with {counted(cores, 'core')}, or put the data on a faster disk."
-        )
 
     def _training_metrics(self) -> dict[str, float]:
         """The `train/` and `perf/` metrics, averaged since the last line of the log."""

@@ -1,8 +1,11 @@
 """Everything before a run's first step: setting up the process, checks, and resuming."""
 
 import atexit
+import linecache
 import math
+import multiprocessing
 import os
+import sys
 import time
 import warnings
 from dataclasses import replace
@@ -60,6 +63,7 @@ _HARMLESS_STRIDES = (
 # What `set_up` notes early, before the data is opened, for the `Run` of the same accelerator.
 process_starts: WeakKeyDictionary[Accelerator, ProcessStart] = WeakKeyDictionary()
 code_snapshots: WeakKeyDictionary[Accelerator, CodeSnapshot] = WeakKeyDictionary()
+_preset_workers: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
 
 
 def set_up(accelerator: Accelerator, cfg: Options) -> None:
@@ -80,8 +84,9 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
 
     torch.set_num_threads(cfg.threads or default_threads(accelerator))
-    if accelerator.device.type != "cpu" and "workers" not in cfg.given and cfg.workers <= 1:
-        cfg.workers = default_workers(accelerator)  # a preset's 0 or 1 is meant for a CPU
+    is_for_a_cpu = "workers" not in cfg.given and cfg.workers <= 1  # as a preset's value is
+    if accelerator.device.type != "cpu" and is_for_a_cpu and (_forks() or _has_main_guard()):
+        _preset_workers[accelerator], cfg.workers = cfg.workers, default_workers(accelerator)
     seed_global_generators("set-up", cfg.seed)  # for a script's own split of its data
     torch.manual_seed(cfg.seed % 2**64)  # for the initialisation; all later randomness is keyed
     torch.backends.cudnn.benchmark = not cfg.deterministic
@@ -102,6 +107,27 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
         f"{counted(torch.get_num_threads(), 'thread')}, precision {precision}, "
         f"global batch {cfg.batch_size}, {counted(cfg.workers, 'loader worker')}"
     )
+
+
+def _forks() -> bool:
+    """Whether loader workers are forked, unlike on macOS and Windows, or from Python 3.14."""
+    methods = multiprocessing.get_all_start_methods()
+    return (multiprocessing.get_start_method(allow_none=True) or methods[0]) == "fork"
+
+
+def _has_main_guard() -> bool:
+    """Whether a spawned worker, which imports the main script, would refrain from training."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return not script or "__main__" in "".join(linecache.getlines(script))
+
+
+def workers_for(accelerator: Accelerator, cfg: Options, dataset: SeededDataset) -> int:
+    """`cfg.workers`, unless that is only our default, and would copy a user's dataset into each."""
+    is_ours = type(dataset).__module__.startswith(__name__.replace("training.start", "data."))
+    workers = cfg.workers if is_ours or _forks() else _preset_workers.get(accelerator, cfg.workers)
+    if workers != cfg.workers:
+        log.info(f"spawned workers would each copy your dataset, so --workers stays {workers}")
+    return workers
 
 
 def _check_batch_size(processes: int, cfg: Options) -> None:

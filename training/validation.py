@@ -147,8 +147,9 @@ def evaluate(
 
     def batch_of(samples: SeededDataset, indices: Sequence[int]) -> Batch:
         # No seed and no step in the key: every evaluation of every run sees the same samples.
+        # The noise is never batched, so that scores compare with those that runs have stored.
         keys: list[Key] = [("held out", index) for index in indices]
-        return read_batch(samples, indices, keys).to_device(accelerator.device)
+        return read_batch(samples, indices, keys).to_device(accelerator.device, batched_noise=False)
 
     wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
     indices = evenly_spaced(len(held_out), wanted)

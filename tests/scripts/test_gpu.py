@@ -1,10 +1,12 @@
 """Every script and prediction on CUDA. test_simulated_gpu.py runs these on the simulated device."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from PIL import Image
 from safetensors.torch import load, load_file
@@ -18,7 +20,13 @@ from tests.scripts.test_promises import SCRIPTS
 from tests.scripts.test_speed import watch_steps
 from tests.support.devices import IS_SIMULATED, counting_waits, predict_as_suggested
 from tests.support.running import call, launch, metrics, series, weights
-from training import checkpoints
+from training import Options, Run, checkpoints, set_up
+
+
+@dataclass
+class Config(Options):
+    task = "mine"
+
 
 pytestmark = [
     pytest.mark.gpu,
@@ -205,6 +213,49 @@ def test_fp16_finds_its_loss_scale_without_spending_steps_and_resumes_exactly(fi
     assert torch.load(run / "checkpoints/step-00000003/scaler.pt")["scale"] < 65536
     if first == "fp16":
         assert weights(run) == weights(train("train_vae", "whole", *flags, precision="fp16"))
+
+
+def test_an_fp16_step_is_repeated_only_for_the_optimiser_that_overflowed(train, monkeypatch):
+    numbers, step, hinge = [], train_gan.train_step, train_gan.hinge_loss
+    monkeypatch.setattr(train_gan, "train_step", lambda *x: numbers.append(x[4].number) or step(*x))
+    monkeypatch.setattr(train_gan, "hinge_loss", lambda *x: 1e6 * hinge(*x))
+    checkpoint = train("train_gan", "run", "--stop-at", 1, precision="fp16") / "checkpoints"
+    files = [*checkpoint.glob("*/optimizer*.bin")]
+    assert numbers.count(1) > 2 and len(files) == 2
+    steps = {int(x["step"]) for file in files for x in torch.load(file, "cpu")["state"].values()}
+    assert steps == {1}
+
+
+class OnTheDevice(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full((2,), index / 8, device="cuda")
+
+
+@pytest.mark.parametrize(("factor", "is_repeated"), [(1e-2, False), (1e3, True)])
+def test_a_users_own_parts_train_in_fp16(factor, is_repeated, train, tmp_path, monkeypatch):
+    """A dataset that no worker can read, an expanded buffer, and fused SGD with momentum."""
+    train("train_views", "other", "--stop-at", 1, precision="fp16")  # it sets Accelerate up
+    accelerator, numbers = Accelerator(), []
+    cfg = Config(steps=3, batch_size=4, out=tmp_path / "run", log_with=("none",))
+    set_up(accelerator, cfg)
+    net = torch.nn.Linear(2, 1)
+    net.register_buffer("grid", torch.ones(1, device="cuda").expand(4, 2), persistent=False)
+    sgd = torch.optim.SGD(net.cuda().parameters(), 1e-6, momentum=0.9, fused=True)
+    model, optimizer = accelerator.prepare(net, sgd)
+    with Run(accelerator, cfg, net, OnTheDevice()) as run:
+        for step in run.steps():
+            numbers.append(step.number)
+            loss = factor * model(step.micro_batches[0].data).mean()
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            run.record({"loss": loss})
+    assert (numbers != [1, 2, 3]) == is_repeated
+    assert sgd.state[net.bias]["momentum_buffer"].item() == pytest.approx(2.71 * factor, rel=1e-2)
+    assert "workers failed" in (tmp_path / "run/train.log").read_text()
 
 
 def test_a_run_keeps_the_kind_of_noise_with_which_it_began(train, monkeypatch):

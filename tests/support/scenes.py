@@ -47,7 +47,7 @@ def write_model(folder, names, camera=PINHOLE, binary=False, points=None):
     (model, parameters), lines, records = camera, ["# images"], []
     for i, name in enumerate(names):
         rotation, translation = pose(i)
-        values = [*Rotation.from_matrix(rotation).as_quat(scalar_first=True), *translation]
+        values = [*np.roll(Rotation.from_matrix(rotation).as_quat(), 1), *translation]
         seen = [*points[i], -1] if points else []
         lines += [f"{i + 5} {' '.join(map(str, values))} 3 {name}"]
         lines += [" ".join(f"1.5 2.5 {point}" for point in seen)]

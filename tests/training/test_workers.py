@@ -3,22 +3,26 @@
 import importlib
 import multiprocessing
 import pickle
+import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
 import h5py
+import joblib
 import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, get_worker_info
 
+from data.pairs.base import PairDataset
 from tests.scaling import LARGE, READERS, on_hub, picture
 from tests.support import media
-from tests.support.running import call, weights
-from training import BlockShuffle, Options, lanes_per_worker, loader
+from tests.support.running import call, options, weights
+from training import BlockShuffle, Options, lanes_per_worker, loader, set_up
 from training.loader import load_steps
+from training.start import workers_for
 
 
 def hr_array(suffix, folder, count):
@@ -150,8 +154,8 @@ class Numbers:
         }
 
 
-def read(samples, steps=8, **options):
-    cfg = Options(batch_size=8, **options)
+def read(samples, steps=8, **chosen):
+    cfg = Options(batch_size=8, **chosen)
     steps = load_steps(Accelerator(cpu=True), cfg, samples, range(1, steps + 1), steps)
     return [batch for step in steps for batch in step.micro_batches]
 
@@ -161,14 +165,14 @@ def read(samples, steps=8, **options):
     ("workers", "grad_accum", "used"), [(3, 1, 3), (4, 1, 4), (8, 2, 8), (7, 1, 6)]
 )
 def test_each_lane_stays_with_one_worker_and_the_batches_are_the_same(workers, grad_accum, used):
-    options = {"workers": workers, "grad_accum": grad_accum}
-    batches, readers = read(Numbers(), **options), defaultdict(set)
+    chosen = {"workers": workers, "grad_accum": grad_accum}
+    batches, readers = read(Numbers(), **chosen), defaultdict(set)
     for position, worker in enumerate(torch.cat([x.data.pop("by") for x in batches]).tolist()):
         readers[position % 32].add(worker)
     assert all(len(each) == 1 for each in readers.values())
     load = Counter(each.pop() for each in readers.values())
     assert len(load) == used
-    assert max(load.values()) == lanes_per_worker(Numbers.runs, Options(batch_size=8, **options), 1)
+    assert max(load.values()) == lanes_per_worker(Numbers.runs, Options(batch_size=8, **chosen), 1)
 
     for batch, plain in zip(batches, read(Numbers(), grad_accum=grad_accum), strict=True):
         assert batch.data.pop("name") == plain.data.pop("name") and batch.indices == plain.indices
@@ -230,3 +234,34 @@ def test_a_fault_of_the_dataset_is_not_blamed_on_the_workers(caplog):
     with pytest.raises(ZeroDivisionError):
         read(Broken(), workers=1)
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("method", "guard", "ours", "given", "workers"),
+    [
+        *[("fork", False, False, False, 7), ("spawn", True, True, False, 7)],
+        *[("spawn", False, True, False, 0), ("spawn", True, False, False, 0)],
+        ("fork", True, True, True, 0),
+    ],
+)
+def test_an_accelerator_gets_workers_by_default_where_that_is_safe(
+    method, guard, ours, given, workers, monkeypatch, tmp_path
+):
+    (script := tmp_path / "mine.py").write_text(
+        'if __name__ == "__main__":\n    ' * guard + "main()"
+    )
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
+    accelerator, cfg = Accelerator(cpu=True), options("train_vae", *["--workers", 0] * given)
+    monkeypatch.setattr(Accelerator, "device", torch.device("mps"))
+    set_up(accelerator, cfg)
+    assert workers_for(accelerator, cfg, PairDataset([]) if ours else Numbers()) == workers
+
+
+def test_the_workers_that_a_run_recorded_are_no_choice_of_the_users(tmp_path):
+    call("train_views", "--out", tmp_path, "--stop-at", 1)
+    assert "workers" not in options("train_views", "--config", tmp_path / "config.yaml").given
+    (own := tmp_path / "samples" / "own.yaml").parent.mkdir(exist_ok=True)
+    own.write_text("workers: 0")
+    assert "workers" in options("train_views", "--config", own).given
