@@ -21,7 +21,7 @@ from common.logging import log
 
 T = TypeVar("T")
 
-_MAX_DEFAULT_WORKERS = 16  # each holds two batches in shared memory
+_MAX_DEFAULT_WORKERS = 32  # each holds two batches in shared memory
 _POLL_SECONDS = 0.02
 _SEVERAL_CPUS = (
     "`accelerate launch --config_file accelerate_configs/cpu_2_processes.yaml --num_processes N`"

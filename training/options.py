@@ -127,7 +127,7 @@ class MachineOptions(MayChangeOnResume):
     The global batch size stays the same."""
     workers: NonNegativeInt = 0
     """Number of DataLoader workers for each training process.
-    On a GPU the default is one for each of the process's cores but one, up to 16."""
+    On a GPU the default is one for each of the process's cores but one, up to 32."""
     threads: PositiveInt | None = None
     """Number of CPU threads for each process.
     By default the processes share the cores equally, up to OMP_NUM_THREADS if you have set it."""

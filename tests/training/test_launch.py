@@ -163,7 +163,7 @@ def test_a_containers_quota_limits_the_threads_and_workers(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
-    for limit, threads, workers in [("600000", 6, 5), ("100000", 1, 1), ("max", 64, 16)]:
+    for limit, threads, workers in [("600000", 6, 5), ("100000", 1, 1), ("max", 64, 32)]:
         text = f"{limit} 100000"
         monkeypatch.setattr(
             "builtins.open",
