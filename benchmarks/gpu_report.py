@@ -67,18 +67,24 @@ class _Unfinished(Exception):
     """A job gave no result. The arguments are a few words on why, and its output."""
 
 
-def _run(words: Sequence[object], seconds: float, **environment: str) -> str:
-    """Run Python in the repository and return its output, or raise `_Unfinished`."""
+def _run(
+    words: Sequence[object],
+    seconds: float,
+    is_done: Callable[[], bool] = lambda: False,
+    **environment: str,
+) -> str:
+    """Run Python in the repository, until it ends or `is_done`, and return its output."""
     if seconds < 1:
         raise _Unfinished(_OUT_OF_TIME, "")
-    command, code = [sys.executable, *map(str, words)], None
+    command, code, deadline = [sys.executable, *map(str, words)], None, time.monotonic() + seconds
     with TemporaryFile() as file:
         process = psutil.Popen(
             command, cwd=_ROOT, env=os.environ | environment, stdout=file, stderr=subprocess.STDOUT
         )
         try:
-            with suppress(psutil.TimeoutExpired):
-                code = process.wait(seconds)
+            while code is None and time.monotonic() < deadline and not is_done():
+                time.sleep(0.1)
+                code = process.poll()
         finally:
             if code is None:
                 for each in [*process.children(recursive=True), process]:
@@ -87,7 +93,7 @@ def _run(words: Sequence[object], seconds: float, **environment: str) -> str:
                 process.wait()
         file.seek(0)
         output = file.read().decode(errors="replace")
-    if code is None:
+    if code is None and not is_done():
         raise _Unfinished(_OUT_OF_TIME, output)
     if code:
         raise _Unfinished(_OUT_OF_MEMORY if _OUT_OF_MEMORY in output else "failed", output)
@@ -95,31 +101,35 @@ def _run(words: Sequence[object], seconds: float, **environment: str) -> str:
 
 
 def _tests(seconds: float) -> list[str]:
-    words = ["-m", "pytest", "-q", "-n", min(cpu_count(), 8), "tests/scripts/test_gpu.py"]
-    return [_run(words, seconds).strip().splitlines()[-1]]
+    words = ["-m", "pytest", "-v", "-n", min(cpu_count(), 8), "tests/scripts/test_gpu.py"]
+    try:
+        return [_run(words, seconds, PYTEST_ADDOPTS="").strip().splitlines()[-1].strip("= ")]
+    except _Unfinished as error:
+        why, output = error.args
+        if why != _OUT_OF_TIME or "] FAILED" in output or "] ERROR" in output:
+            raise _Unfinished("failed", output) from None
+        return [f"{output.count('] PASSED')} passed, and then {why}"]
 
 
 def _preset(name: str, options: Options, seconds: float) -> list[str]:
-    """Train for 10 steps to warm up, and report the next 10 or 20."""
+    """Train for 30 steps, and report the last 10. The run is ended before it saves."""
     every = 10 if options.preset == "paper" else 2
-    flags = f"--preset {options.preset} --steps 1000 --stop-at {3 * every} --log-every {every}"
+    flags = f"--preset {options.preset} --steps 1000 --stop-at {10 * every} --log-every {every}"
     flags += " --eval-every 0 --save-every 0 --log-with none"
     precision = "no" if options.precision == "float32" else options.precision
     with TemporaryDirectory() as out:
-        words, log = (
-            [*_PRESETS[name].split(), *flags.split(), "--out", out],
-            Path(out, "metrics.jsonl"),
-        )
+        words = [*_PRESETS[name].split(), *flags.split(), "--out", out]
+        log = Path(out, "metrics.jsonl")
+
+        def lines() -> list[bytes]:
+            return log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+
         try:
-            _run(words, seconds, ACCELERATE_MIXED_PRECISION=precision)
+            _run(words, seconds, lambda: len(lines()) >= 3, ACCELERATE_MIXED_PRECISION=precision)
         except _Unfinished as error:
-            if (
-                error.args[0] != _OUT_OF_TIME
-                or not log.exists()
-                or log.read_bytes().count(b"\n") < 2
-            ):
+            if error.args[0] != _OUT_OF_TIME or len(lines()) < 2:  # the first line has the warm-up
                 raise
-        line = json.loads(log.read_bytes().split(b"\n")[-2])
+        line = json.loads(lines()[-1])
     waiting = line["perf/data_s"] / (line["perf/data_s"] + line["perf/compute_s"])
     speed, memory = line["perf/samples_per_s"], line["perf/peak_memory_mib"]
     return [f"{speed:,.1f}", f"{waiting:.0%}", f"{memory:,}"]
