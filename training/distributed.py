@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import TypeVar, cast
 
@@ -55,7 +55,7 @@ def _gather_on_hosts(value: T) -> list[T]:
     """Every rank's value, which is a small one that JSON can hold.
 
     NCCL would wait for the GPU, and a gloo group beside it may bind to loopback, where other nodes
-    cannot reach it. So GPU ranks use the key-value store through which they first met.
+    cannot reach it. So GPU ranks use a key-value store.
     """
     if not distributed.is_initialized():
         return [value]
@@ -74,10 +74,20 @@ def _gather_on_hosts(value: T) -> list[T]:
 
 @cache
 def _store(use: str, world: distributed.ProcessGroup) -> tuple[distributed.Store, Iterator[int]]:
-    """A part of the ranks' store, and a counter. The name is new: the store outlives a restart."""
-    names = [secrets.token_hex(8)]
-    distributed.broadcast_object_list(names)
-    return distributed.PrefixStore(f"{use}-{names[0]}", world.get_group_store()), count()
+    """A new key-value store that the ranks share, and a counter.
+
+    Rank 0 hosts it. torchrun's store is not used, since it ends with the launcher, which is just
+    when the ranks must agree to save and stop.
+    """
+    group_store = world.get_group_store()
+    if os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":  # then rank 0 hosts the group's own
+        name = run_on_all_ranks(secrets.token_hex)  # a file store may outlive a restart
+        return distributed.PrefixStore(f"{use}-{name}", group_store), count()
+    host, timeout = os.environ["MASTER_ADDR"], group_store.timeout
+    connect = partial(distributed.TCPStore, host, timeout=timeout, wait_for_workers=False)
+    server = connect(0, is_master=True) if world.rank() == 0 else None  # on any free port
+    port = run_on_all_ranks(lambda: server.port if server else 0)
+    return server or connect(port), count()
 
 
 def run_on_all_ranks(action: Callable[[], T]) -> T:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from common import files
-from training import checkpoints, logs, preemption, run, start, validation
+from training import checkpoints, distributed, logs, preemption, run, start, validation
 
 FAULTS = {}
 now = {"step": 0}
@@ -128,6 +128,12 @@ def last_rank(how, number):
             raise ZeroDivisionError("the last rank's own error")
 
     follow_steps(fail)
+
+
+@fault
+def votes_as_on_gpus():
+    names = vars(torch.distributed) | {"get_backend": lambda: "nccl"}
+    distributed.distributed = SimpleNamespace(**names)
 
 
 @fault

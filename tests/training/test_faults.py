@@ -89,6 +89,17 @@ def test_a_signal_saves_and_stops_every_process_and_worker(processes, target, nu
 
 
 @slow
+def test_ranks_that_vote_through_a_store_save_after_their_launcher_has_died(tmp_path):
+    with start(*ENDLESS, "--out", tmp_path, processes=2, fault="votes_as_on_gpus") as job:
+        job.wait_for("step 2:")
+        kill([job.process])
+        job.end(20)
+        assert "stopped by the end of its launcher, and saved" in job.output
+        assert "Traceback" not in job.output
+    assert checkpoints(tmp_path) == [f"step-{metrics(tmp_path)[-1]['step']:08d}"]
+
+
+@slow
 def test_a_run_under_nohup_trains_on_after_a_hang_up(tmp_path):
     with Job(["nohup", sys.executable, *script_words(SCRIPT, *ENDLESS, "--out", tmp_path)]) as job:
         job.wait_for("step 2:")
