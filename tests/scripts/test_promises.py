@@ -1,21 +1,19 @@
-"""The five promises, held by every script: in this process, and slowly through real launches."""
+"""The five promises, held by every script: in this process, and slowly in others."""
 
-import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import time
 from typing import NamedTuple
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load, load_file
 
 from common.errors import UserError
-from tests.support.jobs import Job, free_port
+from tests.support.forks import fork
+from tests.support.jobs import free_port
 from tests.support.running import ROOT, call, command, launch, metrics, series, snapshot, weights
 
 
@@ -65,7 +63,7 @@ def two(script, tmp_path_factory):
 @pytest.fixture(scope="module")
 def stopped_original(script, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped")
-    launch(script.name, *RUN, "--out", out, "--stop-at", 3, "--eval-every", 2, processes=2)
+    fork(script.name, *RUN, "--out", out, "--stop-at", 3, "--eval-every", 2, processes=2)
     return out
 
 
@@ -107,7 +105,7 @@ def test_two_processes_match_one(one, two):
 @pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit_with_workers_and_evaluations(script, two, stopped):
     assert not (stopped / "final").exists()
-    launch(script.name, *RUN, "--out", stopped, "--workers", 1, processes=2)
+    fork(script.name, *RUN, "--out", stopped, "--workers", 1, processes=2)
     assert weights(stopped) == weights(two)
     assert losses(stopped) == losses(two)
     assert scores(stopped) == scores(two)
@@ -143,7 +141,7 @@ def test_a_run_folder_has_all_its_parts(one):
 @pytest.mark.slow
 def test_another_run_is_refused_by_name_and_nothing_is_touched(script, stopped):
     before = snapshot(stopped)
-    output = launch(script.name, *RUN, "--out", stopped, "--seed", 1, succeeds=False)
+    output = fork(script.name, *RUN, "--out", stopped, "--seed", 1, succeeds=False)
     assert "--seed was 0 and is now 1" in output
     assert "Traceback" not in output
     assert snapshot(stopped) == before
@@ -152,7 +150,7 @@ def test_another_run_is_refused_by_name_and_nothing_is_touched(script, stopped):
 @pytest.mark.slow
 def test_bad_input_gets_one_message_from_two_processes(script, tmp_path):
     out = tmp_path / "run"
-    output = launch(script.name, "--batch-size", 3, "--out", out, processes=2, succeeds=False)
+    output = fork(script.name, "--batch-size", 3, "--out", out, processes=2, succeeds=False)
     assert output.count("error: --batch-size 3 cannot be shared evenly among 2 processes") == 1
     assert "Traceback" not in output
     assert not out.exists()
@@ -179,7 +177,7 @@ def test_help_is_grouped_and_loads_no_format_library_and_no_other_task(script):
 
 @pytest.mark.slow
 def test_a_missing_path_gets_one_message(script, tmp_path):
-    output = launch(script.name, "--data", tmp_path / "nowhere", succeeds=False)
+    output = fork(script.name, "--data", tmp_path / "nowhere", succeeds=False)
     assert f"error: {tmp_path / 'nowhere'} does not exist" in output
     assert "Traceback" not in output
 
@@ -187,18 +185,10 @@ def test_a_missing_path_gets_one_message(script, tmp_path):
 @pytest.mark.slow
 def test_a_run_killed_while_it_saves_ends_as_an_unbroken_one(script, one, tmp_path):
     flags = (*RUN, "--out", tmp_path, "--save-every", 1, "--keep", 1)
-    process = psutil.Popen(command(script.name, *flags), stdout=subprocess.DEVNULL)
-    saving = [".partial-step-00000003", "step-00000003", "step-00000004"]
-    while not any((tmp_path / "checkpoints" / name).exists() for name in saving):
-        assert process.poll() is None
-        time.sleep(0.001)
-    for victim in [*process.children(recursive=True), process]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            victim.kill()
-    process.wait()
+    fork(script.name, *flags, succeeds=False, FAULT="killed_in a_save")
     assert not (tmp_path / "final").exists()
 
-    assert "resuming after step" in launch(script.name, *flags)
+    assert "resuming after step 3" in fork(script.name, *flags)
     assert weights(tmp_path) == weights(one)
     assert losses(tmp_path) == losses(one)
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000006"]
@@ -207,9 +197,8 @@ def test_a_run_killed_while_it_saves_ends_as_an_unbroken_one(script, one, tmp_pa
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_on_one_process_changes_nothing(script, two, tmp_path):
     flags = (*RUN, "--out", tmp_path, "--save-every", 1, "--keep", STEPS)
-    with Job(command(script.name, *flags, processes=2, faulty=True), FAULT="nan 3") as job:
-        assert job.end() == 0
-        assert job.output.count("step 3 is skipped: its loss is not finite") == 1
+    output = fork(script.name, *flags, processes=2, FAULT="nan 3")
+    assert output.count("step 3 is skipped: its loss is not finite") == 1
     assert series(tmp_path, "train/skipped") == [1] * 4
     assert series(tmp_path, "train/loss")[:2] == losses(two)[:2]
     assert "train/loss" not in metrics(tmp_path)[2]
@@ -225,7 +214,7 @@ def test_a_step_that_is_not_finite_on_one_process_changes_nothing(script, two, t
 def test_one_model_scores_alike_on_any_process_count(script, one, count, tmp_path):
     flags = ("--eval-only", "--init-from", one, "--out", tmp_path, "--val-samples", count)
     for processes in (1, 2):
-        launch(script.name, *flags, processes=processes)
+        fork(script.name, *flags, processes=processes)
     first, second = (json.loads(p.read_text()) for p in sorted(tmp_path.glob("eval/*.json")))
     assert len(second["samples"]) == second["scores"]["val/count"] == count
     assert second["scores"] == pytest.approx(first["scores"], rel=1e-3, abs=1e-5)
@@ -237,7 +226,7 @@ def test_bf16_stays_near_float32(script, one, tmp_path, tmp_path_factory):
     if script.name == "train_matching":  # with 64 matches, pruning a few others moves a loss by 7%
         flags, one = (*RUN, "--matches", 1024), tmp_path_factory.mktemp("float32")
         call(script.name, *flags, "--out", one)
-    output = launch(script.name, *flags, "--out", tmp_path, launcher=["--mixed_precision", "bf16"])
+    output = fork(script.name, *flags, "--out", tmp_path, ACCELERATE_MIXED_PRECISION="bf16")
     assert "precision bf16" in output
     assert losses(tmp_path) == pytest.approx(losses(one), rel=0.05)
     assert all(torch.isfinite(tensor).all() for tensor in load(weights(tmp_path)).values())

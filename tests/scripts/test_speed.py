@@ -19,7 +19,8 @@ from common.viewpoints import POSE_ENTRIES, Views
 from models import GQN, JUMP, GQNConfig, JUMPConfig, MulMON, MulMONConfig, SGANet, SGANetConfig
 from models.vae.vrnn import VRNN, VRNNConfig
 from tests.scripts.test_promises import SCRIPTS
-from tests.support.running import ROOT, call, launch, series
+from tests.support.forks import fork
+from tests.support.running import ROOT, call, series
 from training.run import Run
 
 NAMES = [script.name for script in SCRIPTS]
@@ -139,7 +140,7 @@ def test_a_compiled_run_is_the_same_and_goes_on_uncompiled(script, tmp_path):
     plain, compiled = tmp_path / "plain", tmp_path / "compiled"
     flags = ("--steps", 4, "--batch-size", 4, "--out")
     call(script, *flags, plain)
-    launch(script, *flags, compiled, "--stop-at", 2, launcher=["--dynamo_backend", "aot_eager"])
+    fork(script, *flags, compiled, "--stop-at", 2, ACCELERATE_DYNAMO_BACKEND="AOT_EAGER")
     call(script, *flags, compiled)
     assert series(compiled, "train/loss") == pytest.approx(series(plain, "train/loss"), rel=1e-3)
 

@@ -9,8 +9,9 @@ from common.errors import UserError
 from data.pairs.hdf5 import write_pairs
 from data.pairs.synthetic import SyntheticPairs
 from models import SGANet
+from tests.support.forks import fork
 from tests.support.parity_cases import Case
-from tests.support.running import call, launch, metrics, options, series, weights
+from tests.support.running import call, metrics, options, series, weights
 from tests.support.scenes import colmap_scene
 from training.loader import Step
 
@@ -46,7 +47,7 @@ def uneven(tmp_path):
 
 def test_pairs_of_many_lengths_train_alike_on_two_processes(uneven, tmp_path):
     call(SCRIPT, *uneven, "--out", tmp_path / "one")
-    launch(SCRIPT, *uneven, "--workers", 1, "--out", tmp_path / "two", processes=2)
+    fork(SCRIPT, *uneven, "--workers", 1, "--out", tmp_path / "two", processes=2)
     sizes = series(tmp_path / "one", "train/matches")
     assert series(tmp_path / "two", "train/matches") == sizes and len(set(sizes)) > 2
     losses = series(tmp_path / "one", "train/loss")

@@ -13,8 +13,9 @@ from models import IODINE, MulMON
 from tests.models.objects.test_objects_parity import original_file
 from tests.scripts.test_train_views import at, run_predict
 from tests.support import posed
+from tests.support.forks import fork
 from tests.support.parity_cases import Case
-from tests.support.running import call, launch, metrics, options, series
+from tests.support.running import call, metrics, options, series
 from training.optim import scheduled_lr
 
 
@@ -99,8 +100,8 @@ def test_an_originals_checkpoint_is_scored_on_the_real_scene(real_data, tmp_path
 
 @pytest.mark.slow
 def test_iodine_gives_one_result_for_any_processes_and_accumulation(tmp_path):
-    launch("train_objects", "--arch", "iodine", "--out", tmp_path / "1")
-    launch(
+    fork("train_objects", "--arch", "iodine", "--out", tmp_path / "1")
+    fork(
         "train_objects", "--arch", "iodine", "--grad-accum", 2, "--out", tmp_path / "2", processes=2
     )
     one, two = (series(tmp_path / name, "train/loss") for name in "12")

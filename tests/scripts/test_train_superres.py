@@ -11,9 +11,10 @@ from common.sampling import Batch
 from data.video.sources import Window
 from evaluation.superres import SuperResScorer
 from models import VSRNet, VSRNetConfig
+from tests.support.forks import fork
 from tests.support.media import drifting, save_frames, save_video
 from tests.support.parity_cases import Case
-from tests.support.running import call, launch, metrics, options, series, weights
+from tests.support.running import call, metrics, options, series, weights
 from train_superres import flow_learning_rate, learning_rate
 
 
@@ -115,7 +116,7 @@ def test_an_imported_flow_is_checked_frozen_and_stored_with_the_model(tmp_path):
     )
     with pytest.raises(UserError, match="--flow-divisor"):  # these weights are random
         train(out, *flags)
-    launch("train_superres", *flags, "--flow-divisor", 16, "--out", out, processes=2)
+    fork("train_superres", *flags, "--flow-divisor", 16, "--out", out, processes=2)
     flags[1].unlink()
     model = VSRNet.from_pretrained(out)
     assert (model.config.flow, model.flow.divisor) == ("flownet", 16)
@@ -186,8 +187,8 @@ def test_the_promises_hold_on_videos_with_a_flow_that_freezes(tmp_path):
     flags += ("--run-length", 3, "--interleave", 2, "--steps", 12)
     one, two, resumed = (tmp_path / name for name in ("one", "two", "resumed"))
     train(one, *flags)
-    launch("train_superres", *flags, "--out", two, processes=2)
-    launch("train_superres", *flags, "--out", resumed, "--stop-at", 5, "--workers", 2, processes=2)
-    launch("train_superres", *flags, "--out", resumed, processes=2)
+    fork("train_superres", *flags, "--out", two, processes=2)
+    fork("train_superres", *flags, "--out", resumed, "--stop-at", 5, "--workers", 2, processes=2)
+    fork("train_superres", *flags, "--out", resumed, processes=2)
     assert series(two, "train/loss") == pytest.approx(series(one, "train/loss"), rel=1e-3)
     assert weights(resumed) == weights(two)

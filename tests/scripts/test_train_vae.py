@@ -12,9 +12,10 @@ from evaluation.metrics import MAX_PSNR, psnr, ssim
 from evaluation.vae import RolloutScorer
 from models import VRNN, VRNNConfig
 from models.vae.convert import import_vrnn
+from tests.support.forks import fork
 from tests.support.media import drifting, save_frames, save_video
 from tests.support.parity_cases import Case
-from tests.support.running import call, launch, metrics, options, series
+from tests.support.running import call, metrics, options, series
 from train_vae import kl_weight, learning_rate
 
 
@@ -150,8 +151,8 @@ def test_two_processes_decode_once_and_export_every_clip(tmp_path):
     for name in "abc":
         save_video(tmp_path / "clips" / f"{name}.mp4", drifting(40))
     run, export = tmp_path / "run", tmp_path / "export"
-    launch("train_vae", "--data", tmp_path / "clips", "--steps", 2, "--out", run, processes=2)
-    launch("train_vae", "--eval-only", "--out", run, "--export", export, processes=2)
+    fork("train_vae", "--data", tmp_path / "clips", "--steps", 2, "--out", run, processes=2)
+    fork("train_vae", "--eval-only", "--out", run, "--export", export, processes=2)
     assert len(list(export.iterdir())) == 10
     assert len(list((tmp_path / "clips").iterdir())) == 3
 
@@ -159,7 +160,7 @@ def test_two_processes_decode_once_and_export_every_clip(tmp_path):
 @pytest.mark.slow
 def test_the_small_preset_beats_the_mean_image_and_the_copy_on_real_digits(real_data, tmp_path):
     flags = ("--preset", "small", "--data", real_data / "mnist", "--steps", 200)
-    launch("train_vae", *flags, "--beta-warmup", 100, "--out", tmp_path)
+    fork("train_vae", *flags, "--beta-warmup", 100, "--out", tmp_path)
     last = metrics(tmp_path)[-1]
     assert last["val/nats_per_frame"] < 0.6 * 783  # the mean training image's bound
     assert last["val/mse"] < last["baseline/mse"]

@@ -14,9 +14,10 @@ from common.errors import UserError
 from common.viewpoints import Views
 from models import GQN, JUMP
 from tests.support import posed
+from tests.support.forks import fork
 from tests.support.media import drifting, save_video
 from tests.support.parity_cases import Case
-from tests.support.running import call, launch, metrics, options, series, weights
+from tests.support.running import call, metrics, options, series, weights
 from training.loader import Step
 from training.optim import scheduled_lr
 
@@ -168,7 +169,7 @@ def test_an_originals_checkpoint_is_scored_on_the_real_scenes(real_data, tmp_pat
 @pytest.mark.parametrize("flags", [("--arch", "jump"), ("--no-shared-core", "--encoder", "tower")])
 def test_two_processes_match_one_for_the_other_networks(flags, tmp_path):
     for processes in (1, 2):
-        launch("train_views", *flags, "--out", tmp_path / f"{processes}", processes=processes)
+        fork("train_views", *flags, "--out", tmp_path / f"{processes}", processes=processes)
     one, two = (series(tmp_path / name, "train/loss") for name in "12")
     assert two == pytest.approx(one, rel=1e-3)
 
