@@ -39,7 +39,7 @@ class ModelOptions:
 
 @dataclass
 class OptimiserOptions:
-    """Cross entropy on every pixel that has data, and Adam."""
+    """Cross entropy on every pixel that has data and a label, and Adam."""
 
     loss: Literal["softmax", "sigmoid"] = "softmax"
     """softmax is cross entropy over the classes.
@@ -81,7 +81,7 @@ BEST = Best("val/miou", higher_is_better=True, also_shown=("val/iou/*",))
 
 
 def segmentation_loss(logits: Tensor, labels: Tensor, valid: Tensor, kind: str) -> Tensor:
-    """Cross entropy. No-data pixels count as 0, so the mean does not depend on the sharding."""
+    """Cross entropy. No-data and void count as 0, so the mean does not depend on the sharding."""
     labels = labels.long().where(valid, 0)
     if kind == "softmax":
         return (F.cross_entropy(logits, labels, reduction="none") * valid).mean()
@@ -101,12 +101,13 @@ def train_step(
     for batch in step.micro_batches:
         with accelerator.accumulate(model):
             logits = model(as_floats(batch.data)).logits  # (B, classes, H, W)
-            labels = batch.data["labels"]  # (B, H, W)
-            loss = segmentation_loss(logits, labels, batch.data["valid"], cfg.loss)
+            labels, valid = batch.data["labels"], batch.data["valid"]  # each (B, H, W)
+            loss = segmentation_loss(logits, labels, valid, cfg.loss)
             accelerator.backward(skip_if_nonfinite(loss))
             optimizer.step()  # a no-op until the last micro-batch
             optimizer.zero_grad()
-        metrics.append({"loss": loss, "accuracy": (logits.max(1).indices == labels).float().mean()})
+        right = (logits.max(1).indices == labels) & valid
+        metrics.append({"loss": loss, "accuracy": right.sum() / valid.sum().clamp(min=1)})
     return {**mean_metrics(metrics), "lr": lr}
 
 

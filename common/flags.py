@@ -1,8 +1,10 @@
-"""Helpers for command-line options, including lower bounds that are declared in their types."""
+"""Helpers for command-line options: lower bounds in their types, and the options of all readers."""
 
+import json
 import math
+import os
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 from common.errors import UserError
 
@@ -15,6 +17,31 @@ class _AtLeast:
 PositiveInt = Annotated[int, _AtLeast(1)]
 NonNegativeInt = Annotated[int, _AtLeast(0)]
 NonNegativeFloat = Annotated[float, _AtLeast(0)]
+
+
+_READING_VARIABLE = "VISIONLOOPS_READING"
+
+
+class ReadingOptions(NamedTuple):
+    """How all readers of this process, and of its loader workers, interpret files."""
+
+    legacy: bool = False
+    """Read and split files by the rules of the releases that recorded no `reading_version`.
+    A run that they started needs this to resume with the samples that it had."""
+    bits: int | None = None
+    """The `--bits` option: the bit depth of the values in 16-bit files."""
+
+
+def reading_options() -> ReadingOptions:
+    """The options that `set_reading_options` has set, or else the defaults."""
+    return ReadingOptions(*json.loads(os.environ.get(_READING_VARIABLE, "[]")))
+
+
+def set_reading_options(options: ReadingOptions) -> None:
+    """Set the options in the environment, from which spawned workers inherit them."""
+    if options.bits not in (None, *range(8, 17)):
+        raise UserError(f"--bits is {options.bits}, but must be from 8 to 16.")
+    os.environ[_READING_VARIABLE] = json.dumps(options)
 
 
 def flag(name: str) -> str:

@@ -19,7 +19,7 @@ Layer = Literal["labels", "image", "sar", "dem"]
 NO_CLASS = 255
 """Class index of a pixel that has no class. Its one-hot vector is all zeros."""
 UNLABELLED = "unlabelled"
-"""Name of the class that networks treat like any other, but that metrics ignore."""
+"""Name of the void class. A generator takes it as an input like any other; metrics ignore it."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,16 @@ class Scaling:
     """Bands to read from the file, counted from 1. Empty means all bands."""
     mean: tuple[float, ...] = ()
     """For each channel, the mean of the training pixels after scaling."""
+    file_bands: int = 0
+    """Number of bands in the training files, or 0 if that varied or is not known."""
+    names: tuple[str, ...] = ()
+    """Each channel's band name in the training files, if they named their bands."""
+    scales: tuple[float, ...] = ()
+    """Each channel's scale tag in the training files: 1 if they had none, empty if not known."""
+    offsets: tuple[float, ...] = ()
+    """Each channel's offset tag. A physical value is the stored value times scale, plus offset."""
+    nodata: tuple[float, ...] = ()
+    """Stored values that mark no-data where every band has them, even without a tag."""
 
     @property
     def span(self) -> str:
@@ -103,6 +113,16 @@ class LandEncoding:
     scalings: tuple[Scaling, ...] = ()
     zoom: float = 1.0
     """Factor by which the training crops were resized."""
+    masks_void: bool = False
+    """Whether void pixels are left out of the loss, and their class is never predicted."""
+    by_index: bool = False
+    """Whether an indexed PNG's classes are its palette indices, rather than their colours."""
+
+    @property
+    def void_classes(self) -> list[int]:
+        """The indices of the classes that are never predicted."""
+        is_void = (self.masks_void and land.name == UNLABELLED for land in self.classes)
+        return [index for index, void in enumerate(is_void) if void]
 
     @cached_property
     def by_layer(self) -> dict[str, Scaling]:

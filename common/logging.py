@@ -5,8 +5,8 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -17,6 +17,34 @@ log = logging.getLogger("visionloops")
 
 PREDICT = "visionloops predict" if __name__.startswith("visionloops.") else "python predict.py"
 """The command that runs `predict.py`, which differs between an installed package and a checkout."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str, kind: str = "") -> None:
+    """Warn, unless this process has already given this message, or another of its `kind`."""
+    if (kind or message) not in _warned:
+        _warned.add(kind or message)
+        log.warning(message)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Yield a list that receives every warning of the `with` block. They are logged as usual."""
+    messages: list[str] = []
+
+    def record(entry: logging.LogRecord) -> bool:
+        if entry.levelno == logging.WARNING and entry.getMessage() not in messages:
+            messages.append(entry.getMessage())
+        return True
+
+    _warned.clear()
+    log.addFilter(record)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(record)
 
 
 def _is_terminal() -> bool:
@@ -43,6 +71,7 @@ class _ConsoleHandler(logging.Handler):
 
 def print_messages(enabled: bool = True) -> None:
     """Send `log` to the terminal, or silence it, as every rank but rank 0 does."""
+    _warned.clear()
     console = _ConsoleHandler()
     console.setFormatter(Formatter())
     log.handlers = [console if enabled else logging.NullHandler()]

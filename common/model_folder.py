@@ -18,6 +18,16 @@ FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt")
+_LOADERS = {
+    "vae": "load_vrnn",
+    "superres": "load_vsrnet",
+    "matching": "load_sganet",
+    "gan": "load_spade",
+    "segment": "load_unet",
+    "views": "load_view_model",
+    "objects": "load_slot_model",
+}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
@@ -146,7 +156,24 @@ def find_model_folder(path: Path) -> Path:
     raise UserError(
         f"{path} holds no trained model: expected a folder with {CONFIG} and {WEIGHTS}, "
         "or a run folder that has reached its first evaluation or checkpoint."
-        + (wrong_type_hint(path) if path.is_file() else "")
+        + ((wrong_type_hint(path) if path.is_file() else "") or _conversion_advice(path))
+    )
+
+
+def _conversion_advice(path: Path) -> str:
+    """How to make a model folder of `path`, if it may be a checkpoint of an original."""
+    files = [path] if path.is_file() else sorted(path.glob("*"))
+    if not any(file.name.lower().endswith(_CHECKPOINT_SUFFIXES) for file in files):
+        return ""
+    package = __name__.removesuffix("common.model_folder")
+    lines = [
+        f"  from {package}models.{task} import {name}; "
+        f"{name}(Path({str(path)!r})).save_pretrained('model')"
+        for task, name in _LOADERS.items()
+    ]
+    return (
+        " If it is a checkpoint of an original, convert it into a model folder in Python, with "
+        "`from pathlib import Path` and the line for its kind:\n" + "\n".join(lines)
     )
 
 

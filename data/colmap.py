@@ -10,6 +10,9 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.file_checks import RECORD_LIMIT, check_file_type
+from common.files import list_folder
+from common.flags import reading_options
+from common.logging import counted, warn_once
 from common.safe_load import text_lines
 from data.cameras import Camera, View
 
@@ -150,15 +153,50 @@ def _read_binary(path: Path, read_record: Any) -> list[Any]:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error
 
 
-def find_reconstruction(folder: Path) -> Path | None:
-    """The folder of a scene that holds `cameras.bin` or `cameras.txt`, or None."""
+def _is_model(folder: Path) -> bool:
+    return (folder / "cameras.bin").is_file() or (folder / "cameras.txt").is_file()
+
+
+def _count_images(model: Path) -> int:
+    """The number of images that a model has registered, or 0 if it cannot be read."""
+    try:
+        if not (model / "cameras.bin").is_file():
+            return sum(1 for _ in _text_images(model / "images.txt"))
+        with (model / "images.bin").open("rb") as file:
+            return int(_unpack(file, "<Q")[0])
+    except (UserError, OSError, struct.error):
+        return 0
+
+
+def find_reconstructions(folder: Path) -> list[Path]:
+    """The folders of a scene that hold `cameras.bin` or `cameras.txt`, the largest model first.
+
+    COLMAP writes `sparse/0`, `sparse/1` and so on when it cannot join all images into one model.
+    """
     candidates = [folder / subfolder for subfolder in _SUBFOLDERS]
     if folder.name == "sparse":  # the user named `sparse` itself, whose first model is in `0`
         candidates.append(folder / "0")
     for candidate in candidates:
-        if (candidate / "cameras.bin").is_file() or (candidate / "cameras.txt").is_file():
-            return candidate
-    return None
+        models = [candidate]
+        is_numbered = candidate != folder and candidate.name == "0" and candidate.parent.is_dir()
+        if is_numbered and not reading_options().legacy:
+            models = [path for path in list_folder(candidate.parent) if path.name.isdigit()]
+        models = [*filter(_is_model, models)]
+        if models:
+            return sorted(models, key=_count_images, reverse=True) if models[1:] else models
+    return []
+
+
+def find_reconstruction(folder: Path) -> Path | None:
+    """The folder of a scene's largest model, or None. A warning names any other models."""
+    models = find_reconstructions(folder)
+    if len(models) > 1:
+        used, *others = (f"{x} ({counted(_count_images(x), 'image')})" for x in models)
+        warn_once(
+            f"COLMAP made several models of one scene. The largest is used, {used}, and not "
+            f"{', '.join(others)}. To use another, give its folder."
+        )
+    return models[0] if models else None
 
 
 def image_folder(reconstruction: Path) -> Path:
@@ -177,11 +215,16 @@ def scene_folder(reconstruction: Path) -> Path:
     return scene.parent if scene.name == "dense" else scene
 
 
-def reconstruction_containing(photograph: Path) -> Path | None:
-    """The reconstruction whose image folder contains `photograph`, or None."""
+def reconstructions_containing(photograph: Path) -> list[Path]:
+    """The models whose image folder contains `photograph`, the largest first."""
     photograph = photograph.absolute()
-    found = filter(None, map(find_reconstruction, photograph.parents[:4]))
-    return next((model for model in found if image_folder(model) in photograph.parents), None)
+    found = filter(None, map(find_reconstructions, photograph.parents[:4]))
+    return next((models for models in found if image_folder(models[0]) in photograph.parents), [])
+
+
+def reconstruction_containing(photograph: Path) -> Path | None:
+    """The largest model whose image folder contains `photograph`, or None."""
+    return next(iter(reconstructions_containing(photograph)), None)
 
 
 def read_reconstruction(folder: Path) -> list[View]:

@@ -1,16 +1,20 @@
 """What readers do with a dataset's files: keep a few of them open, check them, report bad ones."""
 
+import filecmp
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from common.errors import UserError
 from common.file_checks import expansion_limit
-from common.logging import log
+from common.logging import counted, log
 
 Handle = TypeVar("Handle")
+
+_MAX_COMPARED = 8  # validation files that one training file is compared with in full
 
 
 class OpenFiles(Generic[Handle]):
@@ -57,6 +61,36 @@ def report_skipped(
         log.warning(problem)
     if problems:
         log.warning(f"skipped {what}")
+
+
+def warn_of_copies(train: Iterable[Path], val: Iterable[Path]) -> None:
+    """Warn of validation files that have the same bytes as another file of the training set."""
+
+    def middle(path: Path, size: int) -> int:
+        with path.open("rb") as file:
+            file.seek(size // 2)
+            return hash(file.read(4096))
+
+    # Files are compared by size, then by one block, and only then in full.
+    held_out: dict[int, dict[int, list[Path]]] = {}
+    for path in dict.fromkeys(val):
+        with suppress(OSError):  # the reader reports it
+            size = path.stat().st_size
+            held_out.setdefault(size, {}).setdefault(middle(path, size), []).append(path)
+    copies: dict[Path, Path] = {}
+    for path in dict.fromkeys(train) if held_out else ():
+        with suppress(OSError):
+            size = path.stat().st_size
+            alike = held_out[size].get(middle(path, size), []) if size in held_out else []
+            for other in alike[:_MAX_COMPARED]:
+                if other != path and other not in copies and filecmp.cmp(path, other, False):
+                    copies[other] = path
+    if copies:
+        copy, original = next(iter(copies.items()))
+        log.warning(
+            f"the validation set has {counted(len(copies), 'file')} identical to a training file, "
+            f"which flatters the scores: {copy} is a copy of {original}."
+        )
 
 
 def check_stored_size(dataset: Any, path: Path) -> None:

@@ -138,3 +138,29 @@ def sharpen_mask(pixels: np.ndarray, lossy: bool) -> np.ndarray | None:
     errors = np.square(palette[candidates] - pixels[~known]).sum(axis=-1)
     nearest[~known] = np.take_along_axis(candidates, errors.argmin(axis=0)[None], axis=0)[0]
     return palette.astype(np.uint8)[nearest]
+
+
+def snap_to_colours(pixels: np.ndarray, palette: np.ndarray, lossy: bool) -> np.ndarray | None:
+    """Give each pixel of a soft (height, width, 1 or 3) mask the nearest colour of `palette`.
+
+    Returns None if the mask is sharp, or if it has a class that is not in `palette`.
+    """
+    if len(palette) < 2:
+        return None
+    from scipy.spatial import KDTree
+
+    codes = pixels.astype(np.int64) @ 65536 ** np.arange(pixels.shape[2], dtype=np.int64)
+    unique_codes, first, counts = np.unique(codes, return_index=True, return_counts=True)
+    colours, tree = pixels.reshape(codes.size, -1)[first], KDTree(palette)
+    distance, nearest = tree.query(colours)
+    spacing = tree.query(palette, 2)[0][:, 1].min()
+    others = unique_codes[distance > 0]
+    if lossy:
+        is_soft = spacing > COLOUR_TOLERANCE
+    else:
+        sloping = np.isin(edge_blends(codes), others).sum()
+        is_soft = len(others) >= 3 and sloping > counts[distance > 0].sum() / 3
+    in_patch = np.isin(unique_codes, patch_interiors(codes, _JPEG_BLOCK + 1))
+    if not is_soft or (distance[in_patch] > min(COLOUR_TOLERANCE, spacing / 4)).any():
+        return None
+    return palette.astype(pixels.dtype)[nearest[unique_codes.searchsorted(codes)]]

@@ -5,7 +5,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
+
+from data.files import warn_of_copies
 
 _TRAIN = ("train", "training")
 _HELD_OUT = ("val", "valid", "validation", "test", "testing", "t10k")  # in order of preference
@@ -55,19 +58,30 @@ class SplitPolicy(Generic[Source, Dataset]):
         """Hold out every ninth item of `source`, or a part of its only item."""
         raise NotImplementedError
 
+    def _files(self, dataset: Dataset) -> Iterable[Path]:
+        """A file of each item of a dataset, by which copies of it can be recognised."""
+        return ()
+
     @cached_property
     def train(self) -> Dataset:
         """The training set."""
         if self._validation is None:
-            return self._divided[0]()
-        return self._open(self._training_source, training=True)
+            return self._opened("train", self._divided[0]())
+        return self._opened("train", self._open(self._training_source, training=True))
 
     @cached_property
     def val(self) -> Dataset:
         """The validation set."""
         if self._validation is None:
-            return self._divided[1]()
-        return self._open(self._validation(), training=False)
+            return self._opened("val", self._divided[1]())
+        return self._opened("val", self._open(self._validation(), training=False))
+
+    def _opened(self, name: str, dataset: Dataset) -> Dataset:
+        """Return the set called `name`. If the other one is open too, compare their files."""
+        sets = vars(self) | {name: dataset}
+        if "train" in sets and "val" in sets:
+            warn_of_copies(self._files(sets["train"]), self._files(sets["val"]))
+        return dataset
 
     @cached_property
     def _data(self) -> Splits[Source]:

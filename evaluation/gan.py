@@ -62,7 +62,8 @@ class GeneratorScorer:
         """
         encoding = self.model.config.encoding
         if self.unet:
-            return replace(encoding, classes=self.unet.config.encoding.classes)
+            scored = self.unet.config.encoding
+            return replace(encoding, classes=scored.classes, by_index=scored.by_index)
         return encoding
 
     def score(self, batch: Batch) -> dict[str, Tensor]:

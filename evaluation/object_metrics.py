@@ -19,11 +19,12 @@ _MIN_DCI_OBJECTS = 50
 def overlap_table(true: Tensor, predicted: Tensor, labels: int, slots: int) -> np.ndarray:
     """Count the pixels that each ground-truth label shares with each slot.
 
-    The label maps are (images, height, width), and the result is (images, labels, slots).
+    The label maps are (images, height, width), and the result is (images, labels, slots). A true
+    label of `labels` or more is void, and its pixels are not counted.
     """
-    pairs = (true.long() * slots + predicted.long()).flatten(1)
-    counts = pairs.new_zeros(len(pairs), labels * slots).scatter_add_(1, pairs, pairs * 0 + 1)
-    return counts.unflatten(1, (labels, slots)).cpu().numpy().astype(np.float64)
+    pairs = (true.long().clamp(max=labels) * slots + predicted.long()).flatten(1)
+    counts = pairs.new_zeros(len(pairs), (labels + 1) * slots).scatter_add_(1, pairs, pairs * 0 + 1)
+    return counts.unflatten(1, (labels + 1, slots))[:, :-1].cpu().numpy().astype(np.float64)
 
 
 def iou(table: np.ndarray, small: float = 0.0) -> np.ndarray:

@@ -167,7 +167,8 @@ class ObjectScorer:
             latents, true = posterior.mean, data["masks"]
             labels = model.query(posterior, views.cameras, batch.noise).labels
         objects = data["factors"].shape[1]
-        table = overlap_table(true, labels, max(objects, int(true.max())) + 1, model.config.slots)
+        count = max(objects, int(data["objects"].max())) + 1
+        table = overlap_table(true, labels, count, model.config.slots)
         best = torch.from_numpy(iou(table)[:, 1 : objects + 1].argmax(axis=2))
         matched = latents.cpu().take_along_dim(best[..., None], dim=1)
         matched[torch.tensor(table[:, 1 : objects + 1].sum(axis=2) == 0)] = np.nan
@@ -175,7 +176,6 @@ class ObjectScorer:
 
 
 def _mean_over_views(metric: str, tables: np.ndarray) -> float:
-    """Average a metric over views. Foreground ARI skips views that show no object."""
-    if metric == "fg_ari":
-        tables = tables[tables[:, 1:].any(axis=(1, 2))]
+    """Average a metric over views. It skips those that are all void; fg_ari, those of no object."""
+    tables = tables[tables[:, 1 if metric == "fg_ari" else 0 :].any(axis=(1, 2))]
     return float(_MASK_METRICS[metric](tables).mean()) if len(tables) else np.nan

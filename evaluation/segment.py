@@ -23,9 +23,10 @@ class SegmentationScorer:
         """Return each crop's numbers of valid and correct pixels, and its confusion matrix."""
         labels, valid = batch.data["labels"], batch.data["valid"]  # each (B, H, W)
         predicted = self.model(batch.data).logits.argmax(dim=1)  # (B, H, W)
-        classes = len(self.model.config.encoding.classes)
+        encoding = self.model.config.encoding
+        classes = len(encoding.classes)
         counts = confusion_matrix(labels, predicted, valid, classes)  # (B, classes, classes)
-        pixels = counts.sum((1, 2))  # (B,)
+        pixels = counts.sum((1, 2)) - counts[:, encoding.void_classes].sum((1, 2))  # (B,)
         correct = counts.diagonal(dim1=1, dim2=2).sum(1)  # (B,)
         return {"pixels": pixels, "right": correct, "_confusion": counts}
 

@@ -22,9 +22,16 @@ from torch import Tensor, nn
 from common import _compat  # noqa: F401 (old names)
 from common.errors import UserError, reason
 from common.files import require_unused
-from common.flags import PositiveInt, check_bounds, flag
+from common.flags import (
+    PositiveInt,
+    ReadingOptions,
+    check_bounds,
+    flag,
+    reading_options,
+    set_reading_options,
+)
 from common.logging import PREDICT, counted, log
-from common.model_folder import locate_model
+from common.model_folder import locate_model, read_model_config
 from data.images import channels_last, to_uint8
 from models.pretrained import Pretrained, stored_model_name
 
@@ -40,7 +47,7 @@ Input = str | Path | Array
 _FILE_OPTIONS = {
     *("inputs", "input", "dem", "image", "sar", "colmap", "poses"),
     *("out", "overwrite", "fps", "crf"),
-    *("device", "precision", "threads"),
+    *("device", "precision", "threads", "bits"),
 }
 _HALF_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _chosen_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
@@ -57,13 +64,16 @@ class DeviceOptions:
     """Precision of the network, by autocast. bf16 and fp16 are faster on a GPU, and less exact."""
     threads: PositiveInt | None = None
     """Number of CPU threads. By default, the cores that this process may use."""
+    bits: PositiveInt | None = None
+    """Bit depth of the values in 16-bit images and arrays, such as 10, 12 or 16.
+    By default it is training's --bits, or else the least that holds them. Land cover ignores it."""
 
 
 Settings = TypeVar("Settings", bound=DeviceOptions)
 
 
 def on_chosen_device(predict: Callable[[Path, Settings], None]) -> Callable[[Path, Settings], None]:
-    """Make a task's `predict` run with the device, precision and threads of its options."""
+    """Make a task's `predict` run with the device, precision, threads and bits of its options."""
 
     @wraps(predict)
     def wrapper(folder: Path, options: Settings) -> None:
@@ -73,6 +83,8 @@ def on_chosen_device(predict: Callable[[Path, Settings], None]) -> Callable[[Pat
         if precision == "fp16" and device.type == "cpu":
             log.warning("fp16 needs a GPU: this prediction is in float32")
             precision = "float32"
+        reading, stored = reading_options(), read_model_config(locate_model(folder))
+        set_reading_options(ReadingOptions(bits=options.bits or stored.get("bits")))
         threads, dtype = torch.get_num_threads(), _HALF_PRECISION.get(precision)
         torch.set_num_threads(options.threads or min(threads, cpu_count()))
         token = _chosen_device.set(device)
@@ -93,6 +105,7 @@ def on_chosen_device(predict: Callable[[Path, Settings], None]) -> Callable[[Pat
         finally:
             _chosen_device.reset(token)
             torch.set_num_threads(threads)
+            set_reading_options(reading)
 
     return wrapper
 
@@ -144,6 +157,38 @@ def check_paths(
         require_unused(out, "--out")
     elif not overwrite:
         raise UserError(f"--out {out} already exists. Choose another name, or add --overwrite.")
+
+
+class InputProblems:
+    """The bad ones among a command's inputs, which must not cost the results of the others."""
+
+    def __init__(self, inputs: Sequence[Path]) -> None:
+        self._inputs, self._errors = inputs, dict[Path, UserError]()
+
+    @property
+    def remaining(self) -> list[Path]:
+        """The inputs that have not failed."""
+        return [path for path in self._inputs if path not in self._errors]
+
+    @contextmanager
+    def skipping(self, path: Path) -> Iterator[None]:
+        """Turn the failure of an input into a warning, unless no other input is left."""
+        try:
+            yield
+        except UserError as error:
+            self._errors[path] = error
+            if not self.remaining:
+                raise
+            log.warning(f"{error} That input is skipped.")
+
+    def raise_if_any(self) -> None:
+        """End the command with an error if an input was skipped."""
+        if self._errors:
+            raise UserError(
+                f"{len(self._errors)} of {counted(len(self._inputs), 'input')} could not be used: "
+                f"{', '.join(map(str, self._errors))}. The results of the others were written. "
+                f"{next(iter(self._errors.values()))}"
+            )
 
 
 def as_model(model: Model | str | Path, *kinds: type[Model]) -> Model:

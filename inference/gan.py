@@ -15,7 +15,7 @@ from common.logging import log
 from common.panels import to_pixels
 from common.sampling import keyed_rng
 from data.land.drawing import layer_to_rgb
-from data.land.raster import Box, covering_boxes
+from data.land.raster import BandTags, Box, covering_boxes
 from data.land.writer import OutputWindow, write_raster
 from inference import Input, as_model, as_options, evaluating, on_chosen_device
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
@@ -59,7 +59,7 @@ def generate_image(
     width, bands) or (bands, height, width). `labels` holds the classes' values or colours, and a
     raster is in its stored units; 8-bit imagery may also be floats in 0..1. NaN, or the mask of a
     masked array, marks no-data. The options are described in `Options`: `tile`, `margin`,
-    `batch_size` and `seed`.
+    `batch_size`, `bands`, `palette` and `seed`.
     """
     settings, model = as_options(Options, options), as_model(model, SPADE)
     scaling = model.config.encoding.by_layer[model.config.output]
@@ -90,7 +90,9 @@ def predict(folder: Path, options: Options) -> None:
         results = _generate(model, inputs, options.seed)
         windows = ((box, convert(x), valid) for box, x, valid in results)
         is_float = not is_png and np.dtype(scaling.dtype).kind == "f"
-        write_raster(inputs.out, inputs.reference, windows, nodata=np.nan if is_float else None)
+        tags = BandTags(scaling.names, scaling.scales, scaling.offsets)
+        nodata = np.nan if is_float else None
+        write_raster(inputs.out, inputs.reference, windows, nodata=nodata, tags=tags)
     log.info(f"wrote {inputs.out}")
 
 

@@ -1,4 +1,4 @@
-"""Find an image's camera intrinsics: from a flag, from COLMAP, from EXIF, or by a guess."""
+"""Find an image's camera intrinsics: from a flag, from its scene, from EXIF, or by a guess."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,13 @@ from PIL import ExifTags, Image
 from common.errors import UserError
 from common.logging import log
 from data.cameras import Camera, View
-from data.colmap import find_reconstruction, read_reconstruction, reconstruction_containing
+from data.colmap import find_reconstructions, read_reconstruction, reconstructions_containing
 from data.images import read_image
 from data.pairs.sift import read_photograph
+from data.transforms import transforms_view
 
 _DEFAULT_FOCAL = 1.2  # focal length as a multiple of the longer side, as COLMAP assumes
+_USUAL_FOCALS = 0.25, 3.0  # likewise: lenses of 9 to 108 mm on 35 mm film
 _FULL_FRAME_DIAGONAL = math.hypot(36, 24)  # of 35 mm film, in millimetres
 _MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}  # per EXIF resolution unit
 # For each EXIF orientation: whether to swap x and y, then to mirror x, then to mirror y.
@@ -65,17 +67,19 @@ def camera_from_flag(
 def calibrate_image(
     path: Path, numbers: Sequence[float], option: str, colmap: Path | None
 ) -> CalibratedImage:
-    """Read an image, with intrinsics from the first of: `numbers`, COLMAP, EXIF, a guess."""
+    """Read an image, with intrinsics from the first of: `numbers`, its scene, EXIF, a guess."""
     if numbers:
         return camera_from_flag(numbers, option, read_image(path))
-    view = _find_colmap_view(path, colmap)
+    view, source = _find_colmap_view(path, colmap), "COLMAP"
+    if view is None:
+        view, source = transforms_view(path), "transforms.json"
     if view:
         stored, camera = read_photograph(view)
         pixels = read_image(path)
         if not np.array_equal(stored, pixels):
             with Image.open(path) as image:  # COLMAP ignores the EXIF orientation
                 camera = camera.turned(*_ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]])
-        return CalibratedImage(camera, "COLMAP", pixels)
+        return CalibratedImage(camera, source, pixels)
     pixels = read_image(path)
     focal = _exif_focal(path)
     if focal:
@@ -101,12 +105,13 @@ def _guess_camera(pixels: np.ndarray, option: str, why: str, other: str = "") ->
 
 def _find_colmap_view(path: Path, colmap: Path | None) -> View | None:
     """Look the image up in the reconstruction `colmap`, or else in the one that contains it."""
-    folder = find_reconstruction(colmap) if colmap else reconstruction_containing(path)
-    if folder is None:
+    models = find_reconstructions(colmap) if colmap else reconstructions_containing(path)
+    if not models:
         if colmap:
             raise UserError(f"--colmap {colmap} has no cameras.txt or cameras.bin, nor in sparse/.")
         return None
-    views, full_path = read_reconstruction(folder), path.absolute().as_posix()
+    views = [view for model in models for view in read_reconstruction(model)]
+    folder, full_path = models[0], path.absolute().as_posix()
     matching = [view for view in views if full_path.endswith(f"/{view.name}")]
     if not matching and colmap:  # it may be a copy, or another image from the same camera
         candidates = [view for view in views if Path(view.name).stem == path.stem] or views
@@ -132,12 +137,23 @@ def _exif_focal(path: Path) -> float | None:
         return value if 0 < value < math.inf else 0.0
 
     tag = ExifTags.Base
-    equivalent = number(tag.FocalLengthIn35mmFilm)
-    if equivalent:
-        return equivalent / _FULL_FRAME_DIAGONAL * math.hypot(*size)
-    # Otherwise, convert the focal length from millimetres with the sensor's pixel density.
-    unit = _MILLIMETRES.get(int(number(tag.FocalPlaneResolutionUnit)), 25.4)
-    original_side = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(size)
-    original_focal = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit
-    focal = original_focal * max(size) / original_side
+    original = number(tag.ExifImageWidth), number(tag.ExifImageHeight)
+    focal = number(tag.FocalLengthIn35mmFilm) / _FULL_FRAME_DIAGONAL * math.hypot(*size)
+    if not focal:  # convert the focal length from millimetres with the sensor's pixel density
+        unit = _MILLIMETRES.get(int(number(tag.FocalPlaneResolutionUnit)), 25.4)
+        original_focal = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit
+        focal = original_focal * max(size) / (max(original) or max(size))
+
+    is_cropped = all(original) and abs(min(original) / max(original) - min(size) / max(size)) > 0.02
+    doubt = ""
+    if focal and not _USUAL_FOCALS[0] < focal / max(size) < _USUAL_FOCALS[1]:
+        angle = math.degrees(2 * math.atan(max(size) / 2 / focal))
+        doubt = f"is an unusual field of view of {angle:.0f} degrees. Resizing can spoil these tags"
+    elif focal and is_cropped:
+        doubt = f"assumes the whole {original[0]:.0f}x{original[1]:.0f} frame, but it is cropped"
+    if doubt:
+        log.warning(
+            f"the EXIF of {path} gives a focal length of {focal:.0f} pixels, which {doubt}. "
+            "Give --intrinsics if you can."
+        )
     return focal or None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -17,9 +17,12 @@ from common.flags import NonNegativeInt, PositiveInt
 from common.land import NO_CLASS, LandEncoding, hex_to_rgb
 from common.logging import PREDICT, log, progress_bar
 from data.images import to_uint8
+from data.land.bands import highest_band, needs_alpha_band, with_bands
 from data.land.classes import ClassLegend, unknown_class_message
+from data.land.palettes import contradicts
 from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_array, open_raster
 from data.land.scaling import check_aligned, check_raster, read_scaled
+from data.land.scan import used_palette
 from data.land.writer import OutputWindow
 from inference import (
     DeviceOptions,
@@ -55,6 +58,12 @@ class RasterOptions(DeviceOptions):
     """Optical image, on the same pixel grid as the other inputs."""
     sar: Path | None = None
     """Radar (SAR) image, on the same pixel grid as the other inputs."""
+    bands: tuple[PositiveInt, ...] = ()
+    """Bands of the image that are the model's channels, counted from 1.
+    By default they are found by their names, or else as in training."""
+    palette: Literal["auto", "index", "colour"] = "auto"
+    """Whether the classes of an indexed PNG label map are its palette indices, or their colours.
+    auto reads it as in training, unless it has the classes' colours at other indices."""
     tile: PositiveInt = 512
     """Side, in pixels, of the tiles that the network takes. Smaller uses less memory."""
     batch_size: PositiveInt | None = None
@@ -140,9 +149,18 @@ class LandRasters:
         self._config = config
         self._options = options
         self._legend = ClassLegend(config.encoding.classes)
+        self._scalings = dict(config.encoding.by_layer)
         self._files = {
-            layer: stack.enter_context(self._open(layer, given[layer])) for layer in config.inputs
+            layer: self._as_read(layer, stack.enter_context(self._open(layer, given[layer])))
+            for layer in config.inputs
         }
+        if options.bands and "image" not in self._files:
+            raise UserError(
+                "--bands chooses among an image's bands, but this model takes no image."
+            )
+        if options.bands:
+            count = self._files["image"].bands
+            self._scalings["image"] = with_bands(self._scalings["image"], count, options.bands)
         self._warnings: dict[str, None] = {}  # an ordered set, logged once after the last tile
         zoom = config.encoding.zoom
         if zoom != 1:
@@ -151,9 +169,8 @@ class LandRasters:
             )
         check_aligned([(file.path, file.header) for file in self._files.values()])
         for layer, file in self._files.items():
-            scaling = config.encoding.by_layer.get(layer)
-            if scaling:
-                check_raster(file.path, file.header, scaling)
+            if layer in self._scalings:
+                check_raster(file.path, file.header, self._scalings[layer], file.tags)
 
     @property
     def reference(self) -> Any:
@@ -250,6 +267,24 @@ class LandRasters:
                 raise UserError(f"{name} has {error}.") from error
         return open_array(array, name, restore_uint8=layer == "labels")
 
+    def _as_read(self, layer: str, file: RasterFile) -> RasterFile:
+        """Settle what the file alone cannot: whether its palette and its alpha band are data."""
+        palette, alpha, options = file.palette, file.alpha, self._options
+        if layer != "labels":
+            chosen = options.bands if layer == "image" else ()
+            needed = max(chosen, default=highest_band(self._scalings[layer]))
+            alpha = alpha and not needs_alpha_band(file.path, file.bands, needed)
+        elif file.is_indexed_image and options.palette != "auto":
+            palette = options.palette == "colour"
+        elif file.is_indexed_image and self._config.encoding.by_index:
+            palette = contradicts(used_palette(file), self._legend)
+            if palette:
+                log.warning(
+                    f"{file.path} has the classes' colours at other palette indices, so it is read "
+                    "by colour. Give --palette index if its indices are the classes."
+                )
+        return RasterFile(file.path, file.dataset, palette, alpha)
+
     def _read(self, box: Box) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Read a window of every layer, and the mask of the pixels that are valid in all."""
         layers, masks = {}, []
@@ -262,7 +297,7 @@ class LandRasters:
         return layers, np.all(masks, axis=0)
 
     def _read_raster(self, layer: str, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
-        scaling = self._config.encoding.by_layer[layer]
+        scaling = self._scalings[layer]
         values, valid = read_scaled(file, box, scaling)
         clipped = valid & (values % 1 == 0).all(axis=0)  # every channel is exactly 0 or 1
         if layer != "dem" and scaling.dtype != "uint8" and clipped.sum() > 0.9 * valid.sum():

@@ -1,7 +1,9 @@
 """Estimate the relative pose of two images, from SIFT matches or those of any other matcher."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from common.epipolar import epipolar_distance
 from common.errors import UserError
 from common.files import atomic_write
 from common.flags import NonNegativeFloat, PositiveInt
-from common.logging import log
+from common.logging import log, recorded_warnings
 from data.cameras import Camera
 from data.pairs.drawing import blank_views, draw_matches
 from data.pairs.match_files import MATCH_SUFFIXES, matches_from_table, read_matches
@@ -47,7 +49,7 @@ class Options(PoseRecovery, DeviceOptions):
     """Output .json file. A plot of the matches is written next to it as a .png."""
     intrinsics: tuple[float, ...] = ()
     """Camera intrinsics, in pixels of the upright image: fx fy cx cy, or f cx cy, or f.
-    By default, they are read from COLMAP or EXIF, or else guessed."""
+    By default, they are read from COLMAP, transforms.json or EXIF, or else guessed."""
     intrinsics2: tuple[float, ...] = ()
     """Intrinsics of the second camera, if they differ from --intrinsics."""
     colmap: Path | None = None
@@ -91,6 +93,7 @@ class RelativePose(NamedTuple):
     views: list[CalibratedImage]
     """The two cameras, each with the source of its intrinsics and any image."""
     warnings: list[str]
+    """Every warning that was logged on the way."""
 
 
 def estimate_pose(
@@ -112,7 +115,19 @@ def estimate_pose(
         raise UserError("give two images, or matches=, or both.")
     if settings.normalised and not given:
         raise UserError("normalised=True needs matches=.")
-    model = as_model(model, SGANet)
+    with recorded_warnings() as warnings:
+        pose = _find_pose(as_model(model, SGANet), images, matches, colmap, settings)
+    return pose._replace(warnings=warnings)
+
+
+def _find_pose(
+    model: SGANet,
+    images: Sequence[Input],
+    matches: Input | None,
+    colmap: str | Path | None,
+    settings: Options,
+) -> RelativePose:
+    given = matches is not None
     views = _calibrate_views([as_image(x, "the image") for x in images], colmap, settings)
     name = str(matches) if isinstance(matches, str | Path) else "the array"
     if matches is None:
@@ -161,9 +176,13 @@ def estimate_pose(
     )
 
 
-@on_chosen_device
 def predict(folder: Path, options: Options) -> None:
     """Write the pose and its inliers as JSON, and a plot of the matches as a PNG."""
+    with recorded_warnings() as warnings:  # even those about the device go into the file
+        on_chosen_device(partial(_write_pose, warnings))(folder, options)
+
+
+def _write_pose(warnings: list[str], folder: Path, options: Options) -> None:
     out = options.out.expanduser().resolve()
     inputs = [path.expanduser() for path in options.inputs]
     if out.suffix.lower() != ".json":
@@ -188,7 +207,7 @@ def predict(folder: Path, options: Options) -> None:
     pose = estimate_pose(folder, *image_paths, matches=matches, colmap=options.colmap, **keywords)
     summary = f"{len(pose.inliers)} inliers of {len(pose.matches)} matches"
     with atomic_write(out) as staged_json, atomic_write(plot_path) as staged_plot:
-        _write_json(staged_json, pose)
+        _write_json(staged_json, pose._replace(warnings=warnings))
         _write_plot(staged_plot, pose, summary)
     log.info(f"{summary}; the camera turns by {rotation_angle(pose.R):.1f} degrees")
     log.info(f"wrote {out} and {plot_path}")
@@ -291,8 +310,17 @@ def _check_inside_images(name: str, pixels: np.ndarray, views: list[CalibratedIm
             f"not fit images of {sizes[0]}x{sizes[1]} and {sizes[2]}x{sizes[3]}. They should be "
             "in pixels of the upright images, or come with --normalised."
         )
-    if len(relative) and relative[:, ::2].max() < 0.7:
-        log.warning(f"all matches in {name} lie on the left. Are they from downsampled images?")
+    reach = relative.max(axis=0, initial=0).reshape(2, 2)  # by image, and then by x and y
+    if (sizes[:2] == sizes[2:]).all():  # both were resized alike, and one may be cut by the overlap
+        reach = reach.max(axis=0, keepdims=True)
+    for fraction, size in zip(reach if len(relative) else (), sizes.reshape(2, 2), strict=False):
+        if fraction.max() < 0.9 or fraction.min() < 0.7:
+            width, height = fraction * size
+            log.warning(
+                f"the matches in {name} cover only the top left {width:.0f}x{height:.0f} of a "
+                f"{size[0]}x{size[1]} image. If they were found in smaller, resized copies, scale "
+                "them to the full size, or give those copies as the images."
+            )
 
 
 def _estimate(

@@ -14,8 +14,9 @@ from common.safe_load import text_lines
 from common.viewpoints import POSE_ENTRIES, Views, orbit_cameras
 from data.scenes.base import PosedScene, ReadConfig, WorldFrame, scene_from_arrays
 from data.scenes.discover import find_scenes
-from data.scenes.photos import PhotographedScenes, read_frames, stack_poses, world_frame_at
+from data.scenes.photos import PhotographedScenes, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
+from data.transforms import read_frames, stack_poses
 from inference import Array, DeviceOptions, Input, as_array, as_path
 
 _ONE_SIDED_SPAN = np.radians(120)  # cameras whose yaws span less see only one side of a scene

@@ -1,6 +1,6 @@
 """Segment imagery into land-cover classes with a trained U-Net."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.land import LandClass, hex_to_rgb
+from common.errors import UserError
+from common.land import LandClass, LandEncoding, hex_to_rgb
 from common.logging import log
 from data.land.writer import OutputWindow, write_raster
 from inference import Input, as_model, as_options, evaluating, on_chosen_device
@@ -45,59 +46,66 @@ def segment_image(
     Give the layers that the model takes, each as a path or as an array (height, width), (height,
     width, bands) or (bands, height, width). A raster is in its stored units; 8-bit imagery may also
     be floats in 0..1. NaN, or the mask of a masked array, marks no-data. The options are described
-    in `Options`: `tile`, `margin` and `batch_size`.
+    in `Options`: `tile`, `margin`, `batch_size` and `bands`.
     """
     settings, model = as_options(Options, options), as_model(model, UNet)
-    classes = model.config.encoding.classes
-    values = _class_values(classes, max_value=65535)
+    classes = _predicted_classes(model.config.encoding)
     sources = {"image": image, "dem": dem, "sar": sar}
     with ExitStack() as stack, evaluating(model):
         inputs = LandRasters(stack, model.config, settings, sources)
-        labels, valid = inputs.stitch(_segment(model, inputs, values), _nodata(values))
-    names = {int(value): land.name for value, land in zip(values, classes, strict=True)}
+        labels, valid = inputs.stitch(_segment(model, inputs), _nodata(classes))
+    names = {int(value): land.name for value, land in classes.items()}
     return LabelMap(labels[..., 0], valid, names)
 
 
 @on_chosen_device
 def predict(folder: Path, options: Options) -> None:
-    """Write a single-band raster of class values, with a colour table."""
+    """Write a single-band raster of class values, with a colour table if its type can have one."""
     model = as_model(folder, UNet)
-    classes = model.config.encoding.classes
+    classes = _predicted_classes(model.config.encoding)
+    dtype = next(iter(classes)).dtype
     with ExitStack() as stack:
         inputs = LandInputs(stack, model.config, options)
-        values = _class_values(
-            classes, max_value=255 if inputs.out.suffix.lower() == ".png" else 65535
-        )
-        colours = {
-            int(value): hex_to_rgb(land.colour) for value, land in zip(values, classes, strict=True)
-        }
-        windows = _segment(model, inputs, values)
-        write_raster(inputs.out, inputs.reference, windows, colours, _nodata(values))
-    log.info(
-        ", ".join(f"{value}: {land.name}" for value, land in zip(values, classes, strict=True))
-    )
+        is_png = inputs.out.suffix.lower() == ".png"
+        if is_png and dtype not in (np.uint8, np.uint16):
+            raise UserError(
+                f"a PNG cannot hold the class values {min(classes)} to {max(classes)}. "
+                "Give --out a name that ends in .tif."
+            )
+        has_table = dtype == np.uint8 or (dtype == np.uint16 and not is_png)
+        colours = {int(value): hex_to_rgb(land.colour) for value, land in classes.items()}
+        windows = _segment(model, inputs)
+        table = colours if has_table else None
+        write_raster(inputs.out, inputs.reference, windows, table, _nodata(classes))
+    log.info(", ".join(f"{value}: {land.name}" for value, land in classes.items()))
     log.info(f"wrote {inputs.out}")
 
 
-def _segment(model: UNet, inputs: LandRasters, values: np.ndarray) -> Iterator[OutputWindow]:
+def _segment(model: UNet, inputs: LandRasters) -> Iterator[OutputWindow]:
     """Yield the class values tile by tile, so that they can be written in bounded memory."""
-    device = next(model.parameters()).device
+    device, values = next(model.parameters()).device, _class_values(model.config.encoding)
     for box, logits, valid in inputs.batched_results(lambda x, _: model(x).logits, device):
         yield box, values[logits.argmax(axis=0)][None], valid
 
 
-def _nodata(values: np.ndarray) -> int:
-    """Return the largest value that no class uses."""
-    return next(x for x in range(np.iinfo(values.dtype).max, -1, -1) if x not in values)
+def _class_values(encoding: LandEncoding) -> np.ndarray:
+    """Return each class's value in the training label maps or, if those had colours, its index."""
+    texts = [land.values[0] for land in encoding.classes]
+    if any(text.startswith("#") for text in texts):
+        return np.arange(len(texts), dtype=np.uint8)
+    values = np.array([*map(int, texts)])
+    values[encoding.void_classes] = 0  # never written, so they must not widen the type
+    dtypes = (np.uint8, np.uint16, np.int16, np.int32, np.int64)
+    return next(values.astype(x) for x in dtypes if (values.astype(x) == values).all())
 
 
-def _class_values(classes: Sequence[LandClass], max_value: int) -> np.ndarray:
-    """Return the pixel value to write for each class.
+def _predicted_classes(encoding: LandEncoding) -> dict[np.integer, LandClass]:
+    """Return the classes that can be predicted, by their values."""
+    pairs = enumerate(zip(_class_values(encoding), encoding.classes, strict=True))
+    return {value: land for index, (value, land) in pairs if index not in encoding.void_classes}
 
-    These are the values of the training label maps if they are integers that fit in a colour table,
-    and otherwise the class indices.
-    """
-    values = [land.values[0] for land in classes]
-    if not all(value.isdigit() and int(value) <= max_value for value in values):
-        return np.arange(len(classes), dtype=np.uint8)
-    return np.array([*map(int, values)], np.min_scalar_type(max(map(int, values))))
+
+def _nodata(classes: dict[np.integer, LandClass]) -> int:
+    """Return the largest value of the classes' type that no class uses."""
+    highest = np.iinfo(next(iter(classes)).dtype).max
+    return next(x for x in range(highest, -1, -1) if x not in classes)

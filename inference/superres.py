@@ -1,7 +1,7 @@
 """Upscale videos, folders of frames and images with a trained VSRNet."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from tyro.conf import Positional
 
 from common.errors import UserError
@@ -19,12 +20,13 @@ from common.files import atomic_write
 from common.flags import NonNegativeInt, PositiveInt
 from common.logging import log, progress_bar
 from common.panels import to_image, to_pixels
-from data.images import IMAGE_SUFFIXES, read_image
+from data.images import IMAGE_SUFFIXES, Picture, read_picture, shared_bit_depth
 from data.video.discover import single_source
-from data.video.sources import Frames, skip_damaged
+from data.video.sources import Frames, VideoSource, frames_source, skip_damaged
 from inference import (
     DeviceOptions,
     Input,
+    InputProblems,
     as_frames,
     as_model,
     as_options,
@@ -50,7 +52,7 @@ class Options(DeviceOptions):
     """Low-resolution inputs: videos, folders of numbered frames, or single images."""
     out: Path
     """Output video (.mp4, .mov, .mkv, .webm), image, or new folder.
-    A folder receives the frames as PNGs, or one result per input if there are several."""
+    A folder receives the frames as PNGs under their own names, or a result for each input."""
     tile: PositiveInt = 256
     """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory."""
     crf: NonNegativeInt = 16
@@ -76,8 +78,11 @@ def upscale_video(model: VSRNet | str | Path, video: Input, **options: Any) -> I
     """
     settings = as_options(Options, options)
     model, source = as_model(model, VSRNet), as_frames(video, "the video")
-    frames = skip_damaged(_read_frames(source)) if isinstance(source, Path) else iter(source)
-    return _upscale_frames(model, settings, source, frames)
+    if not isinstance(source, Path):
+        return _upscale_frames(model, settings, "the video", len(source), iter(source))
+    found = _open(source)
+    total = _estimate_frame_count(found)
+    return _upscale_frames(model, settings, found.name, total, skip_damaged(found.frames()))
 
 
 @on_chosen_device
@@ -88,17 +93,27 @@ def predict(folder: Path, options: Options) -> None:
     check_paths(inputs, out, _VIDEO_OUTPUTS + _IMAGE_OUTPUTS, options.overwrite)
     if options.crf > 51:
         raise UserError(f"--crf is {options.crf}, but goes up to 51.")
-    names = [_output_name(path) for path in inputs]
-    if len(inputs) > 1 and (out.suffix or len(set(names)) < len(names)):
+    if len(inputs) > 1 and (out.suffix or len(set(map(_output_name, inputs))) < len(inputs)):
         raise UserError("several inputs need different names, and a folder as --out.")
-    model = as_model(folder, VSRNet)
+    if out.suffix.lower() in _IMAGE_OUTPUTS and not _is_image(inputs[0]):
+        raise UserError(f"{inputs[0]} is not a single image: --out should be a video or a folder.")
+    model, problems, sources = as_model(folder, VSRNet), InputProblems(inputs), {}
+    for path in inputs:  # a bad input is named now, and not after hours of upscaling the others
+        with problems.skipping(path):
+            sources[path] = _open(path)
+            _check_readable(sources[path])
 
     with atomic_write(out) as staged:
-        for path, name in zip(inputs, names, strict=True):
-            target = staged if len(inputs) == 1 else staged / name
-            target.parent.mkdir(exist_ok=True)
-            _upscale_file(path, target, partial(_upscale_frames, model, options, path), options)
+        for path in problems.remaining:
+            source, total = sources[path], _estimate_frame_count(sources[path])
+            upscale = partial(_upscale_frames, model, options, source.name, total)
+            if len(inputs) == 1:
+                _upscale_file(source, staged, upscale, options)
+                continue
+            with problems.skipping(path), atomic_write(staged / _output_name(path)) as target:
+                _upscale_file(source, target, upscale, options)
     log.info(f"wrote {out}")
+    problems.raise_if_any()
 
 
 def _output_name(path: Path) -> str:
@@ -112,46 +127,88 @@ def _is_image(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def _read_frames(path: Path) -> Frames:
-    return iter([read_image(path)]) if _is_image(path) else single_source(path).frames()
+def _open(path: Path) -> VideoSource:
+    return frames_source(str(path), [path]) if _is_image(path) else single_source(path)
 
 
-def _upscale_file(path: Path, out: Path, upscale: Filter, options: Options) -> None:
-    """Upscale one input into a video, an image or a folder, according to the suffix of `out`."""
-    to_video = out.suffix.lower() in _VIDEO_OUTPUTS
-    if out.suffix and not _is_image(path):
-        if not to_video:
-            raise UserError(f"{path} is not a single image: --out should be a video or a folder.")
-        if isinstance(single_source(path).content(), Path):
-            # Video to video: keep the timestamps and the audio.
-            from data.video.transcode import rewrite_video
-
-            rewrite_video(path, out, upscale, options.crf)
+def _check_readable(source: VideoSource) -> None:
+    """Raise unless a source has a frame that can be read."""
+    errors = []
+    for frame in source.frames():
+        if not isinstance(frame, UserError):
             return
+        errors.append(frame)
+    raise errors[0] if errors else UserError(f"{source.name} has no frames.")
+
+
+def _upscale_file(source: VideoSource, out: Path, upscale: Filter, options: Options) -> None:
+    """Upscale one input into a video, an image or a folder, according to the suffix of `out`."""
+    if out.suffix.lower() not in _VIDEO_OUTPUTS:
+        _upscale_to_images(source, out, upscale)
+        return
+    content = source.content()
+    if isinstance(content, Path):  # video to video: keep the timestamps and the audio
+        from data.video.transcode import rewrite_video
+
+        rewrite_video(content, out, upscale, options.crf)
+        return
+    from data.video.codec import write_video
 
     numbers: deque[int] = deque()  # input frame indices; an unreadable frame leaves a gap
 
     def numbered() -> Frames:
-        for number, frame in enumerate(_read_frames(path)):
+        for number, frame in enumerate(source.frames()):
             if not isinstance(frame, UserError):
                 numbers.append(number)
             yield frame
 
     hr_frames = upscale(skip_damaged(numbered()))
-    if to_video:
-        from data.video.codec import write_video
+    write_video(out, hr_frames, options.fps, options.crf, iter(numbers.popleft, None))
 
-        write_video(out, hr_frames, options.fps, options.crf, iter(numbers.popleft, None))
-    elif out.suffix:
-        to_image(next(hr_frames)).save(out, quality=95)
-    else:
+
+def _upscale_to_images(source: VideoSource, out: Path, upscale: Filter) -> None:
+    """Write one image or a folder of them, with the inputs' names, transparency and profiles."""
+    pending: deque[tuple[str, Picture]] = deque()  # read, but not yet written
+
+    def frames() -> Frames:
+        for name, picture in _named_pictures(source):
+            if not isinstance(picture, UserError):
+                pending.append((name, picture))
+            yield picture if isinstance(picture, UserError) else picture.pixels
+
+    if not out.suffix:
         out.mkdir()
-        for pixels in hr_frames:
-            to_image(pixels).save(out / f"{numbers.popleft():06d}.png")
+    for pixels in upscale(skip_damaged(frames())):
+        name, picture = pending.popleft()
+        image = to_image(pixels)
+        if picture.alpha is not None:
+            alpha = Image.fromarray(picture.alpha).resize(image.size, Image.Resampling.BICUBIC)
+            if out.suffix.lower() in (".jpg", ".jpeg"):
+                log.warning("a JPEG has no transparency, so the image is put on white")
+                image = to_image(Picture(pixels, np.asarray(alpha)).over(255))
+            else:
+                image.putalpha(alpha)
+        target = out if out.suffix else out / f"{name}.png"
+        image.save(target, quality=95, icc_profile=picture.profile)
+
+
+def _named_pictures(source: VideoSource) -> Iterator[tuple[str, Picture | UserError]]:
+    """Yield each frame with the stem of its file or, if it has no file of its own, its number."""
+    if not (source.files and _is_image(source.files[0])):
+        for number, frame in enumerate(source.frames()):
+            yield f"{number:06d}", frame if isinstance(frame, UserError) else Picture(frame)
+        return
+    bits, stems = shared_bit_depth(source.files), Counter(file.stem for file in source.files)
+    for file in source.files:
+        name = file.stem if stems[file.stem] == 1 else file.name
+        try:
+            yield name, read_picture(file, keep_profile=True, bits=bits)
+        except UserError as error:
+            yield name, error
 
 
 def _upscale_frames(
-    model: VSRNet, options: Options, source: Path | np.ndarray, frames: Iterator[np.ndarray]
+    model: VSRNet, options: Options, name: str, total: int | None, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""
     length = model.config.frames
@@ -160,11 +217,10 @@ def _upscale_frames(
     def padded() -> Iterator[np.ndarray]:
         first = last = next(frames)
         yield from [first] * (length // 2)
-        total = _estimate_frame_count(source) if isinstance(source, Path) else len(source)
         progress = progress_bar(chain([first], frames), "upscaling", total)
         for number, last in enumerate(progress):
             if last.shape[:2] != first.shape[:2]:
-                raise UserError(f"{source} changes its size at frame {number}. Cut it there.")
+                raise UserError(f"{name} changes its size at frame {number}. Cut it there.")
             yield last
         yield from [last] * (length // 2)
 
@@ -188,11 +244,9 @@ def _upscale_frames(
         yield from to_pixels(hr)
 
 
-def _estimate_frame_count(path: Path) -> int | None:
+def _estimate_frame_count(source: VideoSource) -> int | None:
     """Estimate the number of frames, for the progress bar only."""
-    if path.suffix.lower() in IMAGE_SUFFIXES:
-        return 1
-    content = single_source(path).content()
+    content = source.content()
     if isinstance(content, list):
         return len(content)
     from data.video.codec import VideoFile

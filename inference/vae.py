@@ -22,8 +22,8 @@ from data.video.discover import single_source
 from inference import (
     DeviceOptions,
     Input,
+    InputProblems,
     as_frames,
-    as_keywords,
     as_model,
     as_options,
     check_paths,
@@ -87,6 +87,11 @@ def continue_clip(model: VRNN | str | Path, *clips: Input, **options: Any) -> Co
         raise UserError("give a clip after the model.")
     model = as_model(model, VRNN)
     read = [_read_clip(as_frames(clip, "the clip"), model.config, settings) for clip in clips]
+    return _sample(model, read, settings)
+
+
+def _sample(model: VRNN, read: list[Tensor], settings: Options) -> Continuation:
+    """Sample the futures of clips that `_read_clip` has read."""
     num_context, length = model.config.context, min(map(len, read))
     frames = torch.stack([clip[:length] for clip in read])  # (clips, length, C, H, W)
     context, truth = frames[:, :num_context], frames[:, num_context:]
@@ -96,7 +101,7 @@ def continue_clip(model: VRNN | str | Path, *clips: Input, **options: Any) -> Co
             settings.horizon,
             samples=settings.samples,
             temperature=settings.temperature,
-            noise=Noise([("predict", settings.seed, row) for row in range(len(clips))], device),
+            noise=Noise([("predict", settings.seed, row) for row in range(len(read))], device),
             **({"progress": True} if type(model).sample is VRNN.sample else {}),
         )  # (clips, samples, horizon, C, H, W)
     return Continuation(*map(to_pixels, (futures, context, truth)))
@@ -108,16 +113,21 @@ def predict(folder: Path, options: Options) -> None:
     out = options.out.expanduser().resolve()
     inputs = [path.expanduser() for path in options.inputs]
     check_paths(inputs, out, ANIMATIONS, options.overwrite)
-    result = continue_clip(folder, *inputs, **as_keywords(options))
-    futures, context, truth = map(from_pixels, result)
+    model, problems, clips = as_model(folder, VRNN), InputProblems(inputs), []
+    for path in inputs:
+        with problems.skipping(path):
+            clips.append(_read_clip(path, model.config, options))
+    futures, context, truth = map(from_pixels, _sample(model, clips, options))
     with atomic_write(out) as staged:
         if out.suffix:
             _write_animation(staged, context, truth, futures, options.fps)
         else:
-            _write_folders(staged, inputs, context, truth, futures)
+            names = [f"{n}-{x.stem}" for n, x in enumerate(inputs, 1) if x in problems.remaining]
+            _write_folders(staged, names if len(inputs) > 1 else [""], context, truth, futures)
     log.info(
         f"wrote {out}: {counted(options.samples, 'future')} of {counted(options.horizon, 'frame')}"
     )
+    problems.raise_if_any()
 
 
 def _read_clip(clip: Path | np.ndarray, config: VRNNConfig, options: Options) -> Tensor:
@@ -162,10 +172,10 @@ def _write_animation(path: Path, context: Tensor, truth: Tensor, futures: Tensor
 
 
 def _write_folders(
-    root: Path, inputs: list[Path], context: Tensor, truth: Tensor, futures: Tensor
+    root: Path, names: list[str], context: Tensor, truth: Tensor, futures: Tensor
 ) -> None:
-    for row, path in enumerate(inputs):
-        folder = root if len(inputs) == 1 else root / f"{row + 1}-{path.stem}"
+    for row, name in enumerate(names):
+        folder = root / name
         write_frames(folder / "context", context[row])
         if truth.shape[1]:
             write_frames(folder / "truth", truth[row])

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from common.errors import UserError, reason
 from common.file_checks import check_file_type
 from common.files import atomic_write, write_text
+from common.flags import reading_options
 from common.model_folder import (
     CONFIG,
     FORMAT_VERSION,
@@ -169,11 +170,13 @@ class Pretrained(nn.Module):
         write_text(folder / CONFIG, json.dumps(self._config_json(), indent=2) + "\n")
 
     def _config_json(self) -> dict[str, Any]:
+        bits = reading_options().bits  # prediction must scale files as training did
         return {
             "format_version": FORMAT_VERSION,
             "task": self.task,
             "model": type(self).__name__,
             "config": dataclasses.asdict(self.config),
+            **({"bits": bits} if bits else {}),
         }
 
 

@@ -23,8 +23,10 @@ if Path("/sys/class/net/lo").exists():
 
 @pytest.fixture(autouse=True)
 def messages_reach_caplog():
-    from common.logging import log
+    from common.logging import log, print_messages
 
+    os.environ.pop("VISIONLOOPS_READING", None)  # an earlier test's run may have set it
+    print_messages()  # this forgets what has been warned of once
     log.handlers, log.propagate = [], True
     log.setLevel("INFO")
 

@@ -62,7 +62,11 @@ class DataOptions:
     By default the script trains on built-in synthetic data."""
     columns: tuple[str, ...] = ()
     """Which columns of an hf: dataset, or folders of land-cover data, to read.
-    Give ROLE=NAME pairs, such as video=clip or labels=masks_2020."""
+    Give ROLE=NAME pairs, such as video=clip or labels=masks_2020.
+    Land-cover files may also be paired by patterns, as in image=*_sat.jpg labels=*_truth.png."""
+    bits: PositiveInt | None = field(default=None, kw_only=True)
+    """Bit depth of the values in 16-bit images and arrays, such as 10, 12 or 16.
+    By default it is the least that holds them. Land cover keeps its units, and ignores this."""
 
 
 @dataclass

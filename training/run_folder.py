@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from common.errors import UserError, reason
 from common.files import write_error, write_text
-from common.flags import flag
+from common.flags import flag, reading_options
 from common.logging import PREDICT, log, shell_command
 from common.model_folder import WEIGHTS, check_format, checkpoint_folder, saved_steps
 from common.safe_load import read_yaml
@@ -25,6 +25,8 @@ from training.options import Options, fields_by_group, options_as_dict, options_
 CONFIG_FILE = "config.yaml"
 FORMAT_VERSION = 1
 """The format version of the run folder, including its checkpoints."""
+_READING_VERSION = 2
+"""The version of the rules by which files are read. The runs of version 1 do not record it."""
 MANIFEST_FILE = "data.json"
 CODE_FOLDER = "code"
 _WRITTEN = (
@@ -36,6 +38,9 @@ _MAY_CHANGE_WITH_OUT = ("steps", "epochs", "lr")  # they are part of the default
 
 _PER_LAUNCH = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
 _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
+
+# The options that were added to our groups after the names of earlier releases' runs were made.
+_NEVER_IN_EARLIER_NAME = {"clip_grad_norm", "bits", "ignore", "palette", "nodata"}
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending
 
@@ -86,7 +91,7 @@ def run_folder(cfg: Options, is_outdated: Callable[[Path], bool] = lambda folder
     # Runs of earlier releases are named after all options of the groups called `...Options`.
     groups = fields_by_group(type(cfg))
     named = {x.name for cls in groups if cls.__name__.endswith("Options") for x in groups[cls]}
-    earlier = _default_folder(cfg, (options.keys() & named) - {"clip_grad_norm"})
+    earlier = _default_folder(cfg, (options.keys() & named) - _NEVER_IN_EARLIER_NAME)
     numbered = (first.with_name(f"{first.name}-{number}") for number in count(2))
 
     outdated = None
@@ -103,9 +108,61 @@ def run_folder(cfg: Options, is_outdated: Callable[[Path], bool] = lambda folder
 def _default_folder(cfg: Options, names: Set[str]) -> Path:
     options = {name: value for name, value in options_as_dict(cfg).items() if name in names}
     digest = keyed_seed(json.dumps(options, sort_keys=True)) % 16**8
+    return Path("runs", f"{_default_prefix(cfg)}{digest:08x}").absolute()
+
+
+def _default_prefix(cfg: Options) -> str:
     data = re.sub(r"\W+", "-", Path(cfg.data).stem).strip("-")[:40] if cfg.data else "builtin"
     kind = "eval" if cfg.eval_only and cfg.init_from else cfg.preset
-    return Path("runs", f"{cfg.task}-{kind}-{data}-{digest:08x}").absolute()
+    return f"{cfg.task}-{kind}-{data}-"
+
+
+def _has_saved(folder: Path) -> bool:
+    return bool(saved_steps(folder)) or (folder / "final").exists() or (folder / "best").exists()
+
+
+def _is_legacy_run(folder: Path) -> bool:
+    """Whether a folder has a model that was trained under version 1 of the rules for reading."""
+    return (
+        is_run_folder(folder)
+        and _has_saved(folder)
+        and "reading_version" not in read_yaml(folder / CONFIG_FILE)
+    )
+
+
+def continues_legacy_run(cfg: Options) -> bool:
+    """Whether the options continue, or score on its own data, a run that needs legacy reading.
+
+    This is asked before the data is read, when a script has yet to resolve the options from which
+    the default folder is named. `check_reading` checks the answer once that folder is known.
+    """
+    options = options_as_dict(cfg, shaping_only=True)
+
+    def may_resolve_to(name: str, stored: Any) -> bool:
+        value = options[name]
+        is_square = isinstance(value, list) and 2 * value == stored
+        is_open = value in (None, []) or (cfg.init_from and name not in cfg.given)
+        return bool(value == stored or is_square or is_open)
+
+    folders = [cfg.out] if cfg.out else Path("runs").glob(f"{_default_prefix(cfg)}*")
+    for folder in filter(_is_legacy_run, folders):
+        stored = read_yaml(folder / CONFIG_FILE)
+        if cfg.eval_only:
+            return (stored.get("data"), stored.get("val_data")) == (cfg.data, cfg.val_data)
+        is_new = (options.keys() - stored.keys()) & (cfg.given - options_at_default(cfg))
+        shared = options.keys() & stored.keys()
+        if cfg.out or (not is_new and all(may_resolve_to(name, stored[name]) for name in shared)):
+            return True
+    return False
+
+
+def check_reading(folder: Path, cfg: Options) -> None:
+    """Refuse to train in `folder` on data that was not read by the rules that its run needs."""
+    if cfg.data and not cfg.out and reading_options().legacy != _is_legacy_run(folder):
+        raise UserError(
+            "runs/ has a similar run of an earlier release, which read files by other rules. "
+            f"Say which run this is, by adding {shell_command(['--out', display_path(folder)])}."
+        )
 
 
 def _changed_options(folder: Path, cfg: Options) -> list[str]:
@@ -113,7 +170,7 @@ def _changed_options(folder: Path, cfg: Options) -> list[str]:
     if not is_run_folder(folder):
         return []
     stored = read_config(folder / CONFIG_FILE, cfg.task)
-    if not (saved_steps(folder) or (folder / "final").exists() or (folder / "best").exists()):
+    if not _has_saved(folder):
         return []  # an attempt that never saved a model
     # An option that did not exist then may have any value that the script gives it.
     stored = dict.fromkeys(cfg.given - options_at_default(cfg), "not set") | stored
@@ -185,6 +242,7 @@ def write_config(folder: Path, cfg: Options) -> None:
     """Record every resolved option, the format version and the libraries' versions."""
     content = {
         "format_version": FORMAT_VERSION,
+        **({} if reading_options().legacy else {"reading_version": _READING_VERSION}),
         "task": cfg.task,
         **options_as_dict(cfg),
         "versions": {"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}},
@@ -200,7 +258,7 @@ def read_config(path: Path, task: str, as_text: bool = False) -> dict[str, Any]:
         check_format(path, content["format_version"], FORMAT_VERSION)
         if content.get("task") != task:
             raise UserError(f"{path} belongs to a {content.get('task')} run, not a {task} run.")
-        for key in ("format_version", "task", "versions", *_PER_LAUNCH):
+        for key in ("format_version", "reading_version", "task", "versions", *_PER_LAUNCH):
             options.pop(key, None)
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in options.items()}
 

@@ -22,6 +22,7 @@ from torch.nn.parameter import is_lazy
 
 from common.errors import UserError, reason
 from common.files import unused_path
+from common.flags import ReadingOptions, set_reading_options
 from common.logging import counted, log
 from common.model_folder import PlainModel, Storable, checkpoint_folder, load_weights
 from common.private_apis import prepared_models, prepared_optimizers
@@ -53,7 +54,15 @@ from training.manifest import (
 from training.optim import keep_edited_settings
 from training.options import Options
 from training.preemption import ProcessStart
-from training.run_folder import check_folder, display_path, init_from_path, run_folder, write_config
+from training.run_folder import (
+    check_folder,
+    check_reading,
+    continues_legacy_run,
+    display_path,
+    init_from_path,
+    run_folder,
+    write_config,
+)
 
 _EXIT_DELAY = 0.5  # seconds
 _HARMLESS_STRIDES = (
@@ -74,6 +83,10 @@ def set_up(accelerator: Accelerator, cfg: Options) -> None:
     check_launch(accelerator)
     match_local_rank_to_device(accelerator)
     _check_batch_size(accelerator.num_processes, cfg)
+    is_legacy = continues_legacy_run(cfg)
+    set_reading_options(ReadingOptions(is_legacy, cfg.bits))
+    if is_legacy and cfg.data:
+        log.info("an earlier release started this run, so its files are read as they were then")
     if accelerator.num_processes > 1:
         # gloo's threads outlive their group, and need Python to free the last tensors that they
         # exchanged. If Python is already shutting down by then, a finished run aborts.
@@ -218,6 +231,7 @@ def resume_or_start(
     def check() -> NewestCheckpoint:
         nonlocal manifest
         check_folder(folder, cfg)
+        check_reading(folder, cfg)
         newest = find_newest_checkpoint(folder)
         _check_length(folder, newest.progress, total)
         if code and newest.progress:

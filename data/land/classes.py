@@ -7,19 +7,22 @@ import colorsys
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.land import NO_CLASS, UNLABELLED, LandClass, hex_to_rgb
 from common.logging import counted, log
-from data.land.raster import COLOUR_FLAG, Box, RasterFile, colour_codes
-from data.land.scan import RasterInfo
+from data.land.raster import COLOUR_FLAG, Box, RasterFile, code_to_rgb, colour_codes
+from data.land.scan import NAMING_ADVICE, RasterInfo
 from data.soft_edges import BLURRED_MASK_ADVICE, COLOUR_TOLERANCE, is_blurred
 
 _MAX_STRAY_PIXELS = 2  # a value with at most this many pixels per file, on average, is stray
+VOID_VALUES = (-100, -1, 255, 65535)
+"""The values that datasets and loss functions use for pixels without a label."""
 
 
 def _parse_code(value: str) -> int:
@@ -30,10 +33,6 @@ def _format_code(code: int, by_colour: bool) -> str:
     if code >= COLOUR_FLAG:
         return f"#{code - COLOUR_FLAG:06X}"
     return f"#{code * 0x010101:06X}" if by_colour and 0 <= code < 256 else str(code)
-
-
-def _code_to_rgb(code: int) -> tuple[int, ...]:
-    return hex_to_rgb(_format_code(code, by_colour=True)) if code >= COLOUR_FLAG else (code,) * 3
 
 
 def _default_colour(number: int) -> int:
@@ -127,7 +126,9 @@ def class_table(classes: Sequence[LandClass]) -> str:
     return "\n".join([heading, *lines])
 
 
-def _merge_similar_codes(files: Sequence[RasterInfo], pixels: Counter[int]) -> dict[int, int]:
+def _merge_similar_codes(
+    files: Sequence[RasterInfo], pixels: Counter[int], named: Collection[int]
+) -> dict[int, int]:
     """Map the stray codes of repaired masks to the codes of their true classes.
 
     A stray code is a class colour that JPEG shifted, or a blend left over in a few pixels.
@@ -145,41 +146,128 @@ def _merge_similar_codes(files: Sequence[RasterInfo], pixels: Counter[int]) -> d
     kept = sorted({code for file in files if not file.mended for code in file.solid} & {*pixels})
     merged = {}
     for code in sorted(pixels.keys() - kept, key=lambda c: (c not in solid, -pixels[c], c)):
-        distances = [(math.dist(_code_to_rgb(code), _code_to_rgb(other)), other) for other in kept]
+        distances = [(math.dist(code_to_rgb(code), code_to_rgb(other)), other) for other in kept]
         distance, nearest = min(distances, default=(math.inf, code))
-        is_rare = code not in solid and pixels[code] <= _MAX_STRAY_PIXELS * len(files)
-        if distance <= COLOUR_TOLERANCE or is_rare:
+        is_rare = pixels[code] <= _MAX_STRAY_PIXELS * len(files) or solid <= {*named}
+        if code in named:
+            kept.append(code)
+        elif distance <= COLOUR_TOLERANCE or (is_rare and code not in solid):
             merged[code] = nearest
         elif code in solid:
             kept.append(code)
     return merged
 
 
+def class_name(name: str) -> str:
+    """A class's name as the user gave it, but with one spelling for the void class."""
+    return UNLABELLED if name.lower() in (UNLABELLED, "unlabeled") else name
+
+
+def _codes_of(value: str, codes: Collection[int], colours: Mapping[int, int]) -> list[int]:
+    """Those of `codes` that a user's value denotes: a number, a colour, or a palette's colour."""
+    readings = [int(value)] if re.fullmatch(r"-?\d+", value) else []
+    if re.fullmatch(r"#?[0-9a-fA-F]{6}", value):
+        readings.insert(0, _parse_code(f"#{value[-6:]}"))
+    for code in readings:
+        found = [code] if code in codes else [x for x in codes if colours.get(x) == code]
+        if found:
+            return found
+    return []
+
+
+def named_codes(names: Sequence[str]) -> list[int]:
+    """The codes in `--classes` entries, if these name several classes, and otherwise none."""
+    if len({entry.partition("=")[0] for entry in names}) < 2:
+        return []
+    values = [value for entry in names for value in entry.partition("=")[2].split(",")]
+    colours = [f"#{x[-6:]}" for x in values if re.fullmatch(r"#?[0-9a-fA-F]{6}", x)]
+    numbers = [x for x in values if re.fullmatch(r"\d{1,5}", x)]
+    return sorted({*map(_parse_code, colours + numbers)})
+
+
 def _parse_class_names(
-    names: Sequence[str], codes: Sequence[int], by_colour: bool
+    names: Sequence[str], codes: Sequence[int], by_colour: bool, colours: Mapping[int, int]
 ) -> dict[int, str]:
     """Parse the `--classes` entries into a class name for each code that they mention."""
-    named = {}
+    named: dict[int, str] = {}
     for entry in names:
         name, _, values = entry.partition("=")
         for value in values.split(","):
-            colour = re.fullmatch(r"#?([0-9a-fA-F]{6})", value) if by_colour else None
-            code = None
-            if colour:
-                code = _parse_code(f"#{colour[1]}")
-            elif re.fullmatch(r"-?\d+", value):
-                code = int(value)
-            if not name or code is None or code not in codes or code in named:
+            found = _codes_of(value, codes, colours)
+            if not name or not found or named.keys() & found:
                 raise UserError(
                     f"--classes {entry}: expected NAME=VALUE[,VALUE], with each value once, from "
                     f"{', '.join(_format_code(code, by_colour) for code in codes)}."
                 )
-            named[code] = UNLABELLED if name.lower() in (UNLABELLED, "unlabeled") else name
+            named |= dict.fromkeys(found, class_name(name))
     return named
 
 
-def find_classes(files: Sequence[RasterInfo], names: Sequence[str]) -> tuple[LandClass, ...]:
-    """Make a class for each value in the files. `names` (NAME=VALUE[,VALUE]) name or merge them."""
+def _conventional_voids(codes: Sequence[int], named: Collection[int]) -> list[int]:
+    """Those of `VOID_VALUES` among `codes` that cannot well be classes, and that have no name.
+
+    255 is a class in a mask of 0 and 255, and among greys that are spread out for viewing.
+    """
+    others = [code for code in codes if code not in VOID_VALUES]
+    found = [code for code in codes if code in VOID_VALUES and code not in named]
+    if len(others) < 2 or reading_options().legacy:
+        return []
+    voids = [x for x in found if x < 0 or max(others) <= max(0.4 * x, 2 * len(others))]
+    for code in found:
+        if code in voids:
+            log.info(f"{code} marks void pixels. To make it a class, give --classes NAME={code}")
+        else:
+            log.warning(f"{code} is taken for a class. If it marks void, give --ignore {code}")
+    return voids
+
+
+def _ignored_codes(
+    ignore: Sequence[str], names: Mapping[int, str], colours: Mapping[int, int]
+) -> list[int]:
+    """The codes that `--ignore` denotes, among those that `names` gives a class name."""
+    ignored = []
+    for value in (value for entry in ignore for value in entry.split(",")):
+        found = [code for code, name in names.items() if name == class_name(value)]
+        found = found or _codes_of(value, names, colours)
+        if not found and not re.fullmatch(r"-?\d+|#?[0-9a-fA-F]{6}", value):
+            raise UserError(
+                f"--ignore {value}: expected a number, an RRGGBB colour, or one of the classes "
+                f"{', '.join(dict.fromkeys(names.values()))}."
+            )
+        if not found:
+            log.info(f"--ignore {value} is not one of the classes")
+        ignored += found
+    return ignored
+
+
+def with_ignored(classes: Sequence[LandClass], ignore: Sequence[str]) -> tuple[LandClass, ...]:
+    """Make void those of a model's or a layout's classes that `--ignore` denotes."""
+    owners = {_parse_code(value): land for land in classes for value in land.values}
+    names = {code: land.name for code, land in owners.items()}
+    colours = {code: _parse_code(land.colour) for code, land in owners.items()}
+    void = [owners[code] for code in _ignored_codes(ignore, names, colours)]
+    return tuple(replace(land, name=UNLABELLED) if land in void else land for land in classes)
+
+
+def _display_colours(
+    groups: Sequence[Sequence[int]], codes: Sequence[int], table: Mapping[int, int]
+) -> list[int]:
+    """A colour for each class: the masks' own, unless another class has it. Painting needs that."""
+    colours: list[int] = []
+    for code, *_ in groups:
+        choices = [table[code]] if code in table else []
+        choices += (_default_colour(codes.index(code) + n) for n in range(len(groups) + 1))
+        colours.append(next(x for x in choices if x not in colours))
+    return colours
+
+
+def find_classes(
+    files: Sequence[RasterInfo], names: Sequence[str], ignore: Sequence[str] = ()
+) -> tuple[LandClass, ...]:
+    """Make a class for each value in the files. `names` (NAME=VALUE[,VALUE]) name or merge them.
+
+    The values or names in `ignore`, and the conventional void values, make up the void class.
+    """
     by_colour = any(code >= COLOUR_FLAG for file in files for code in file.counts)
     codes = sorted({code for file in files for code in _pixel_counts(file, by_colour)})
     if len(codes) == 1 and not by_colour:  # one class, on a background tagged as no-data
@@ -189,12 +277,14 @@ def find_classes(files: Sequence[RasterInfo], names: Sequence[str]) -> tuple[Lan
     for file in files:
         pixels.update(file.counts)
         blends.update(file.sloping)
-    merged = _merge_similar_codes(files, pixels)
+    merged = _merge_similar_codes(
+        files, pixels, () if reading_options().legacy else named_codes(names)
+    )
     unmerged = {code: count for code, count in pixels.items() if code not in merged}
     if len(names) < len(codes) / 2 and is_blurred(unmerged, blends):
         raise UserError(
             f"the label maps, such as {worst.path}, have {len(codes)} values, "
-            f"{BLURRED_MASK_ADVICE} If they are all classes, name them with --classes."
+            f"{BLURRED_MASK_ADVICE} {NAMING_ADVICE}"
         )
     if len(codes) == 1 and worst.alpha:
         raise UserError(
@@ -204,39 +294,53 @@ def find_classes(files: Sequence[RasterInfo], names: Sequence[str]) -> tuple[Lan
     if not 0 < len(codes) - len(merged) < NO_CLASS:
         raise UserError(
             f"the label maps have {len(codes)} values, the most in {worst.path}. "
-            f"Expected 1 to {NO_CLASS - 1}. JPEG and smooth resizing blur classes."
+            f"Expected 1 to {NO_CLASS - 1}. JPEG and smooth resizing blur classes. {NAMING_ADVICE}"
         )
 
-    # Group the codes by class name. A stray code comes after the code that it is merged into.
-    named = _parse_class_names(names, codes, by_colour)
-    groups: dict[str, list[int]] = {}
-    for code in sorted(codes, key=lambda code: (merged.get(code, code), code in merged, code)):
-        class_code = merged.get(code, code)
-        default_name = _format_code(class_code, by_colour).lstrip("#")
-        groups.setdefault(named.get(class_code, default_name), []).append(code)
+    table = {} if by_colour else {k: v for file in files for k, v in file.colours.items()}
+    named = _parse_class_names(names, codes, by_colour, table)
+    name_of = {code: named.get(code, _format_code(code, by_colour).lstrip("#")) for code in codes}
+    voids = _ignored_codes(ignore, name_of, table)
+    if not by_colour:
+        voids += _conventional_voids([x for x in codes if x not in merged], [*named, *voids])
+    name_of |= dict.fromkeys(voids, UNLABELLED)
 
-    tables = {code: colour for file in files for code, colour in file.colours.items()}
-    if len(set(tables.values())) < len(codes):  # painting needs a distinct colour per class
-        tables = {code: _default_colour(number) for number, code in enumerate(codes)}
+    # Group the codes by class name. A stray code comes after the code that it is merged into.
+    by_name: dict[str, list[int]] = {}
+    for code in sorted(codes, key=lambda code: (merged.get(code, code), code in merged, code)):
+        by_name.setdefault(name_of[merged.get(code, code)], []).append(code)
+    groups = list(by_name.values())
+    colours = [x[0] for x in groups] if by_colour else _display_colours(groups, codes, table)
     return tuple(
         LandClass(
             name,
             tuple(_format_code(code, by_colour) for code in group),
-            _format_code(group[0] if by_colour else tables[group[0]], by_colour=True),
+            _format_code(colour, by_colour=True),
         )
-        for name, group in groups.items()
+        for name, group, colour in zip(by_name, groups, colours, strict=True)
     )
 
 
+def without_voids(values: Sequence[str], ignore: Sequence[str]) -> list[str]:
+    """Those of a file's values that are neither conventional void values nor in `ignore`."""
+    voids = [*map(str, VOID_VALUES), *(value for entry in ignore for value in entry.split(","))]
+    return [x for x in values if not any(_codes_of(void, [_parse_code(x)], {}) for void in voids)]
+
+
 def with_class_frequencies(
-    classes: Sequence[LandClass], files: Iterable[RasterInfo]
+    classes: Sequence[LandClass], files: Iterable[RasterInfo], ignore: Sequence[str] = ()
 ) -> tuple[LandClass, ...]:
-    """Add each class's fraction of the pixels in `files`. Raise on a value that no class has."""
+    """Add each class's fraction of the pixels in `files`.
+
+    Raise on a value that no class has, unless it is void or in `ignore`.
+    """
     legend, total, area = ClassLegend(classes), np.zeros(len(classes)), 0
     for file in files:
         counts, unknown = legend.counts(file)
+        unknown = without_voids(unknown, ignore)
         if unknown:
-            raise UserError(unknown_class_message(file.path, unknown, legend))
+            advice = f" To leave those pixels out, give --ignore {unknown[0].lstrip('#')}."
+            raise UserError(unknown_class_message(file.path, unknown, legend) + advice)
         total, area = total + counts, area + file.header.height * file.header.width
     if total.sum() < area:
         log.info(f"{1 - total.sum() / area:.2%} of the label maps is no-data, and is left out")

@@ -26,7 +26,7 @@ from data.land.scan import RasterInfo, RasterPool
 from data.splits import ConcatIndex
 
 _PIXELS_PER_CROP = 1000 * 1000  # an epoch has one crop per this area, that of a GeoNRW tile
-_CROP_TRIES = 20  # attempts to find a crop in which at least half of the pixels are valid
+_CROP_TRIES = 20  # attempts to find a crop that has data in half of its pixels, and some label
 
 
 class TileRegion(NamedTuple):
@@ -113,7 +113,10 @@ class RandomCrops(Crops):
             top = region.box.top + rng.integers(region.box.height - self.crop[0] + 1)
             left = region.box.left + rng.integers(region.box.width - self.crop[1] + 1)
             attempts.append(self.read(region, int(top), int(left)))
-            if attempts[-1]["valid"].numpy().mean() >= 0.5:
+            has_data = attempts[-1]["valid"].numpy().mean() >= 0.5
+            for void in self.encoding.void_classes:
+                attempts[-1]["valid"] &= attempts[-1]["labels"] != void
+            if has_data and attempts[-1]["valid"].any():
                 break
         sample = max(attempts, key=lambda crop: np.count_nonzero(crop["valid"].numpy()))
         for layer, scaling in self.encoding.by_layer.items():

@@ -3,33 +3,40 @@
 `LandData`, at the end, is the entry point: it finds the tiles, splits them and makes the datasets.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast, get_args
 
 import torch
 
 from common.errors import UserError, did_you_mean
 from common.file_checks import wrong_type_hint
-from common.flags import NonNegativeInt, PositiveInt, height_and_width
-from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster
+from common.flags import NonNegativeInt, PositiveInt, height_and_width, reading_options
+from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster, Sensor
 from common.logging import counted, log, progress_bar
 from data.files import report_skipped
+from data.land.bands import highest_band, needs_alpha_band, with_bands
 from data.land.classes import (
     ClassLegend,
+    class_name,
     class_table,
     find_classes,
+    named_codes,
     unknown_class_message,
     with_class_frequencies,
+    with_ignored,
+    without_voids,
 )
 from data.land.crops import GridCrops, RandomCrops, TileRegion
 from data.land.discover import Tile, TileCollection, find_in_folder
+from data.land.palettes import as_indices, contradicts, indices_are_classes
 from data.land.raster import Box
 from data.land.scaling import check_aligned, check_raster, find_scaling, with_mean
-from data.land.scan import scan_raster
+from data.land.scan import RasterInfo, scan_raster
 from data.land.synthetic import built_in_tiles
 from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
 
@@ -53,7 +60,15 @@ class SceneOptions:
     """Bands to read from the image files, counted from 1. By default, all of them."""
     classes: tuple[str, ...] = ()
     """Name or merge classes, as NAME=VALUE[,VALUE], where a value is a number or an RRGGBB colour.
-    Metrics ignore a class called unlabelled."""
+    A class called unlabelled is void: see --ignore. Soft edges take the nearest named value."""
+    ignore: tuple[str, ...] = field(default=(), kw_only=True)
+    """Values, colours or names of the void classes, which metrics and the U-Net's loss leave out.
+    Among class numbers, 255, -1 and -100 are void without this."""
+    palette: Literal["auto", "index", "colour"] = field(default="auto", kw_only=True)
+    """Whether the classes of an indexed PNG are its palette indices, or their colours.
+    auto goes by index, unless the files order their palettes differently."""
+    nodata: tuple[str, ...] = field(default=(), kw_only=True)
+    """Fill values that mark no-data in rasters without such a tag, as VALUE or LAYER=VALUE."""
     val_scenes: tuple[str, ...] = ()
     """Validate on the scenes with these names, or in these folders, cities or places."""
 
@@ -112,6 +127,12 @@ class TileSplit(SplitPolicy[list[Tile], list[Tile]]):
     def _open(self, source: list[Tile], training: bool) -> list[Tile]:
         return source
 
+    def _files(self, dataset: list[Tile]) -> list[Path]:
+        # Label maps and heights may well be alike, where all is one class or at sea level.
+        return [
+            path for tile in dataset for x in get_args(Sensor) for path in tile.files.get(x, ())
+        ]
+
     def _divide(self, source: list[Tile]) -> Divided[list[Tile]]:
         paired = [tile for tile in source if len(tile.files) > 1]
         val = [paired[i] for i in every_ninth(len(paired))[1]] if len(paired) > 1 else []
@@ -133,23 +154,27 @@ def split_region(place: TileRegion, crop: tuple[int, int]) -> tuple[TileRegion, 
             return place._replace(box=place.box._replace(**{side: kept})), place._replace(box=strip)
     raise UserError(
         f"{place.name} is the only scene, and has no room for a training crop beside a validation "
-        "one. Give a smaller --crop, or --val-data."
+        "one. Give a smaller --crop and --val-crop, or give --val-data."
     )
 
 
 def _open_tile(
-    scene: Tile, layers: Sequence[str], crop: tuple[int, int], alpha: bool
+    scene: Tile, layers: Sequence[str], crop: tuple[int, int], alpha: bool, named: Sequence[int]
 ) -> TileRegion:
     """Scan a tile's layers. Raise if they are missing, misaligned or smaller than a crop."""
     for layer in layers:
         if layer not in scene.files:
             present = next(scene.files[name][0] for name in layers if name in scene.files)
-            raise UserError(f"{present} has no {layer} file of the same name.")
+            raise UserError(
+                f"{present} has no {layer} file of the same name. Other names are paired by "
+                f"patterns, as in --columns '{layer}=*_suffix.png'."
+            )
         paths = scene.files[layer]
         if len(paths) > 1:
             raise UserError(f"{paths[0]} and {paths[1]} are both the {layer} of {scene.name}.")
     files = {
-        layer: scan_raster(scene.files[layer][0], layer == "labels", alpha) for layer in layers
+        layer: scan_raster(scene.files[layer][0], layer == "labels", alpha, named)
+        for layer in layers
     }
     check_aligned([(file.path, file.header) for file in files.values()])
     first = files[layers[0]]
@@ -168,12 +193,16 @@ def open_tiles(
     layers: Sequence[str],
     crop: tuple[int, int],
     purpose: str,
+    named: Sequence[int] = (),
 ) -> list[TileRegion]:
-    """Scan the tiles in parallel and return the usable ones. Warn about those that are skipped."""
+    """Scan the tiles in parallel and return the usable ones. Warn about those that are skipped.
+
+    `named` are the codes of the known classes, as `scan_raster` takes them.
+    """
 
     def attempt(scene: Tile) -> TileRegion | UserError:
         try:
-            return _open_tile(scene, layers, crop, collection.alpha)
+            return _open_tile(scene, layers, crop, collection.alpha, named)
         except UserError as error:
             return error
 
@@ -193,22 +222,67 @@ def open_tiles(
     return [result for result in results if isinstance(result, TileRegion)]
 
 
+def _as_read(
+    places: Sequence[TileRegion], bands: Mapping[str, int], by_index: bool
+) -> list[TileRegion]:
+    """The regions, with their files set to be read for a model that needs these `bands`."""
+
+    def adapt(layer: str, file: RasterInfo) -> RasterInfo:
+        if layer == "labels":
+            return as_indices(file) if by_index else file
+        if file.alpha and needs_alpha_band(file.path, file.header.bands, bands.get(layer, 0)):
+            return replace(file, alpha=False, header=file.header._replace(bands=bands[layer]))
+        return file
+
+    return [
+        place._replace(files={layer: adapt(layer, file) for layer, file in place.files.items()})
+        for place in places
+    ]
+
+
+def _as_encoded(places: Sequence[TileRegion], encoding: LandEncoding) -> list[TileRegion]:
+    bands = {layer: highest_band(scaling) for layer, scaling in encoding.by_layer.items()}
+    return _as_read(places, bands, encoding.by_index)
+
+
+def _fill_values(entries: Sequence[str], layer: str) -> tuple[float, ...]:
+    """The values of the `--nodata` entries that apply to a layer."""
+    values = []
+    for entry in entries:
+        name, _, value = entry.rpartition("=")
+        try:
+            number = float(value)
+            if name not in ("", *get_args(Raster)):
+                raise ValueError
+        except ValueError:
+            raise UserError(
+                f"--nodata {entry}: expected a number, or image=, sar= or dem= and a number. "
+                "For label maps, use --ignore."
+            ) from None
+        if name in ("", layer) and math.isfinite(number):  # any other is no-data already
+            values.append(number)
+    return tuple(values)
+
+
 def check_files(places: Sequence[TileRegion], encoding: LandEncoding) -> None:
     """Reject rasters whose bands or data type do not match the encoding."""
     for scaling in encoding.scalings:
         for file in (place.files[scaling.layer] for place in places):
             # A blank file is valid in any units, so its data type is not checked.
             header = file.header._replace(dtype=scaling.dtype) if file.blank else file.header
-            check_raster(file.path, header, scaling)
+            check_raster(file.path, header, scaling, file.tags)
 
 
-def warn_of_unknown_classes(places: Sequence[TileRegion], classes: Sequence[LandClass]) -> None:
+def warn_of_unknown_classes(
+    places: Sequence[TileRegion], classes: Sequence[LandClass], ignore: Sequence[str] = ()
+) -> None:
     """Warn about validation label maps with unknown values. Raise if all values are unknown."""
     legend = ClassLegend(classes)
     files = [place.files["labels"] for place in places if classes]
     messages, known_pixels = [], 0
     for file in files:
         counts, unknown = legend.counts(file)
+        unknown = without_voids(unknown, ignore)
         if unknown:
             messages.append(unknown_class_message(file.path, unknown, legend))
             known_pixels += counts.sum()
@@ -267,44 +341,94 @@ class LandData:
         """The classes and scalings, with the class frequencies and means of the training files.
 
         They come from a `stored` model, or else from the layout, or else from the training files.
-        With `keep`, a stored encoding that already has its statistics is returned unchanged.
+        With `keep`, a stored encoding that already has its statistics keeps them.
         """
         if stored and keep and any(scaling.mean for scaling in stored.scalings):
-            return stored
+            return self._with_options(stored)
         known = stored or self._collection.known
-        files = {
-            layer: [region.files[layer] for region in self._train_regions] for layer in self.layers
+        by_index = self._reads_by_index(stored)
+        bands = {
+            layer: highest_band(known.by_layer[layer])
+            if layer in known.by_layer
+            else max(region.files[layer].header.bands for region in self._train_regions)
+            for layer in self.layers
         }
-        classes = known.classes if "labels" in files else ()
-        names = {
-            entry.partition("=")[0].replace("unlabeled", UNLABELLED)
-            for entry in self.options.classes
-        }
-        if classes and not names <= {land.name for land in classes}:
-            owner = "the --init-from model" if stored else self._collection.origin
-            raise UserError(f"{owner} names its classes: leave --classes out.")
-        if "labels" in files:
-            classes = classes or find_classes(files["labels"], self.options.classes)
-            classes = with_class_frequencies(classes, files["labels"])
-            log.info(class_table(classes))
+        if self.options.bands and not stored:
+            bands["image"] = max(self.options.bands)
+        regions = _as_read(self._train_regions, bands, by_index)
+        files = {layer: [region.files[layer] for region in regions] for layer in self.layers}
+        classes = self._classes(files["labels"], stored) if "labels" in files else ()
         scalings = []
         for layer in (cast(Raster, name) for name in files if name != "labels"):
-            bands = self.options.bands if layer == "image" else ()
-            scaling = known.by_layer.get(layer)
-            if scaling is None or (bands and not stored):
-                scaling = find_scaling(layer, files[layer], bands, min(self.crop))
-            check_files(self._train_regions, LandEncoding((), (scaling,)))
+            chosen = self.options.bands if layer == "image" else ()
+            scaling, nodata = known.by_layer.get(layer), _fill_values(self.options.nodata, layer)
+            if scaling is None or (chosen and not stored):
+                scaling = find_scaling(layer, files[layer], chosen, min(self.crop), nodata)
+            elif chosen and not reading_options().legacy:
+                # Other files than the model's own may have their bands elsewhere.
+                scaling = with_bands(scaling, files[layer][0].header.bands, chosen)
+            scaling = replace(scaling, nodata=nodata or scaling.nodata)
+            check_files(regions, LandEncoding((), (scaling,)))
             scalings.append(scaling if layer == "dem" else with_mean(scaling, files[layer]))
             channels = counted(len(scaling.low), "band")
             log.info(f"{layer}: {channels}, {scaling.span} as 0 to 1 ({scaling.kind})")
-        return LandEncoding(classes, tuple(scalings), self.size[1] / self.crop[1])
+        # The last layer is the one that the model predicts.
+        masks_void = self.layers[-1] == "labels" and not reading_options().legacy
+        if masks_void and not any(x.share for x in classes if x.name != UNLABELLED):
+            raise UserError(
+                "every pixel of the training label maps is void, so none can be learnt."
+            )
+        zoom = self.size[1] / self.crop[1]
+        return LandEncoding(classes, tuple(scalings), zoom, masks_void, by_index)
+
+    def _with_options(self, stored: LandEncoding) -> LandEncoding:
+        """A model's encoding, with what the options say about the files that it is scored on."""
+        names = {land.name for land in stored.classes}
+        values = dict(entry.partition("=")[::2] for entry in self.options.classes)
+        ignore = [x if x in names else values.get(x, x) for x in self.options.ignore]
+        scalings = tuple(
+            replace(x, nodata=_fill_values(self.options.nodata, x.layer) or x.nodata)
+            for x in stored.scalings
+        )
+        classes = with_ignored(stored.classes, ignore) if stored.classes else ()
+        by_index = self._reads_by_index(stored)
+        return replace(stored, classes=classes, scalings=scalings, by_index=by_index)
+
+    def _reads_by_index(self, stored: LandEncoding | None) -> bool:
+        """Whether the classes of indexed PNG label maps are their indices."""
+        if self.options.palette != "auto":
+            return self.options.palette == "index"
+        if stored or "labels" not in self.layers or reading_options().legacy:
+            return bool(stored and stored.by_index)
+        return indices_are_classes([region.files["labels"] for region in self._train_regions])
+
+    def _classes(
+        self, files: list[RasterInfo], stored: LandEncoding | None
+    ) -> tuple[LandClass, ...]:
+        """The classes of the stored model, or the layout, or else the files, with their shares."""
+        classes, ignore = (stored or self._collection.known).classes, self.options.ignore
+        entries = (entry.partition("=") for entry in self.options.classes)
+        values = {class_name(name): value for name, _, value in entries}
+        if classes:
+            names = {land.name for land in classes}
+            # A name that --ignore made void when the model was trained stands for its values.
+            ignore = tuple(x if x in names else values.pop(x, x) for x in ignore)
+            ignore += (values.pop(UNLABELLED),) if UNLABELLED in values else ()
+            if not values.keys() <= names:
+                owner = "the --init-from model" if stored else self._collection.origin
+                raise UserError(f"{owner} names its classes: leave --classes out.")
+            classes = with_ignored(classes, () if reading_options().legacy else ignore)
+        else:
+            classes = find_classes(files, self.options.classes, ignore)
+        classes = with_class_frequencies(classes, files, ignore)
+        log.info(class_table(classes))
+        return classes
 
     def train(self, encoding: LandEncoding) -> RandomCrops:
         """The training set, of random crops."""
         origin = self._collection.origin
-        return RandomCrops(
-            origin, self._train_regions, encoding, self.crop, self.size, self.options.flip
-        )
+        regions = _as_encoded(self._train_regions, encoding)
+        return RandomCrops(origin, regions, encoding, self.crop, self.size, self.options.flip)
 
     def val(self, encoding: LandEncoding, stride: int | None) -> GridCrops:
         """The validation set, of crops that are `stride` pixels apart.
@@ -315,7 +439,11 @@ class LandData:
         layers = list(dict.fromkeys([*self.layers, *labels]))
         collection = self._val_collection or self._collection
         (crop, size), scenes = self._val_crop_and_size, self._split.val
-        regions = open_tiles(collection, scenes or self._split.train, layers, crop, "hold out")
+        named = named_codes(self.options.classes)
+        regions = open_tiles(
+            collection, scenes or self._split.train, layers, crop, "hold out", named
+        )
+        regions = _as_encoded(regions, encoding)
         if not scenes:
             regions = [split_region(regions[0], crop)[1]]
             log.warning(
@@ -323,7 +451,16 @@ class LandData:
                 "To validate on another area, give more scenes or --val-data."
             )
         check_files(regions, encoding)
-        warn_of_unknown_classes(regions, encoding.classes)
+        warn_of_unknown_classes(regions, encoding.classes, self.options.ignore)
+        if encoding.by_index and labels and self.options.palette == "auto":
+            legend = ClassLegend(encoding.classes)
+            files = (region.files["labels"] for region in regions)
+            odd = next((file for file in files if contradicts(file.indices, legend)), None)
+            if odd:
+                log.warning(
+                    f"{odd.path} has the classes' colours at other palette indices, and is read by "
+                    "index. If the classes go by colour, train with --palette colour."
+                )
         step = (2 * crop[0], 2 * crop[1]) if stride is None else (stride, stride)
         return GridCrops(
             collection.origin, regions, encoding, crop, size, step if step[0] else None
@@ -358,7 +495,8 @@ class LandData:
     @cached_property
     def _train_regions(self) -> list[TileRegion]:
         scenes, held_out = self._split.train, self._split.val
-        regions = open_tiles(self._collection, scenes, self.layers, self.crop, "train on")
+        named = named_codes(self.options.classes)
+        regions = open_tiles(self._collection, scenes, self.layers, self.crop, "train on", named)
         return regions if held_out else [split_region(regions[0], self._val_crop_and_size[0])[0]]
 
     def _require_layers(self, collection: TileCollection) -> TileCollection:
@@ -370,7 +508,8 @@ class LandData:
                 f"{collection.origin} has no {missing[0]} files; "
                 f"it has {', '.join(found) or 'none'}. "
                 "A layer is known by its folder (images/, masks/, dem/, sar/) or by the end of its "
-                "name (a_mask.png), or is named with --columns labels=FOLDER. "
+                "name (a_mask.png), or is named with --columns labels=FOLDER or, by a "
+                "pattern, --columns 'labels=*_truth.png'. "
                 "--inputs and --output choose among them."
                 + wrong_type_hint(Path(collection.origin))
             )

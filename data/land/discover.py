@@ -1,7 +1,7 @@
 """Recognising the layout of a folder of rasters, and grouping its files into tiles."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from common.errors import UserError
 from common.file_checks import check_file_type
 from common.files import list_folder, natural_key, skip_wrapper_folders, walk
 from common.land import DFC2020, GEONRW, LandEncoding
+from common.safe_load import text_lines
 from data.hub import parse_columns
 from data.land.raster import RASTER_SUFFIXES
 from data.splits import split_of
@@ -21,7 +22,10 @@ _LAYER_WORDS = {
     "dem": "dem dems dsm ndsm dtm height heights elevation",
     "sar": "sar radar",
 }
-_SENTINELS = {"s1": "sar", "sentinel1": "sar", "s2": "image", "sentinel2": "image"}
+_FOLDER_ALIASES = {
+    **{"s1": "sar", "sentinel1": "sar", "s2": "image", "sentinel2": "image"},
+    **{f"{split}annot": f"{split} labels" for split in ("train", "val", "test")},  # CamVid's
+}
 LAYER_OF = {layer: layer for layer in _LAYER_WORDS} | {
     word: layer for layer, words in _LAYER_WORDS.items() for word in words.split()
 }
@@ -30,6 +34,15 @@ _GEONRW = re.compile(r"(\d+_\d+)_(rgb(?=\.jp2)|dem|seg|sar)\.(jp2|tif)")
 _GEONRW_TEST = ("duesseldorf", "herne", "neuss")
 _DFC = re.compile(r"(ROIs\d+_[^_]+)_(s1|s2|dfc|lc)_(.+)_p(\d+)\.tif")
 _DFC_LAYERS = {"s1": "sar", "s2": "image", "dfc": "labels"}
+# The file names of Cityscapes, Sen1Floods11 and CamVid, tried in turn if nothing else pairs up.
+_NAMINGS = [
+    ("image=*_leftImg8bit.*", "labels=*_gtFine_labelTrainIds.*"),
+    ("image=*_leftImg8bit.*", "labels=*_gtFine_labelIds.*"),
+    ("image=*_S2Hand.*", "sar=*_S1Hand.*", "labels=*_LabelHand.*"),
+    ("image=*.*", "labels=*_L.*"),
+    ("image=*.*", "labels=*_P.*"),
+]
+_SEN1FLOODS11_LIST = re.compile(r"flood_(train|valid|test|bolivia)_data\.(csv|txt)", re.IGNORECASE)
 
 
 @dataclass
@@ -101,10 +114,106 @@ def _rasters_under(root: Path) -> list[Path]:
     return [path.relative_to(root) for path, _ in walk(root, is_raster) if is_raster(path)]
 
 
+def _is_pattern(entry: str) -> bool:
+    return "*" in entry or Path(entry).suffix.lower() in RASTER_SUFFIXES
+
+
+def _match_patterns(entries: Sequence[str], files: list[Path]) -> dict[Path, tuple[str, str]]:
+    """The layer of each file that a LAYER=PATTERN entry matches, and its name's text under `*`."""
+    matched: dict[Path, tuple[str, str]] = {}
+    # The longest pattern comes last, and wins, so that `*.png` does not take `a_truth.png`.
+    for entry in sorted(entries, key=lambda entry: len(entry.partition("=")[2].replace("*", ""))):
+        word, _, pattern = entry.partition("=")
+        *folders, name = map(re.escape, pattern.split("/"))
+        folders = [folder.replace(r"\*", "[^/]*") + "/" for folder in folders]
+        name = re.sub(r"\\\.\\\*$", r"\\.\\w+", name).replace(r"\*", "([^/]*?)")
+        regex = re.compile(rf"(?:.*/)?{''.join(folders)}{name}(?:\.\w+)?", re.IGNORECASE)
+        for file in files:
+            found = regex.fullmatch(file.as_posix())
+            if found:
+                matched[file] = LAYER_OF[word], "_".join(found.groups())
+    return matched
+
+
+def _check_patterns(entries: Sequence[str], root: Path, files: list[Path]) -> None:
+    for entry in entries:
+        if entry.partition("=")[0] not in LAYER_OF or not _match_patterns([entry], files):
+            raise UserError(
+                f"--columns {entry} matches nothing in {root}. Expected labels=, image=, dem= or "
+                f"sar=, and a file name with a *.{f' One file is {files[0]}.' if files else ''}"
+            )
+
+
+def _pair_files(
+    root: Path,
+    files: Iterable[Path],
+    aliases: Mapping[str, str],
+    matched: Mapping[Path, tuple[str, str]],
+) -> list[Tile]:
+    """Group files into tiles, by their paths without the words that name layers.
+
+    If that pairs nothing, as with a folder called `building_masks`, their names alone are used.
+    """
+    by_path: dict[object, Tile] = {}
+    by_name: dict[object, Tile] = {}
+    patterned = {layer for layer, _ in matched.values()}
+    for file in files:
+        folders = [aliases.get(part.casefold(), part) for part in file.parent.parts]
+        layer, stem = matched.get(file) or (_guess_layer([*folders, file.stem]), file.stem)
+        if layer in patterned and file not in matched:
+            continue
+        parts, kept = [*folders, stem], filter(_without_layer_words, folders)
+        split = split_of(parts)
+        for tiles, key, name in [
+            (by_path, tuple(filter(None, map(_without_layer_words, parts))), [*kept, stem]),
+            (by_name, (split, _without_layer_words(stem)), [split, stem]),
+        ]:
+            tile = tiles.setdefault(key, Tile("/".join(filter(None, name)), split))
+            tile.files.setdefault(layer, []).append(root / file)
+    return list((by_path if _any_paired(by_path.values()) else by_name).values())
+
+
+def _any_paired(tiles: Iterable[Tile]) -> bool:
+    return any(len(tile.files) > 1 for tile in tiles)
+
+
+def _apply_sen1floods11_lists(root: Path, tiles: list[Tile]) -> None:
+    """Give each tile the split whose list names it, if there are such lists under `root`."""
+    splits: dict[str, str] = {}
+    for path, _ in walk(root, Path.is_file):
+        found = _SEN1FLOODS11_LIST.fullmatch(path.name)
+        if found:
+            text = " ".join(line for _, line in text_lines(path))
+            names = re.findall(r"([\w-]+)_labelhand", text.lower())
+            splits |= dict.fromkeys(names, found[1].lower())
+    for tile in tiles if "train" in splits.values() else ():
+        tile.split = splits.get(tile.name.rpartition("/")[2].lower(), "unlisted")
+
+
+def _find_own_tiles(root: Path, files: list[Path], choices: Sequence[str]) -> list[Tile]:
+    """Pair files by the user's patterns, by their names, or else by a benchmark's naming."""
+    patterns = [entry for entry in choices if _is_pattern(entry)]
+    _check_patterns(patterns, root, files)
+    folders = [entry for entry in choices if entry not in patterns]
+    aliases = _FOLDER_ALIASES | _folder_aliases(folders, root, files)
+    tiles = _pair_files(root, files, aliases, _match_patterns(patterns, files))
+    if patterns or _any_paired(tiles):
+        return tiles
+    for naming in _NAMINGS:
+        matched = _match_patterns(naming, files)
+        named = _pair_files(root, matched, aliases, matched)
+        if any("labels" in tile.files and len(tile.files) > 1 for tile in named):
+            if "labels=*_LabelHand.*" in naming:
+                _apply_sen1floods11_lists(root, named)
+            return named
+    return tiles
+
+
 def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
     """Find the tiles of GeoNRW, DFC2020 or a user's own files under `root`.
 
-    `choices` are the `--columns LAYER=FOLDER` entries, which say what a folder holds.
+    `choices` are the `--columns` entries: LAYER=FOLDER says what a folder holds, and LAYER=PATTERN
+    which files are a layer, and which part of their names, that under `*`, pairs them.
     """
     if not root.exists():
         raise UserError(f"{root} does not exist.")
@@ -138,21 +247,5 @@ def find_in_folder(root: Path, choices: Sequence[str] = ()) -> TileCollection:
                 name, split = f"{city}/{tile[1]}", "test" if city in _GEONRW_TEST else "train"
                 add(name, name, split, LAYER_OF[tile[2]], file)
     else:
-        # Files belong to one tile if their paths differ only in the words that name layers.
-        aliases = _SENTINELS | _folder_aliases(choices, root, files)
-        for file in files:
-            folders = [aliases.get(part.casefold(), part) for part in file.parent.parts]
-            parts, kept = [*folders, file.stem], filter(_without_layer_words, folders)
-            key = tuple(filter(None, map(_without_layer_words, parts)))
-            split = split_of(parts)
-            add(key, "/".join([*kept, file.stem]), split, _guess_layer(parts), file)
-        if all(len(scene.files) < 2 for scene in scenes.values()):
-            # Nothing was paired, as with a folder called `building_masks`: use file names alone.
-            unpaired, scenes = list(scenes.values()), {}
-            for scene in unpaired:
-                for layer, paths in scene.files.items():
-                    for path in paths:
-                        name = f"{scene.split}/{path.stem}".lstrip("/")
-                        stem = _without_layer_words(path.stem)
-                        add((scene.split, stem), name, scene.split, layer, path)
+        scenes = dict(enumerate(_find_own_tiles(root, files, choices)))
     return collection._replace(scenes=sorted(scenes.values(), key=lambda s: natural_key(s.name)))

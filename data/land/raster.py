@@ -1,9 +1,11 @@
 """Windowed reading of GeoTIFF, JPEG 2000, PNG, JPEG and NumPy rasters, through GDAL."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
+from common.flags import reading_options
+from common.logging import warn_once
 from common.safe_load import read_arrays
 from data.images import open_image, to_uint8
 from data.land.plain_tiff import PlainTiff, is_plain_tiff
@@ -35,6 +39,7 @@ COLOUR_FLAG = 1 << 40
 _UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 
+_DEFAULT_BAND_NAME = re.compile(r"(band|layer)[ _]?\d+", re.IGNORECASE)
 _EXIF_DRIVERS = ("JPEG", "PNG", "WEBP", "GTiff")
 _MAX_PILLOW_PIXELS = 80_000_000  # Pillow opens this many pixels without a warning
 
@@ -61,12 +66,25 @@ class Header(NamedTuple):
     epsg: int | None
 
 
+class BandTags(NamedTuple):
+    """What a raster says about each of its bands. A field is empty if it says nothing."""
+
+    names: Sequence[str] = ()
+    scales: Sequence[float] = ()
+    offsets: Sequence[float] = ()
+
+
 def colour_codes(rgb: np.ndarray) -> np.ndarray:
     """Convert (3, ...) RGB values to one integer code per pixel: see `COLOUR_FLAG`."""
     red, green, blue = rgb.astype(np.int64)
     return np.where(
         (red == green) & (green == blue), red, COLOUR_FLAG | red << 16 | green << 8 | blue
     )
+
+
+def code_to_rgb(code: int) -> tuple[int, ...]:
+    """Convert a code back to a colour. A number counts as a grey level."""
+    return tuple((code - COLOUR_FLAG).to_bytes(3, "big")) if code >= COLOUR_FLAG else (code,) * 3
 
 
 def covering_boxes(height: int, width: int, side: int) -> list[Box]:
@@ -147,6 +165,23 @@ class RasterFile:
         georeference = (list(data.transform)[:6], data.crs.to_epsg()) if data.crs else ([], None)
         return Header(data.height, data.width, self.bands, data.dtypes[0], *georeference)
 
+    @cached_property
+    def tags(self) -> BandTags:
+        """The bands' names, scales and offsets. A name such as `Band 1` says nothing."""
+        data = self.dataset
+        if self.table or isinstance(data, PlainTiff):
+            return BandTags()
+        names = [(name or "").strip() for name in data.descriptions]
+        names = ["" if _DEFAULT_BAND_NAME.fullmatch(name) else name for name in names]
+        has_units = {*data.scales} != {1} or {*data.offsets} != {0}
+        units = (data.scales, data.offsets) if has_units and all(data.scales) else ((), ())
+        return BandTags(names if any(names) else (), *units)
+
+    @property
+    def is_indexed_image(self) -> bool:
+        """Whether this is an indexed PNG, BMP or GIF, whose colours are being read."""
+        return self.palette and [kind.name for kind in self.dataset.colorinterp] == ["palette"]
+
     def read(self, box: Box, bands: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
         """Read a window as unscaled (bands, height, width), with the mask of its valid pixels."""
         if not self.table:
@@ -191,14 +226,18 @@ class RasterFile:
         if self.dataset.driver in ("PNG", "WEBP"):
             return True
         boxes = covering_boxes(self.dataset.height, self.dataset.width, 128)
+        count = self.dataset.count
         with _report_read_errors(self.path):
             values = np.concatenate(
                 [
-                    self.dataset.read(band, window=((y, y + height), (x, x + width))).ravel()
+                    self.dataset.read(window=((y, y + height), (x, x + width))).reshape(count, -1)
                     for y, x, height, width in (boxes[i] for i in spread_indices(len(boxes), 32))
-                ]
+                ],
+                axis=1,
             )
-        return bool(np.isin(values, (0, 255, 65535)).mean() > 0.9)
+        if not reading_options().legacy:  # a collar, alike in all bands, says nothing
+            values = values[:, (values != values[0]).any(axis=0)]
+        return not values.size or bool(np.isin(values[band - 1], (0, 255, 65535)).mean() > 0.9)
 
     def _apply_colour_table(self, numbers: np.ndarray) -> np.ndarray:
         colours = np.array([self.table[i][:3] for i in range(len(self.table))], np.uint8)
@@ -295,8 +334,8 @@ def open_raster(
 ) -> Iterator[RasterFile]:
     """Open and check a raster. `palette` and `alpha` are described in `RasterFile`.
 
-    By default a GeoTIFF's colour table is only for display. In a PNG, BMP or GIF the colours are
-    the data, since the order of the table is arbitrary.
+    By default a GeoTIFF's colour table is only for display, and in a PNG, BMP or GIF the colours
+    are the data. `data.land.palettes` says when a label map is read by index instead.
     """
     with gdal_env() as rasterio, ExitStack() as stack:
         with _report_read_errors(path):
@@ -306,6 +345,8 @@ def open_raster(
                 check_file_type(path)  # GDAL would look inside an archive
                 dataset = stack.enter_context(rasterio.open(path))
                 check_raster_size(dataset, path)
+                if dataset.driver == "GTiff" and dataset.subdatasets:
+                    warn_once(f"{path} has several pages: only the first is read", "pages")
                 dataset = as_displayed(rasterio, stack, dataset, path)
             if not dataset.count or "complex" in dataset.dtypes[0]:
                 raise ValueError("it has no bands of real numbers")

@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.land import Raster, Scaling
-from data.land.raster import Box, Header, RasterFile, covering_boxes, spread_indices
+from common.logging import log
+from data.land.bands import bands_to_read, can_convert_units, to_training_units, warn_of_assumptions
+from data.land.raster import BandTags, Box, Header, RasterFile, covering_boxes, spread_indices
 from data.land.scan import RasterInfo
 
 # Statistics are estimated from about this many files and windows.
@@ -16,24 +19,7 @@ _SAMPLE_FILES = 64
 _SAMPLE_WINDOWS = 640
 _WINDOW_SIDE = 256
 _CLIP_PERCENT = 0.1  # percent of the values that are clipped at each end
-
-
-def _bands_to_read(path: Path, count: int, scaling: Scaling) -> Sequence[int]:
-    """The bands to read from a file with `count` bands, or an empty sequence for all of them.
-
-    A file that holds only the bands that the model uses is read as it is.
-    """
-    if scaling.bands and max(scaling.bands) <= count:
-        return scaling.bands
-    if (count, len(scaling.low), scaling.layer, scaling.dtype) == (1, 3, "image", "uint8"):
-        return 1, 1, 1  # repeat a greyscale band for an RGB model
-    if count != len(scaling.low):
-        taken = f", bands {' '.join(map(str, scaling.bands))}" if scaling.bands else ""
-        raise UserError(
-            f"{path} has {count} bands, "
-            f"but the model's {scaling.layer} has {len(scaling.low)}{taken}."
-        )
-    return ()
+_FILL_GAP = 0.05  # a fill value lies at least this fraction of the other values' range from them
 
 
 def read_scaled(file: RasterFile, box: Box, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
@@ -45,8 +31,11 @@ def read_scaled(file: RasterFile, box: Box, scaling: Scaling) -> tuple[np.ndarra
     top, left = max(0, box.top - margin), max(0, box.left - margin)
     bottom = min(height, box.top + box.height + margin)
     right = min(width, box.left + box.width + margin)
-    bands = _bands_to_read(file.path, file.bands, scaling)
+    bands = bands_to_read(file.path, file.bands, file.tags, scaling)
     values, valid = file.read(Box(top, left, bottom - top, right - left), bands)
+    for fill in scaling.nodata:
+        valid &= (values.astype(np.float32) != np.float32(fill)).any(axis=0)
+    values = to_training_units(values, bands, file.tags, scaling)
     if scaling.kind == "amplitude":
         valid &= (values > 0).all(axis=0)
     top, left = box.top - top, box.left - left
@@ -54,9 +43,15 @@ def read_scaled(file: RasterFile, box: Box, scaling: Scaling) -> tuple[np.ndarra
     return scaling.encode(values, valid)[inner], valid[inner]
 
 
-def check_raster(path: Path, header: Header, scaling: Scaling) -> None:
+def check_raster(
+    path: Path, header: Header, scaling: Scaling, tags: BandTags | None = None
+) -> None:
     """Reject a file whose bands or data type do not match the scaling."""
-    _bands_to_read(path, header.bands, scaling)
+    tags = tags or BandTags()
+    bands_to_read(path, header.bands, tags, scaling)
+    warn_of_assumptions(path, header, tags, scaling)
+    if can_convert_units(header.dtype, tags, scaling):
+        return
     # 8-bit data and data of any other type cannot be in the same units.
     if scaling.kind == "clipped" and (header.dtype == "uint8") != (scaling.dtype == "uint8"):
         raise UserError(
@@ -109,37 +104,88 @@ def _sample_pixels(files: Sequence[RasterInfo], scaling: Scaling) -> np.ndarray:
     return pixels
 
 
+def _find_fill_values(pixels: np.ndarray) -> list[float]:
+    """The values that many pixels have in every band, and that lie apart from all other values."""
+    fills = []
+    for extreme in (np.max, np.min):
+        fill = float(extreme(pixels))
+        is_fill = (pixels == fill).all(axis=0)
+        rest = pixels[:, ~is_fill]
+        if 100 * is_fill.mean() > _CLIP_PERCENT and len(np.unique(rest)) > 16:
+            low, high = np.percentile(rest, [1, 99])
+            if abs(fill - float(extreme(rest))) > _FILL_GAP * (high - low):
+                fills.append(fill)
+                pixels = rest
+    return fills
+
+
+def _without_fill_values(files: Sequence[RasterInfo], raw: Scaling) -> Scaling:
+    """`raw`, with any untagged fill value as no-data, so that it does not enter the statistics."""
+    if reading_options().legacy:
+        return raw
+    fills = _find_fill_values(_sample_pixels(files, replace(raw, scales=(), offsets=())))
+    if fills:
+        log.warning(
+            f"the {raw.layer} files have areas of {' and '.join(f'{x:.9g}' for x in fills)}, far "
+            "from their other values, which are left out of the scaling. If they are no-data, "
+            f"give --nodata {' '.join(f'{raw.layer}={x:.9g}' for x in fills)}."
+        )
+    return replace(raw, nodata=(*raw.nodata, *fills))
+
+
+def _with_band_tags(raw: Scaling, first: RasterInfo, files: Sequence[RasterInfo]) -> Scaling:
+    """Record the bands' number, names and units, so that other files can be matched to them."""
+    chosen = [band - 1 for band in raw.bands or range(1, len(raw.low) + 1)]
+    tags = first.tags
+    names = tuple(tags.names[band] for band in chosen) if tags.names else ()
+    is_alike = all(file.header.bands == first.header.bands for file in files)
+    return replace(
+        raw,
+        file_bands=first.header.bands if is_alike else 0,
+        names=names if all(name and tags.names.count(name) == 1 for name in names) else (),
+        scales=tuple(tags.scales[band] if tags.scales else 1.0 for band in chosen),
+        offsets=tuple(tags.offsets[band] if tags.scales else 0.0 for band in chosen),
+    )
+
+
 def find_scaling(
-    layer: Raster, files: Sequence[RasterInfo], bands: Sequence[int], crop: int
+    layer: Raster,
+    files: Sequence[RasterInfo],
+    bands: Sequence[int],
+    crop: int,
+    nodata: Sequence[float] = (),
 ) -> Scaling:
     """Estimate a layer's scaling from its training files.
 
     8-bit data spans 0..255, and other types span the range of the sampled values, without outliers.
     Heights become relief: the height above the local mean, in a window about the size of a crop.
     """
-    files = [file for file in files if not file.blank] or files
-    header = files[0].header
-    if header.bands == 1 and header.dtype == "uint8":  # greyscale may be mixed with RGB
-        header = next((file.header for file in files if file.header.bands == 3), header)
+    files, is_legacy = [file for file in files if not file.blank] or files, reading_options().legacy
+    first = next((file for file in files if file.tags.scales and not is_legacy), files[0])
+    if (first.header.bands, first.header.dtype) == (1, "uint8"):  # greyscale may be mixed with RGB
+        first = next((file for file in files if file.header.bands == 3), first)
+    header = first.header
     if bands and max(bands) > header.bands:
-        raise UserError(f"--bands names band {max(bands)}, but {files[0].path} has {header.bands}.")
+        raise UserError(f"--bands names band {max(bands)}, but {first.path} has {header.bands}.")
     count = len(bands) or header.bands
     raw = Scaling(layer, (0,) * count, (1,) * count, header.dtype, "unclipped", bands=tuple(bands))
+    raw = replace(raw if is_legacy else _with_band_tags(raw, first, files), nodata=tuple(nodata))
     if layer == "dem":
-        raw = replace(raw, kind="relief", window=crop // 2 * 2 + 1)
-        typical = np.percentile(np.abs(_sample_pixels(files, raw)), 95, axis=1)
-        return replace(raw, high=tuple(np.where(typical > 0, typical, 1).tolist()))
+        relief = replace(_without_fill_values(files, raw), kind="relief", window=crop // 2 * 2 + 1)
+        typical = np.percentile(np.abs(_sample_pixels(files, relief)), 95, axis=1)
+        high = np.where(typical > 0, typical, 1)
+        return replace(relief, high=tuple(high.tolist()), nodata=raw.nodata)
     if header.dtype == "uint8":
         return replace(raw, kind="clipped", high=(255,) * count)
-    mismatched = [f for f in files if ("float" in f.header.dtype) != ("float" in header.dtype)]
-    if mismatched:
-        raise UserError(
-            f"{mismatched[0].path} is {mismatched[0].header.dtype}, but {files[0].path} is "
-            f"{header.dtype}. Convert them to one type, in the same units."
-        )
-    low, high = np.percentile(
-        _sample_pixels(files, raw), [_CLIP_PERCENT, 100 - _CLIP_PERCENT], axis=1
-    )
+    for file in files:
+        differs = ("float" in file.header.dtype) != ("float" in header.dtype)
+        if differs and not can_convert_units(file.header.dtype, file.tags, raw):
+            raise UserError(
+                f"{file.path} is {file.header.dtype}, but {first.path} is {header.dtype}. "
+                "Convert them to one type, in the same units."
+            )
+    pixels = _sample_pixels(files, _without_fill_values(files, raw))
+    low, high = np.percentile(pixels, [_CLIP_PERCENT, 100 - _CLIP_PERCENT], axis=1)
     high = np.where(high > low, high, low + 1)
     return replace(raw, kind="clipped", low=tuple(low.tolist()), high=tuple(high.tolist()))
 

@@ -11,7 +11,7 @@ import numpy as np
 from common.files import atomic_write
 from common.logging import log
 from common.private_apis import gdal_error_class
-from data.land.raster import Box, gdal_env
+from data.land.raster import BandTags, Box, gdal_env
 
 OutputWindow = tuple[Box, np.ndarray, np.ndarray]
 """A window's position, its (bands, height, width) values, and the mask of its valid pixels."""
@@ -24,6 +24,7 @@ def _write_geotiff(
     windows: Iterable[OutputWindow],
     colours: Mapping[int, tuple[int, ...]] | None,
     nodata: float | None,
+    tags: BandTags | None = None,
 ) -> None:
     windows = iter(windows)
     first = next(windows)
@@ -55,6 +56,10 @@ def _write_geotiff(
     ) as file:
         if colours:
             file.write_colormap(1, colours)
+        if tags and tags.names:
+            file.descriptions = tags.names
+        if tags and tags.scales:
+            file.scales, file.offsets = tags.scales, tags.offsets
         for box, values, valid in chain([first], windows):
             window = rasterio.windows.Window(box.left, box.top, box.width, box.height)
             file.write(np.where(valid, values, nodata or 0).astype(dtype), window=window)
@@ -68,17 +73,19 @@ def write_raster(
     windows: Iterable[OutputWindow],
     colours: Mapping[int, tuple[int, ...]] | None = None,
     nodata: float | None = None,
+    tags: BandTags | None = None,
 ) -> None:
     """Atomically write a GeoTIFF or a PNG with the size of the rasterio dataset `like`.
 
     Invalid pixels are set to `nodata`. If that is None they are set to 0, and the file gets a mask.
+    A GeoTIFF also gets the bands' `tags`.
     """
     with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(path) as staged:
         from rasterio import shutil
 
         try:
             if path.suffix.lower() != ".png":
-                _write_geotiff(rasterio, staged, like, windows, colours, nodata)
+                _write_geotiff(rasterio, staged, like, windows, colours, nodata, tags)
                 return
             # PNG can only be written from top to bottom, so it is copied from a GeoTIFF.
             with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:

@@ -1,6 +1,6 @@
 """Training and validation datasets of image pairs for match filtering, and their augmentation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from data.pairs.pairing import PairSelection
 from data.pairs.sift import SiftConfig
 from data.pairs.synthetic import SyntheticPairs
 from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
+from data.transforms import transforms_view
 
 _BUILT_IN = {"train": 100_000, "val": 256}  # number of synthetic pairs in each split
 _OUTLIER_DISTANCE = 1e-3  # a match with a larger squared epipolar distance is clearly an outlier
@@ -131,7 +132,7 @@ def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
     """
     index = len(pairs) // 2
     views = pairs.views(index)
-    if views and reconstruction_containing(views[0].path):
+    if views and (reconstruction_containing(views[0].path) or transforms_view(views[0].path)):
         return [view.path for view in views]
     pair, path = pairs.sample(index), run / "samples" / "matches.npz"
     if not path.exists():
@@ -201,7 +202,7 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         if self.data is None:
             return partial(self._built_in, "train"), partial(self._built_in, "val")
         scenes = find_pair_scenes(self.data, self.columns)
-        if Path(self.data).is_file():
+        if Path(self.data).is_file() and Path(self.data).suffix.lower() != ".json":
             scenes += sibling_split_files(Path(self.data))
         named = [scene for name in self.val_scenes for scene in self._scenes_named(name, scenes)]
         val_names = {scene.name for scene in named}
@@ -237,6 +238,13 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
             )
         train, val = ([source[i] for i in indices] for indices in every_ninth(len(source)))
         return partial(self._open, train, training=True), partial(self._open, val, training=False)
+
+    def _files(self, dataset: PairDataset) -> Iterator[Path]:
+        for _, source, rows in dataset.parts:
+            if source.views(rows[0]):
+                yield from (view.path for row in rows for view in source.views(row) or ())
+            elif hasattr(source, "path"):
+                yield source.path
 
     def _built_in(self, split: str) -> list[PairScene]:
         if self.val_scenes:

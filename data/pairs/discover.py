@@ -1,4 +1,4 @@
-"""Recognises the layout of `--data` (COLMAP, OANet or `hf:`), and lists its scenes of pairs."""
+"""Recognises the layout of `--data` (COLMAP, NeRF, OANet or `hf:`), and lists its scenes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,14 +8,16 @@ from typing import NamedTuple
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
 from common.files import list_folder, walk
+from common.flags import reading_options
 from common.logging import counted, log
 from data.colmap import find_reconstruction, scene_folder
 from data.files import report_skipped
 from data.pairs.base import PairSubset
 from data.pairs.oanet import find_published_pairs, is_oanet_scene, oanet_pairing
-from data.pairs.pairing import Pairing, PairSelection, colmap_pairing
+from data.pairs.pairing import Pairing, PairSelection, colmap_pairing, transforms_pairing
 from data.pairs.sift import SiftConfig
 from data.splits import canonical_split, split_word
+from data.transforms import nerf_scene_folder, transforms_files
 
 _HDF5_SUFFIXES = (".hdf5", ".h5")
 
@@ -43,14 +45,15 @@ def find_pair_scenes(spec: str, columns: Sequence[str] = ()) -> list[PairScene]:
             )
             for split, part in hub_subsets(spec, columns)
         ]
-    root = Path(spec)
+    root = nerf_scene_folder(Path(spec))
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     scenes = [_file_scene(root, root.parent)] if root.is_file() else list(_scenes_under(root))
     if not scenes:
         raise UserError(
-            f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), OANet's HDF5 "
-            "files, or OANet's raw scene folders. Images alone have no poses to learn from: "
+            f"{root} holds no pairs. Expected COLMAP scenes (images/ and sparse/), folders with a "
+            "transforms.json, OANet's HDF5 files, or OANet's raw scene folders. "
+            "Images alone have no poses to learn from: "
             "reconstruct them with COLMAP first, or give two of them to predict.py."
             + wrong_type_hint(root)
         )
@@ -78,7 +81,7 @@ def sibling_split_files(path: Path) -> list[PairScene]:
 
 
 def _scenes_under(root: Path) -> Iterator[PairScene]:
-    """Yield a scene for each HDF5 file, OANet scene and COLMAP reconstruction under `root`."""
+    """Yield a scene for each HDF5 file, and each OANet, COLMAP or NeRF scene, under `root`."""
     problems = []
     for path, entries in walk(root):
         if entries is None:  # a file
@@ -99,12 +102,15 @@ def _scenes_under(root: Path) -> Iterator[PairScene]:
             yield PairScene(name, split, str(path.resolve()), opener)
         else:
             model = find_reconstruction(path)
-            if not model:
+            if model:
+                scene, pairing = scene_folder(model), partial(colmap_pairing, model)
+            elif transforms_files(path) and not reading_options().legacy:
+                scene, pairing = path, partial(transforms_pairing, path)
+            else:
                 continue
             entries.clear()
-            scene = scene_folder(model)
             name, split = _scene_name(scene, root), _split_from_parents(path.relative_to(root))
-            opener = partial(_open_by_matching, name, partial(colmap_pairing, model))
+            opener = partial(_open_by_matching, name, pairing)
             yield PairScene(name, split, str(scene.resolve()), opener)
     report_skipped(problems, counted(len(problems), "HDF5 file"), remaining=None)
 

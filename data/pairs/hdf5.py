@@ -16,6 +16,7 @@ import torch
 
 from common.errors import UserError, reason
 from common.file_checks import MATCHES_LIMIT, read_error
+from common.flags import reading_options
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
@@ -188,7 +189,8 @@ def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
         f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
         for v in pairing.views
     )
-    key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *stamps)
+    reading = () if reading_options().legacy else (str(reading_options()),)
+    key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *reading, *stamps)
     folder = cache_root() / "pairs" / f"{key:016x}"
 
     def build(staged: Path) -> None:

@@ -1,5 +1,6 @@
 """Selects which images of a scene to pair: those that a list names, or those that overlap."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from common.safe_load import text_lines
 from common.sampling import keyed_rng
 from data.cameras import View
 from data.colmap import image_folder, read_reconstruction, scene_folder
+from data.transforms import read_views
 
 _MIN_SHARED_POINTS = 15  # two images overlap if they see this many of the same 3D points
 _NUM_NEIGHBOURS = 50  # nearest cameras to try each image with, if there are no 3D points
@@ -38,6 +40,7 @@ class Pairing(NamedTuple):
 def _read_pair_list(path: Path, views: list[View]) -> list[tuple[int, int]]:
     """Read a text file with two image names per line, as pairs of indices into `views`."""
     numbers = {view.name: number for number, view in enumerate(views)}
+    numbers = {f"{view.path.parent.name}/{view.name}": n for n, view in enumerate(views)} | numbers
     pairs: dict[tuple[int, int], None] = {}  # an ordered set
     unknown = []
     for number, line in text_lines(path):
@@ -103,7 +106,21 @@ def colmap_pairing(reconstruction: Path, choice: PairSelection) -> Pairing:
             f"the images of {reconstruction}, such as {views[0].name}, are not in {images}. "
             "They belong in a folder called images, beside sparse. A symbolic link also works."
         )
-    lists = [folder / "pairs.txt" for folder in (scene_folder(reconstruction), reconstruction)]
+    return _select_pairs(views, [scene_folder(reconstruction), reconstruction], choice)
+
+
+def transforms_pairing(folder: Path, choice: PairSelection) -> Pairing:
+    """Select the image pairs of a `transforms.json` scene: from `pairs.txt`, or nearby cameras."""
+    views = read_views(folder)
+    # Name the images as COLMAP and its pair lists do: without the folder that holds them all.
+    top = os.path.commonpath([view.name.rpartition("/")[0] for view in views])
+    for view in views if top else ():
+        view.name = view.name[len(top) + 1 :]
+    return _select_pairs(views, [folder], choice)
+
+
+def _select_pairs(views: list[View], folders: list[Path], choice: PairSelection) -> Pairing:
+    lists = [folder / "pairs.txt" for folder in folders]
     if not choice.ignore_list:
         for file in lists:
             if file.exists():

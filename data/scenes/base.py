@@ -14,16 +14,22 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from common.errors import UserError, reason
-from common.logging import counted, log
+from common.flags import reading_options
+from common.logging import counted, log, warn_once
 from common.sampling import BlockShuffle
 from common.viewpoints import focus_point, look_along
+from data.conventions import TRANSPOSED, convention_problem, is_transposed
 from data.images import centre_crop, channels_last, crop_and_resize, to_uint8
+from data.scenes.masks import as_label_maps
 from data.splits import ConcatIndex
 
 T = TypeVar("T")
 
 _MAX_FAILURES = 200  # after this many unreadable scenes in a row, the whole dataset is refused
 _CAMERA_DISTANCE = 10 / 3  # from the origin, as in DeepMind's Shepard-Metzler scenes
+
+NO_CAMERAS = object()
+"""Stands for the cameras of images that have none, in `scene_from_arrays`."""
 
 _reported: set[str] = set()  # the problems that this process has already warned about
 
@@ -56,7 +62,7 @@ class PosedScene:
     context_images: ViewImages | None = None
     """The model's input for each view, such as a sketch, if that differs from the view's image."""
     masks: ViewImages | None = None
-    """Labels of each view, (height, width). 0 is background; an object has one label in all."""
+    """Labels of each view, (height, width). 0 is background, and `VOID` is not scored."""
     factors: np.ndarray | None = None
     """The generative factors of each object, (objects, factors), in the order of their labels."""
     in_sequence: bool = False
@@ -217,15 +223,24 @@ def fit_world_frame(poses: np.ndarray) -> WorldFrame:
     return WorldFrame(np.stack([x, np.cross(z, x), z]), centre, scale)
 
 
-def _as_cameras(stored: np.ndarray, views: int) -> np.ndarray:
+def _as_cameras(stored: np.ndarray, views: int, name: str) -> np.ndarray:
     """Convert any supported camera format to (views, entries), or raise a `ValueError`."""
     if not (views and stored.size and np.isfinite(stored).all()):
         raise ValueError("it has no views, or a camera that is not finite")
+    if (
+        stored.shape[1:] in ((16,), (4, 4))
+        and is_transposed(stored)
+        and not reading_options().legacy
+    ):
+        raise ValueError(f"each camera's matrix {TRANSPOSED}")
     if stored.shape[1:] == (16,) and (stored[:, 12:] == (0, 0, 0, 1)).all():  # flattened 4x4
         stored = stored.reshape(-1, 4, 4)
     if stored.shape[1:] in ((3, 4), (4, 4)):  # camera-to-world matrices, looking along -z
         if not np.linalg.det(stored[:, :3, :3]).all():
             raise ValueError("a camera's matrix holds no rotation")
+        problem = convention_problem(stored[:, :3])
+        if problem:
+            warn_once(f"{name}: {problem}", problem)
         return fit_world_frame(stored[:, :3]).cameras(stored[:, :3])
     if stored.size % views or (stored.ndim > 1 and stored.shape[-2] != views):
         raise ValueError(f"it has {views} images, but cameras of shape {stored.shape}")
@@ -249,17 +264,6 @@ def _as_pixels(images: np.ndarray) -> np.ndarray:
         raise ValueError(f"its images have {error}") from error
 
 
-def _as_masks(masks: np.ndarray) -> np.ndarray:
-    """Convert stored masks to uint8 (views, height, width), or raise a `ValueError`."""
-    masks = channels_last(masks)
-    masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
-    if masks.ndim != 3 or not 0 <= masks.min() <= masks.max() <= 255:
-        raise ValueError(
-            f"its masks are {masks.shape}, not (views, height, width) labels in 0..255"
-        )
-    return masks.astype(np.uint8)
-
-
 def scene_from_arrays(
     name: str,
     cameras: Any,
@@ -273,15 +277,20 @@ def scene_from_arrays(
     that `read` decodes on access.
     """
     try:
-        cameras = _as_cameras(np.asarray(cameras, np.float32), len(images))
+        if cameras is NO_CAMERAS:
+            cameras = np.zeros((len(images), 0), np.float32)
+        else:
+            cameras = _as_cameras(np.asarray(cameras, np.float32), len(images), name)
         layers = {"images": images, **{k: v for k, v in others.items() if v is not None}}
         for role, layer in layers.items():
             if len(layer) != len(cameras):
                 raise ValueError(f"it has {len(cameras)} cameras, but {len(layer)} {role}")
             if read and isinstance(layer, list):
                 layers[role] = LazyImages(read, layer)
+            elif role == "masks":
+                layers[role] = as_label_maps(np.asarray(layer), layers["images"][0].shape[:2], name)
             else:
-                layers[role] = (_as_masks if role == "masks" else _as_pixels)(np.asarray(layer))
+                layers[role] = _as_pixels(np.asarray(layer))
         if "masks" in layers and layers["masks"][0].shape != layers["images"][0].shape[:2]:
             raise ValueError("its masks are not of its images' size")
     except (TypeError, ValueError) as error:

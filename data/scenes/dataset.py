@@ -3,6 +3,7 @@
 Scripts use `SceneData`, which finds the scenes, splits them and computes their statistics.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -32,6 +33,7 @@ from data.scenes.synthetic import RenderedScenes, SceneKindName
 from data.splits import Divided, SplitPolicy, Splits, every_ninth
 
 _MAX_CHECKED_SCENES = 256  # a split of up to this many scenes is checked before the run starts
+_MAX_COMPARED_SCENES = 100_000  # a larger split is not searched for copies of the other
 _CHECKED_VIEWS = 32  # views of each scene that this check decodes
 _SUMMARY_SCENES = 16  # scenes that are read for a `SceneSummary`
 _MEAN_IMAGE_SCENES = 256  # scenes that are averaged for the mean image
@@ -322,6 +324,11 @@ class SceneData(SplitPolicy[SceneSplit, SceneSplit]):
 
     def _open(self, source: SceneSplit, training: bool) -> SceneSplit:
         return source
+
+    def _files(self, dataset: SceneSplit) -> list[Path]:
+        scenes = dataset.scenes
+        names = map(scenes.name, range(len(scenes)) if len(scenes) <= _MAX_COMPARED_SCENES else ())
+        return [Path(name) for name in names if os.path.isfile(name)]  # a shard's scene has none
 
     def _divide(self, source: SceneSplit) -> Divided[SceneSplit]:
         train, val = _split_scenes(source.scenes, self._found.origin)

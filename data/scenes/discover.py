@@ -9,21 +9,17 @@ from common.errors import UserError
 from common.file_checks import wrong_type_hint
 from common.files import skip_wrapper_folders, walk
 from common.logging import counted, log
-from data.colmap import find_reconstruction
+from data.colmap import find_reconstructions
 from data.images import IMAGE_SUFFIXES
 from data.scenes.base import ReadConfig, SceneSource
 from data.scenes.hdf5 import HDF5Scenes
 from data.scenes.images import ImageScenes
-from data.scenes.npz import ListedScenes, is_scene_list, read_npz_scene
-from data.scenes.photos import (
-    PhotographedScenes,
-    is_transforms,
-    nerf_scene_folder,
-    transforms_files,
-)
+from data.scenes.npz import ListedScenes, is_scene_list, open_archives
+from data.scenes.photos import PhotographedScenes
 from data.scenes.tfrecord import TFRecordScenes
-from data.scenes.torch_files import SceneFiles, open_torch_files
+from data.scenes.torch_files import open_torch_files
 from data.splits import split_by_name, split_of, split_word
+from data.transforms import is_transforms, nerf_scene_folder, transforms_files
 from data.video.sources import VIDEO_SUFFIXES
 
 # The reader of each format. A folder may hold several formats, such as TFRecords and their
@@ -34,7 +30,7 @@ _READERS: dict[str, Callable[[Sequence[Path], ReadConfig], SceneSource]] = {
     "photographed scene": PhotographedScenes,
     "HDF5 file": lambda paths, _: HDF5Scenes(paths),
     "PyTorch file": open_torch_files,
-    "NumPy archive": lambda paths, _: SceneFiles(paths, read_npz_scene),
+    "NumPy archive": open_archives,
 }
 _SUFFIXES = {
     "TFRecord file": (".tfrecord", ".tfrecords"),
@@ -84,7 +80,7 @@ def _items_under(root: Path) -> Iterator[_Item]:
         name, kind = path.name.lower(), _kind_by_suffix(path)
         split = split_of(path.parts[len(root.parts) : -1])
         if entries is not None:  # a folder
-            if transforms_files(path) or find_reconstruction(path):
+            if transforms_files(path) or find_reconstructions(path):
                 entries.clear()  # the folder is one scene, so do not descend into it
                 yield _Item("photographed scene", path, split)
         elif kind == "JSON file":

@@ -1,5 +1,7 @@
 """Images without cameras, with or without masks. Each is read as a scene of one view."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -8,9 +10,11 @@ import numpy as np
 from PIL import ImageOps
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.logging import counted, log
 from data.images import open_image, read_image
 from data.scenes.base import PosedScene, SceneSource
+from data.scenes.masks import MAX_LABELS, VOID, find_void, merge_object_masks, with_black_background
 from data.soft_edges import (
     BLURRED_MASK_ADVICE,
     COLOUR_TOLERANCE,
@@ -48,26 +52,37 @@ def read_labels(file: Path | BinaryIO, name: str) -> np.ndarray:
     counts = count_values(codes)
     if is_blurred(counts, count_values(edge_blends(codes))):
         raise UserError(f"{name} has {len(counts)} values, {BLURRED_MASK_ADVICE}")
-    return codes
+    is_rgb = values.shape[2] == 3
+    if is_rgb and (values == values[..., :1]).all():  # numbers or greys, saved as RGB
+        codes, is_rgb = values[..., 0].astype(int), False
+    return with_black_background(codes, is_rgb, name)
 
 
 def renumber_labels(values: np.ndarray, name: str) -> np.ndarray:
-    """Renumber a mask's values consecutively, keeping 0 for the background."""
-    found = np.union1d(values, 0)
-    if len(found) > 64:
+    """Renumber a mask's values consecutively, keeping 0 for the background and marking void."""
+    void = find_void(values)
+    found = np.union1d(values[~void], 0)
+    if len(found) > MAX_LABELS:
         raise UserError(f"{name} has {len(found)} values: a mask must not be smoothed or a JPEG.")
-    return np.searchsorted(found, values).astype(np.uint8)
+    return np.where(void, VOID * (len(found) > 1), np.searchsorted(found, values)).astype(np.uint8)
 
 
-def image_scene(name: str, image: Path | BinaryIO, mask: Path | BinaryIO | None) -> PosedScene:
-    """Read an image and its mask as a scene of one view, whose camera has no entries."""
-    pixels, labels = read_image(image, name, over=255), None
-    if mask is not None:
-        mask_name = str(mask) if isinstance(mask, Path) else f"the mask of {name}"
-        labels = renumber_labels(read_labels(mask, mask_name), mask_name)
-        if labels.shape != pixels.shape[:2]:
-            raise UserError(f"{name} is {pixels.shape[:2]}, but its mask is {labels.shape}.")
-    masks = None if labels is None else labels[None]
+def image_scene(
+    name: str, image: Path | BinaryIO, mask: Path | BinaryIO | list[Path] | None
+) -> PosedScene:
+    """Read an image as a scene of one view, whose camera has no entries.
+
+    `mask` is a label map, or a list with a binary mask for each object.
+    """
+    pixels, layers, masks = read_image(image, name, over=255), [], None
+    for file in mask if isinstance(mask, list) else filter(None, [mask]):
+        mask_name = str(file) if isinstance(file, Path) else f"the mask of {name}"
+        layers.append(read_labels(file, mask_name))
+        if layers[-1].shape != pixels.shape[:2]:
+            raise UserError(f"{name} is {pixels.shape[:2]}, but its mask is {layers[-1].shape}.")
+    if layers:
+        labels = merge_object_masks(np.array(layers) != 0) if layers[1:] else layers[0]
+        masks = renumber_labels(labels, mask_name)[None]
     return PosedScene(np.zeros((1, 0), np.float32), pixels[None], masks=masks)
 
 
@@ -87,13 +102,28 @@ class ImageScenes(SceneSource):
     """Image files, each paired with its mask if it has one.
 
     A mask has the name of its image, and either lies in a folder such as `masks` or ends in
-    `_mask`.
+    `_mask`. The masks of single objects add a part to that name: `a_mask_1.png`, `masks/a/1.png`.
     """
 
     def __init__(self, paths: Sequence[Path], root: Path) -> None:
         keyed = [(*_role_and_key(path.relative_to(root)), path) for path in paths]
-        masks = {key: path for is_mask, key, path in keyed if is_mask}
-        self._pairs = [(path, masks.get(key)) for is_mask, key, path in keyed if not is_mask]
+        images = {key for is_mask, key, _ in keyed if not is_mask}
+        for number, (_, key, path) in enumerate(keyed):
+            is_numbered = re.search(r"[_-]mask[_-]\d+$", path.stem.lower()) and key[:-1] in images
+            if is_numbered and not reading_options().legacy:
+                keyed[number] = True, key, path
+                images.discard(key)
+        parts = defaultdict(list)
+        for is_mask, key, path in keyed:
+            if is_mask and key not in images:
+                parts[key[:-1]].append(path)
+        masks = parts | {key: [path] for is_mask, key, path in keyed if is_mask and key in images}
+
+        def mask_of(key: tuple[str, ...]) -> list[Path] | None:
+            is_in_own_folder = key[-2:-1] == key[-1:]  # a/images/a.png, beside a/masks/
+            return masks.get(key) or (masks.get(key[:-1]) if is_in_own_folder else None)
+
+        self._pairs = [(path, mask_of(key)) for is_mask, key, path in keyed if not is_mask]
         unpaired = [path for path, mask in self._pairs if mask is None]
         if masks and unpaired:
             log.warning(f"{counted(len(unpaired), 'image')} without a mask, such as {unpaired[0]}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,11 @@ from common.safe_load import read_arrays, read_json
 from common.sampling import keyed_seed
 from common.viewpoints import look_along
 from data.images import channels_last
-from data.scenes.base import PosedScene, SceneSource, scene_from_arrays
+from data.scenes.base import NO_CAMERAS, PosedScene, ReadConfig, SceneSource, scene_from_arrays
 from data.scenes.synthetic import CLEVR_COLOURS
+from data.scenes.torch_files import SceneFiles
+
+_CAMERA_KEYS = ("camera", "cameras", "viewpoints")
 
 
 def _factors(objects: Any) -> np.ndarray | None:
@@ -44,21 +48,26 @@ def _relabel_by_object(masks: np.ndarray, depth_orders: Any) -> np.ndarray:
     return np.stack([table[view] for table, view in zip(tables, labels, strict=True)])
 
 
-def read_npz_scene(path: Path, record: dict[str, Any] | None = None) -> PosedScene:
+def read_npz_scene(
+    path: Path, record: dict[str, Any] | None = None, posed: bool = True
+) -> PosedScene:
     """Read a scene from an archive of `images` and `camera`.
 
     With a `record` from a CLEVR list, the cameras and the objects' factors come from the record.
+    Unless the scene has to be `posed`, the archive needs no `camera`.
     """
     arrays = read_arrays(path)
     if not isinstance(arrays, dict):  # a .npy file, whatever its suffix says
         raise UserError(f"{path} is one array, and not an archive of images and camera.")
-    cameras = next((arrays[k] for k in ("camera", "cameras", "viewpoints") if k in arrays), None)
-    if "images" not in arrays or (cameras is None and record is None):
-        raise UserError(f"{path} should have images and camera, but has {', '.join(arrays)}.")
+    cameras: Any = next((arrays[key] for key in _CAMERA_KEYS if key in arrays), None)
+    if "images" not in arrays or (posed and cameras is None and record is None):
+        needed = "images and camera" if posed else "images"
+        raise UserError(f"{path} should have {needed}, but has {', '.join(arrays)}.")
     images, masks = channels_last(arrays["images"]), arrays.get("masks")
     images = images[..., :3] if images.ndim == 4 and images.shape[3] == 4 else images
     if record is None:
         context = arrays.get("context_images")
+        cameras = NO_CAMERAS if cameras is None else cameras
         return scene_from_arrays(str(path), cameras, images, masks=masks, context_images=context)
 
     try:
@@ -74,6 +83,31 @@ def read_npz_scene(path: Path, record: dict[str, Any] | None = None) -> PosedSce
         ) from error
     scene = scene_from_arrays(str(path), cameras, images, masks=masks)
     return replace(scene, factors=_factors(record.get("objects")), in_sequence=True)
+
+
+class _Views(SceneSource):
+    """The images of one archive without cameras, each of which is a scene of its own."""
+
+    def __init__(self, path: Path, scene: PosedScene) -> None:
+        self._path, self._scene = path, scene
+
+    def __len__(self) -> int:
+        return len(self._scene.cameras)
+
+    def scene(self, index: int) -> PosedScene:
+        return self._scene.take([index])
+
+    def name(self, index: int) -> str:
+        return f"{self._path}[{index}]"
+
+
+def open_archives(paths: Sequence[Path], reading: ReadConfig) -> SceneSource:
+    """Open archives that hold a scene each, or a single one with a whole dataset of images."""
+    if len(paths) == 1 and not reading.posed:
+        scene = read_npz_scene(paths[0], posed=False)
+        if not scene.cameras.size:
+            return _Views(paths[0], scene)
+    return SceneFiles(paths, partial(read_npz_scene, posed=reading.posed))
 
 
 def is_scene_list(path: Path) -> bool:

@@ -33,6 +33,7 @@ from data.scenes.dataset import (
     spaced_indices,
     summarise_scenes,
 )
+from data.scenes.masks import VOID
 
 _MAX_TARGETS = 10  # views of a validation scene that are scored
 _MAX_EXAMPLE_VIEWS = 16  # views in the example that is saved for predict.py
@@ -304,12 +305,14 @@ class HeldOutObjects(HeldOutViews):
         factors = np.full((_MAX_OBJECTS, self.factors), np.nan, np.float32)
         if scene.masks is not None:
             masks = gather_masks(scene.masks, views, size)
+            void = masks == VOID
             if scene.factors is None:  # only visible objects are known, so renumber those
-                masks = np.searchsorted(np.union1d(masks, 0), masks).astype(np.uint8)
+                numbers = np.searchsorted(np.union1d(masks, 0), masks)
+                masks = np.where(void, VOID, numbers).astype(np.uint8)
             elif scene.factors.shape[1] == self.factors:
                 factors[: len(scene.factors)] = scene.factors[:_MAX_OBJECTS]
             known = 0 if scene.factors is None else len(scene.factors)
-            sample = {"masks": masks, "objects": max(known, int(masks.max()))}
+            sample = {"masks": masks, "objects": max(known, int(masks[~void].max(initial=0)))}
         return sample | ({"factors": factors} if self.factors else {})
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, read_error
 from common.files import natural_key
+from common.flags import reading_options
 from common.logging import log
 from common.safe_load import read_arrays
 from data.cache import file_stamp
@@ -20,6 +21,7 @@ from data.video.sources import FrameReader, VideoSource
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
+_MAX_SCANNED = 2**30  # bytes of an array that are read to find its bit depth
 _READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # what h5py raises for a bad file
 
 Array = Any  # a NumPy array or an HDF5 dataset; both load only the slice that is indexed
@@ -99,12 +101,13 @@ def _clip_sources(file: _ArrayFile, key: str, time_axis: int | None) -> list[Vid
     FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
     scale = _infer_scale(name, array)
     grey = "c" not in axes or array.shape[axes.index("c")] == 1
-    stamp = f"{file_stamp(path)} {key} {axes}"
+    stamp = f"{file_stamp(path)} {key} {axes} {scale}"
     read = partial(_frame_readers, name, file, key, axes, scale)
     if "n" not in axes:
-        return [VideoSource(name, stamp, partial(read, 0), grey)]
+        return [VideoSource(name, stamp, partial(read, 0), grey, [path])]
     count = array.shape[axes.index("n")]
-    return [VideoSource(f"{name}[{n}]", stamp, partial(read, n), grey) for n in range(count)]
+    files = [path]
+    return [VideoSource(f"{name}[{n}]", stamp, partial(read, n), grey, files) for n in range(count)]
 
 
 def _infer_axes(name: str, array: Array, time_axis: int | None) -> str:
@@ -163,8 +166,12 @@ def _infer_scale(name: str, array: Array) -> float:
     step = math.ceil(len(array) / 8)
     slices = (array[i] for i in range(0, len(array), step))
     bounds = np.array([(part.min(), part.max()) for part in slices], np.float64)
+    options = reading_options()
+    may_be_dark = array.dtype.itemsize == 2 and array.dtype.kind == "u" and bounds.max() < 2**14
+    if may_be_dark and array.nbytes <= _MAX_SCANNED and not (options.bits or options.legacy):
+        bounds[0, 1] = max(part.max() for part in array)  # the brightest slice decides the depth
     try:
-        return uint8_scale(array.dtype, bounds.min(), bounds.max())
+        return uint8_scale(array.dtype, bounds.min(), bounds.max(), name)
     except ValueError as error:
         raise UserError(f"{name} holds {error}.") from error
 
@@ -191,6 +198,8 @@ def _read_frame(
     if frame.dtype == np.uint8:
         return frame[..., :3]
     scaled = frame[..., :3].astype(np.float32) * scale
-    if not (scaled.min() > -32 and scaled.max() < 384):  # negated so that NaN is refused too
-        raise UserError(f"{where} is not within 0..{255 / scale:g}.")
+    limit = 256 if scale < 1 else 384  # floats may overshoot a little, and bits may not
+    if not (scaled.min() > -32 and scaled.max() < limit):  # negated so that NaN is refused too
+        advice = " Give the bit depth with --bits." if frame.dtype.kind in "iu" else ""
+        raise UserError(f"{where} is not within 0..{255 / scale:g}.{advice}")
     return scaled.round().clip(0, 255).astype(np.uint8)

@@ -31,6 +31,7 @@ ENCODERS = {".mp4": _X264, ".mov": _X264, ".mkv": _X264, ".webm": _VP9}
 # The YUV conversion matrix for each value of a stream's colour tag (ITU-T H.273).
 _MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
 UNTAGGED = 2  # the tag's value for an unspecified matrix
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 
 
 def ffmpeg_address(file: Path | BinaryIO) -> str | BinaryIO:
@@ -78,6 +79,7 @@ class VideoFile:
         stream.codec_context.options = dict(_SIZE_LIMIT)
         self.stream = stream
         self._mirrored: bool | None = None
+        self._convertible: set[tuple[str, int, int, int]] = set()
         # With several threads, the frame at which a damaged file fails would not be deterministic.
         stream.codec_context.thread_count = 1
 
@@ -103,7 +105,12 @@ class VideoFile:
                     damaged, decoded = True, []
                     self.stream.codec_context.flush_buffers()
                     yield self._damage_error(count, error)
-                yield from decoded
+                for frame in decoded:
+                    problem = self._colour_problem(frame)
+                    if problem:
+                        yield problem
+                        return
+                    yield frame
                 count += len(decoded)
         except (av.FFmpegError, OSError) as error:
             yield self._damage_error(count, error)
@@ -148,6 +155,42 @@ class VideoFile:
         if self._mirrored:
             pixels = pixels[::-1]
         return np.rot90(pixels, quarter_turns(frame))
+
+    def caveats(self) -> list[str]:
+        """What the first frame declares that `pixels` does not honour, each after "it is"."""
+        frame = next((x for x in self.frames() if isinstance(x, av.VideoFrame)), None)
+        if frame is None:
+            return []
+        found = []
+        if frame.interlaced_frame:
+            found.append(
+                "interlaced, and its two fields are read as one frame. To remove the combs, "
+                "deinterlace it first, as with `ffmpeg -vf bwdif`"
+            )
+        if frame.color_trc in _HDR_TRANSFERS:
+            found.append(
+                f"HDR ({_HDR_TRANSFERS[frame.color_trc]}), and is read as 8 bits without tone "
+                "mapping, so it looks pale to a model. Convert it to SDR first"
+            )
+        has_alpha = frame.format.has_palette or any(x.is_alpha for x in frame.format.components)
+        if has_alpha and frame.to_ndarray(format="rgba")[..., 3].min() < 255:
+            found.append("partly transparent, and its alpha channel is dropped")
+        return found
+
+    def _colour_problem(self, frame: av.VideoFrame) -> UserError | None:
+        """An error if FFmpeg cannot convert a frame to RGB. Each set of tags is tried once."""
+        tags = frame.format.name, frame.colorspace, frame.color_primaries, frame.color_trc
+        if tags not in self._convertible:
+            try:
+                self.pixels(frame)
+            except (av.FFmpegError, OSError, ValueError):
+                return UserError(
+                    f"{self.name} cannot be converted to RGB from its colour matrix ({tags[1]} in "
+                    f"ITU-T H.273, with primaries {tags[2]} and transfer {tags[3]}). Convert it to "
+                    "BT.709 first, as with FFmpeg's zscale filter."
+                )
+            self._convertible.add(tags)
+        return None
 
     def _damage_error(self, count: int, error: Exception) -> UserError:
         what = f"breaks off after {count} frames" if count else "is damaged at its start"

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
@@ -32,12 +33,13 @@ from data.video.sources import (
     VideoScan,
     describe_videos,
     drop_short_segments,
+    middle_files,
     readable_videos,
     split_videos,
 )
 from data.video.synthetic import DigitPool, MovingDigits, font_digits
 
-_VERSION = 3  # part of the cache key: increase it when the same files would give a different entry
+_VERSION = 4  # part of the cache key: increase it when the same files would give a different entry
 # A clip of up to this many frames is one sample, as in BAIR, Cityscapes and Moving MNIST.
 _SHORT_CLIP_FRAMES = 30
 _BUILT_IN = (partial(font_digits, 1000, "train"), partial(font_digits, 200, "val"))
@@ -81,7 +83,7 @@ def _build(collection: VideoCollection, folder: Path, shape: tuple[int, int, int
     scans = []
     with (folder / "frames.u8").open("wb") as file:
         for source in progress_bar(collection.sources, "decoding", len(collection.sources)):
-            scan = VideoScan()
+            scan = VideoScan(caveats=source.caveats())
             scans.append(scan)
             for frame in scan.watch(source.frames()):
                 file.write(
@@ -105,7 +107,7 @@ def decode_to_cache(
 ) -> tuple[FrameStore, list[UsableVideo]]:
     """Decode `footage` unless it is already cached. Return its frames and its readable videos."""
     stamps = (f"{source.name} {source.stamp}" for source in footage.sources)
-    key = keyed_seed(_VERSION, *size, channels, footage.antialias, *stamps)
+    key = keyed_seed(_VERSION, *size, channels, footage.antialias, str(reading_options()), *stamps)
     folder = cache_root() / "clips" / f"{key:016x}"
     shape = (*size, channels)
     store = load_or_build(
@@ -138,6 +140,7 @@ class CachedClips:
         what = f"{'training' if training else 'validation'} clips of {footage.origin}"
         advice = "Lower --context, --horizon or --frame-stride"
         self._videos = drop_short_segments(videos, span, what, advice)
+        self.files = middle_files(footage, self._videos)
 
         # One row per sample: (video, first start frame, last start frame + 1).
         intervals = []
@@ -238,6 +241,9 @@ class ClipData(SplitPolicy[VideoCollection | DigitPool, Clips]):
         return partial(clips, train_videos, training=True), partial(
             clips, val_videos, training=False
         )
+
+    def _files(self, dataset: Clips) -> list[Path]:
+        return dataset.files if isinstance(dataset, CachedClips) else []
 
     def _moving_digits(self, pool: DigitPool) -> MovingDigits:
         return MovingDigits(pool, self.frames, self.size, self.digits, self.stride, self.channels)

@@ -9,8 +9,11 @@ from typing import NoReturn
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
 from common.files import list_folder, walk
+from common.flags import reading_options
 from common.logging import counted, log
+from common.safe_load import text_lines
 from data.cache import file_stamp
+from data.files import report_skipped
 from data.images import IMAGE_SUFFIXES
 from data.splits import declared_split, split_word
 from data.video.arrays import ARRAY_SUFFIXES, array_sources
@@ -20,6 +23,7 @@ from data.video.sources import (
     VideoSource,
     frames_source,
     video_source,
+    warn_of_caveats,
 )
 from data.video.synthetic import DigitPool, is_idx_images, read_idx_images
 
@@ -30,6 +34,18 @@ _BAIR_FOLDER = re.compile(r"traj_\d+_to_\d+")
 _CITYSCAPES_FRAME = re.compile(r"(.+_\d{6})_(\d{6})_leftImg8bit")
 _CITYSCAPES_SNIPPET = 30  # frames
 _CITYSCAPES_EPOCH = 45_000  # training samples
+_VIMEO_LISTS = ("sep_{}list.txt", "tri_{}list.txt")
+
+# The words by which a folder's or a file's name says that it was derived from the one beside it,
+# and those by which two such names may differ as well.
+_DERIVED_WORD = re.compile(
+    r"(matlab|bi|bd|lr)*x[2348]|[2348]x|lr|lq|low(res)?|bicubic|blur(red)?|comp(ressed)?|downs[a-z]+"
+    r"|(mask|label|annotation|segmentation)s?|seg|depth|flow"
+)
+_NEUTRAL_WORD = re.compile(
+    r"hr|hq|gt|sharp|high(res)?|res(olution)?|target|original|rgb|gamma|(jpeg)?images?|imgs?"
+    r"|frames|videos?|sequences|sub"
+)
 
 
 def find_videos(
@@ -72,7 +88,15 @@ def find_in_files(
     usable = [
         e for e in entries if e.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES or e.is_dir()
     ]
-    train, val = declared_split((entry.stem, entry) for entry in usable) or ([], [])
+    named = [(entry.stem, entry) for entry in usable]
+    if not reading_options().legacy:
+        for template in _VIMEO_LISTS:
+            train_list, test_list = (path / template.format(x) for x in ("train", "test"))
+            if train_list.is_file():
+                load_val = partial(_listed_videos, test_list) if test_list.is_file() else None
+                return partial(_listed_videos, train_list), load_val
+        named = _split_names(usable)
+    train, val = declared_split(named) or ([], [])
     if val:  # without a validation split, `train` is more likely to be videos of trains
         unused = [entry.name for entry in usable if entry not in train + val]
         if unused:
@@ -83,12 +107,79 @@ def find_in_files(
     return partial(_collect_videos, [path], time_axis), None
 
 
+def _words(path: Path) -> list[str]:
+    return re.findall(r"[^\W_]+", (path.stem if _is_data_file(path) else path.name).lower())
+
+
+def _is_data_file(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES | ARRAY_SUFFIXES | IMAGE_SUFFIXES
+
+
+def _derived_copies(siblings: list[Path]) -> set[Path]:
+    """Those of a folder's entries whose names make them LR copies or masks of another one.
+
+    Examples are `train_blur` beside `train_sharp`, `BIx4` beside `GT`, and `a_mask.mp4` beside
+    `a.mp4`. A clip called `motion_blur` is none, since there is no `motion` beside it.
+    """
+    if reading_options().legacy:
+        return set()
+    originals, marked = set(), {}
+    for path in siblings:
+        words = [word for word in _words(path) if not _NEUTRAL_WORD.fullmatch(word)]
+        rest = tuple(word for word in words if not _DERIVED_WORD.fullmatch(word))
+        # Vimeo-90K's test set has its bicubic copies in `input`.
+        if len(rest) < len(words) or (words == ["input"] and path.with_name("target") in siblings):
+            marked[path] = () if words == ["input"] else rest
+        else:
+            originals.add(rest)
+    return {path for path, rest in marked.items() if rest in originals or (originals and not rest)}
+
+
+def _split_names(entries: list[Path]) -> list[tuple[str, Path]]:
+    """Name each entry by its split, if two names differ only in that, as `train_a` and `val_a`."""
+    derived = _derived_copies(entries)
+    entries = [entry for entry in entries if entry not in derived]
+    exact = [(entry.stem, entry) for entry in entries]
+    if (declared_split(exact) or ([], []))[1]:
+        return exact
+    by_rest: dict[tuple[str, ...], list[tuple[str, Path]]] = {}
+    for entry in entries:
+        word = split_word(entry.stem)
+        by_rest.setdefault(tuple(x for x in _words(entry) if x != word), []).append((word, entry))
+    if any((declared_split(group) or ([], []))[1] for group in by_rest.values()):
+        # What names no split is trained on, as it would be without the split.
+        return [(split_word(entry.stem) or "train", entry) for entry in entries]
+    return exact
+
+
+def _listed_videos(file: Path) -> VideoCollection:
+    """The clips that one of Vimeo-90K's lists names, which lie under `sequences` or `target`."""
+    folders = (file.with_name(name) for name in ("sequences", "target", "GT"))
+    root = next((folder for folder in folders if folder.is_dir()), file.parent)
+    names = dict.fromkeys(line.replace("\\", "/") for _, line in text_lines(file) if line)
+    sources, missing = [], []
+    for folder in (root / name for name in names):
+        sequences = _frame_sequences(list_folder(folder)) if folder.is_dir() else []
+        sources += [frames_source(str(folder), files) for files in sequences[:1]]
+        missing += [] if sequences else [f"{file} lists {folder}, which has no frames."]
+    what = f"{counted(len(missing), 'clip')} of {file}"
+    report_skipped(missing[:5], what, remaining=len(sources), failure=f"{file} names no clip.")
+    return VideoCollection(str(file), sources)
+
+
 def sources_at(path: Path, time_axis: int | None = None) -> list[VideoSource]:
     """List every video in a file or under a folder, in natural path order."""
     if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
         return [video_source(path)]  # a file that the user names is tried whatever its suffix
     unknown_files: list[Path] = []
-    sources = list(_sources_under(path, time_axis, unknown_files))
+    derived: list[Path] = []
+    sources = list(_sources_under(path, time_axis, unknown_files, derived))
+    if derived:
+        more = f" and {len(derived) - 3:,} more" if len(derived) > 3 else ""
+        log.warning(
+            f"not used, being named like low-resolution copies or masks of the videos beside them: "
+            f"{', '.join(map(str, derived[:3]))}{more}. To use one, name it or rename it."
+        )
     if sources and unknown_files:
         count = counted(len(unknown_files), "file")
         log.info(f"ignored {count} of other kinds, such as {unknown_files[0]}")
@@ -104,6 +195,7 @@ def single_source(path: Path) -> VideoSource:
             "numbered frames, or an array of one clip; you can pass several such inputs."
             + ("" if sources else wrong_type_hint(path))
         )
+    warn_of_caveats([(sources[0].name, sources[0].caveats())])
     return sources[0]
 
 
@@ -149,15 +241,20 @@ def _collect_videos(
 
 
 def _sources_under(
-    root: Path, time_axis: int | None, unknown_files: list[Path]
+    root: Path, time_axis: int | None, unknown_files: list[Path], derived: list[Path]
 ) -> Iterator[VideoSource]:
-    """Yield the videos under `root`, and append files of other kinds to `unknown_files`."""
+    """Yield the videos under `root`. What is passed over goes to `unknown_files` and `derived`."""
     for path, entries in walk(root, _is_image, once=True):
         suffix = path.suffix.lower()
         if entries is not None:
             if {path / "config.yaml", path / "train.log"} <= set(entries):
                 entries.clear()  # a run folder, whose images are not data
             sequences = _frame_sequences(entries)
+            videos = [e for e in entries if not _is_image(e) and (_is_data_file(e) or e.is_dir())]
+            copies = _derived_copies([*videos, *(files[0] for files in sequences)])
+            derived += sorted(copies)
+            entries[:] = [entry for entry in entries if entry not in copies]
+            sequences = [files for files in sequences if files[0] not in copies]
             for files in sequences:
                 alone = len(sequences) == 1 and not _CITYSCAPES_FRAME.fullmatch(files[0].stem)
                 yield frames_source(str(path if alone else files[0]), files)

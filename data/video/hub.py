@@ -11,9 +11,16 @@ from common.errors import UserError
 from common.logging import log
 from common.private_apis import dataset_fingerprint
 from data.hub import cell_file, find_column, load_splits
-from data.images import crop_and_resize, read_image
+from data.images import crop_and_resize
 from data.video.discover import SplitLoader
-from data.video.sources import FrameReader, VideoCollection, VideoContent, VideoSource, skip_damaged
+from data.video.sources import (
+    FrameReader,
+    VideoCollection,
+    VideoContent,
+    VideoSource,
+    read_frame,
+    skip_damaged,
+)
 from data.video.synthetic import DigitPool
 
 _MAX_DIGIT_SIDE = 64  # pixels
@@ -56,7 +63,7 @@ def _row_content(rows: datasets.Dataset, column: str, index: int, name: str) -> 
 
 
 def _read_cell_image(cell: dict[str, Any], name: str) -> np.ndarray:
-    return read_image(cell_file(cell), name)
+    return read_frame(cell_file(cell), name)
 
 
 def _digit_pool(origin: str, cells: list[dict[str, Any]]) -> DigitPool:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.logging import progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
@@ -26,7 +27,7 @@ from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSou
 if TYPE_CHECKING:
     from data.video.codec import NumberedFrame, VideoFile
 
-_INDEX_VERSION = 1  # part of the cache key: increase it when a file would give a different index
+_INDEX_VERSION = 2  # part of the cache key: increase it when a file would give a different index
 
 
 @dataclass
@@ -39,7 +40,7 @@ class KeyFrameIndex(VideoScan):
 
 def _build_index(source: VideoSource) -> KeyFrameIndex:
     """Decode a source to its end, and record its readable frames and key frames."""
-    index = KeyFrameIndex()
+    index = KeyFrameIndex(caveats=source.caveats())
     try:
         content = source.content()
         if isinstance(content, list):
@@ -67,7 +68,7 @@ def _build_index(source: VideoSource) -> KeyFrameIndex:
 
 def key_frame_index(source: VideoSource) -> KeyFrameIndex:
     """Load a source's index from the cache. If it is not there, one process builds it first."""
-    key = keyed_seed(_INDEX_VERSION, source.name, source.stamp)
+    key = keyed_seed(_INDEX_VERSION, source.name, source.stamp, str(reading_options()))
     return load_or_build(
         cache_root() / "indexes" / f"{key:016x}.json",
         lambda entry: KeyFrameIndex(**read_json(entry)),
@@ -83,7 +84,7 @@ def scan_videos(footage: VideoCollection) -> list[VideoScan]:
 
     def scan(source: VideoSource) -> VideoScan:
         index = key_frame_index(source)
-        return VideoScan(index.pieces, index.problems)
+        return VideoScan(index.pieces, index.problems, caveats=index.caveats)
 
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:

@@ -7,6 +7,7 @@ that a `UsableVideo`: the segments of readable frames from which windows can be 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,12 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import UserError
+from common.flags import reading_options
 from common.logging import counted, log
 from common.sampling import keyed_seed
 from data.cache import file_stamp
 from data.files import report_skipped
-from data.images import read_image
+from data.images import read_picture, shared_bit_depth
 from data.splits import every_ninth
 
 VIDEO_SUFFIXES = {
@@ -90,6 +92,19 @@ class VideoSource:
     """A function that returns the compressed video or the frame readers."""
     grey: bool = False
     """Whether the frames are known to be greyscale without decoding them."""
+    files: Sequence[Path] = ()
+    """The file of each frame, or the one file that holds all frames. Empty for a dataset's row."""
+
+    def caveats(self) -> list[str]:
+        """What is lost or left uncorrected in reading the video, each completing "it is ..."."""
+        with suppress(UserError):  # `frames` reports it
+            content = self.content()
+            if not isinstance(content, list):
+                from data.video.codec import VideoFile
+
+                with closing(VideoFile(content, self.name)) as video:
+                    return video.caveats()
+        return []
 
     def frames(self) -> Frames:
         """Decode the frames in order. An unreadable part is yielded as an error, not raised."""
@@ -120,18 +135,43 @@ class VideoCollection:
 
 def video_source(path: Path) -> VideoSource:
     """Make the source for a video file."""
-    return VideoSource(str(path), file_stamp(path), partial(Path, path))
+    return VideoSource(str(path), file_stamp(path), partial(Path, path), files=[path])
+
+
+def read_frame(
+    file: Path | BinaryIO, name: str | None = None, bits: int | None = None
+) -> np.ndarray:
+    """Read an image as a frame, over white where it is transparent."""
+    picture = read_picture(file, name, bits=bits)
+    return picture.pixels if reading_options().legacy else picture.over(255)
+
+
+def warn_of_caveats(videos: Iterable[tuple[str, Sequence[str]]]) -> None:
+    """Warn once for each kind of caveat, given each video's name and `VideoSource.caveats`."""
+    names: dict[str, list[str]] = {}
+    for name, caveats in videos:
+        for caveat in caveats:
+            names.setdefault(caveat, []).append(name)
+    for caveat, (first, *others) in names.items():
+        more = f" So {'is' if len(others) == 1 else 'are'} {len(others):,} more." if others else ""
+        log.warning(f"{first} is {caveat}.{more}")
 
 
 def _image_readers(files: Sequence[Path]) -> list[FrameReader]:
-    return [partial(read_image, file) for file in files]
+    bits = shared_bit_depth(files)  # one for all frames, or their brightness would jump
+    return [partial(read_frame, file, bits=bits) for file in files]
 
 
 def frames_source(name: str, files: Sequence[Path]) -> VideoSource:
     """Make the source for a video that is stored as one image file per frame."""
-    return VideoSource(
-        name, f"{keyed_seed(*map(file_stamp, files)):x}", partial(_image_readers, files)
-    )
+    stamp = f"{keyed_seed(*map(file_stamp, files)):x}"
+    return VideoSource(name, stamp, partial(_image_readers, files), files=files)
+
+
+def middle_files(footage: VideoCollection, videos: Iterable["UsableVideo"]) -> list[Path]:
+    """The file of each video, or that of its middle frame. First frames are often all black."""
+    lists = (footage.sources[video.source].files for video in videos)
+    return [files[len(files) // 2] for files in lists if files]
 
 
 @dataclass
@@ -142,6 +182,8 @@ class VideoScan:
     """[start, stop, height, width] of each segment of consecutive readable frames of one size."""
     problems: list[str] = field(default_factory=list)
     """The error message for each unreadable part."""
+    caveats: list[str] = field(default_factory=list, kw_only=True)
+    """The result of `VideoSource.caveats`."""
 
     def note(self, number: int, size: Sequence[int]) -> None:
         """Record that frame `number` is readable and has `size`, as (height, width)."""
@@ -197,6 +239,7 @@ def readable_videos(footage: VideoCollection, surveys: Sequence[VideoScan]) -> l
         what += f", and kept the readable frames of {damaged} more"
     failure = "" if problems else f"{footage.origin} has no frames."
     report_skipped(problems, what, remaining=len(videos), failure=failure)
+    warn_of_caveats((video.name, surveys[video.source].caveats) for video in videos)
     return videos
 
 

@@ -34,6 +34,7 @@ _AUDIO_CODECS = {
     ".mkv": ("aac", "mp3", "ac3", "eac3", "dts", "flac", "opus", "vorbis", "pcm_s16le"),
     ".webm": ("libopus", "opus", "vorbis"),
 }
+_TRACK_TAGS = ("language", "title", "handler_name")
 _BT601 = 6  # its colour tag in ITU-T H.273
 _MAX_SD_HEIGHT = 576  # of standard-definition video
 
@@ -52,7 +53,7 @@ def _output_colour_tags(frame: av.VideoFrame) -> ColourTags:
 
 
 class _AudioCopier:
-    """Copies every audio track, re-encoding those that the output container cannot hold."""
+    """Copies every audio track with its language, re-encoding those that `out` cannot hold."""
 
     def __init__(
         self, source: InputContainer, out: OutputContainer, codecs: tuple[str, ...]
@@ -66,13 +67,16 @@ class _AudioCopier:
                 continue
             # MP4 does not accept MP3 below 16 kHz.
             if track.codec_context.codec.canonical_name in codecs and track.sample_rate >= 16_000:
-                self._tracks[track.index] = out.add_stream_from_template(track)
-                continue
-            layout = "mono" if track.channels == 1 else "stereo"
-            reencoded = out.add_stream(codecs[0], 48_000, layout=layout)
-            assert isinstance(reencoded, av.AudioStream)
-            self._tracks[track.index] = reencoded
-            self._reencoded.add(track.index)
+                copy = out.add_stream_from_template(track)
+            else:
+                layout = "mono" if track.channels == 1 else "stereo"
+                reencoded = out.add_stream(codecs[0], 48_000, layout=layout)
+                assert isinstance(reencoded, av.AudioStream)
+                copy = reencoded
+                self._reencoded.add(track.index)
+            copy.metadata.update({k: v for k, v in track.metadata.items() if k in _TRACK_TAGS})
+            copy.disposition = track.disposition
+            self._tracks[track.index] = copy
         self._packets = self._read(source)
 
     def copy_until(self, seconds: Fraction | float) -> None:
@@ -137,16 +141,18 @@ def rewrite_video(source: Path, out: Path, change: FrameFilter, crf: int) -> Non
         def input_frames() -> Iterator[np.ndarray]:
             default_duration = max(1, round(1 / (rate * time_base)))
             timestamp = None
-            # AVI stores no timestamps, and FFmpeg's guesses are out of order if there are B-frames.
-            trust_timestamps = (
-                video.container.format.name != "avi" or not video.stream.codec_context.has_b_frames
+            # AVI stores no presentation times, and FFmpeg's guesses are out of order if there are
+            # B-frames. The decoding times are in order, and have the gaps of dropped frames.
+            by_decoding_time = (
+                video.container.format.name == "avi" and video.stream.codec_context.has_b_frames
             )
             for frame in chain([first], frames):
+                time = frame.pts
+                if by_decoding_time:
+                    time = None if frame.dts is None else frame.dts - (first.dts or 0)
                 # If a timestamp is missing or goes backwards, continue from the previous one.
-                if timestamp is None or (
-                    trust_timestamps and frame.pts is not None and frame.pts > timestamp
-                ):
-                    timestamp = frame.pts or 0
+                if timestamp is None or (time is not None and time > timestamp):
+                    timestamp = time or 0
                 else:
                     timestamp += default_duration
                 times.append((timestamp, frame.duration or default_duration))

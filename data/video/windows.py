@@ -7,6 +7,7 @@ frame folders, with no cache of decoded frames.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from data.video.sources import (
     describe_videos,
     drop_empty_videos,
     drop_short_segments,
+    middle_files,
     readable_videos,
     split_videos,
 )
@@ -58,6 +60,8 @@ class WindowDataset:
         self.videos = self._drop_small_segments(
             drop_short_segments(videos, self._span, what, advice)
         )
+
+        self.files = middle_files(footage, self.videos)
 
         # For each segment: the index of its video, and the start frames of its windows.
         self._segments = [
@@ -208,6 +212,9 @@ class WindowData(SplitPolicy[_Source, WindowDataset | MovingTextures]):
             partial(self._training_windows, collection, train_videos),
             partial(self._val_windows, collection, val_videos),
         )
+
+    def _files(self, dataset: WindowDataset | MovingTextures) -> list[Path]:
+        return dataset.files if isinstance(dataset, WindowDataset) else []
 
     def _training_windows(
         self, collection: VideoCollection, videos: list[UsableVideo]

@@ -104,4 +104,6 @@ class UNet(Pretrained):
 
         features = torch.cat([skip.detach().mean((2, 3)) for skip in skips], dim=1)  # (B, sum of c)
         logits = self.to_classes(x)  # (B, classes, H, W)
+        for void in self.config.encoding.void_classes:
+            logits[:, void] = -1e4  # a probability of 0, yet finite in fp16
         return Segmentation(logits, features)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -12,12 +13,23 @@ from scipy.spatial.transform import Rotation
 import predict
 from common.errors import UserError
 from data.colmap import read_reconstruction
+from data.pairs.discover import find_pair_scenes
 from data.pairs.match_files import read_matches
 from data.pairs.synthetic import SyntheticPairs
+from data.transforms import read_views
 from inference.intrinsics import calibrate_image
 from models import SGANet, SGANetConfig
 from models.matching.pose import Pose, pose_errors, rotation_angle
-from tests.support.scenes import FOCAL, HEIGHT, WIDTH, colmap_scene, pose, render, write_model
+from tests.support.scenes import (
+    FOCAL,
+    HEIGHT,
+    WIDTH,
+    colmap_scene,
+    pose,
+    render,
+    write_model,
+    write_photographs,
+)
 
 ROTATION = pose(2)[0] @ pose(0)[0].T
 TRUTH = Pose(ROTATION, pose(2)[1] - ROTATION @ pose(0)[1])
@@ -152,7 +164,7 @@ def test_views_without_a_baseline_give_a_rotation_and_no_translation(run, photog
 
 def test_unrelated_images_give_a_warning_and_blank_ones_an_error(run, photographs):
     render(*pose(2), seed=5).save(photographs[1])
-    assert "may be chance" in run(*photographs, "--keypoints", 300)["warnings"][0]
+    assert "may be chance" in run(*photographs, "--keypoints", 300)["warnings"][-1]
     Image.new("RGB", (50, 40)).save(photographs[1])
     with pytest.raises(UserError, match="too few matches"):
         run(*photographs)
@@ -227,3 +239,40 @@ def test_the_plot_needs_overwrite_to_replace_a_file_and_never_replaces_an_input(
     (tmp_path / "mine.png").write_text("mine")
     with pytest.raises(UserError, match="already exists"):
         predict.main([*args, str(tmp_path / "mine.json")])
+
+
+def test_a_transforms_scene_gives_intrinsics_and_pairs(run, tmp_path):
+    frames = []
+    for name in write_photographs(tmp_path / "scene/images", 3):
+        rotation, translation = pose(int(name[0]))
+        to_world = np.c_[rotation.T * (1, -1, -1), -rotation.T @ translation]
+        frames.append({"file_path": f"images/{name}", "transform_matrix": to_world.tolist()})
+    content = {"camera_angle_x": 2 * np.arctan(WIDTH / 2 / FOCAL), "frames": frames}
+    (tmp_path / "scene/transforms.json").write_text(json.dumps(content))
+    expected = read_reconstruction(write_model(tmp_path / "sparse", ["0.png", "1.png", "2.png"]))
+    for view, other in zip(read_views(tmp_path / "scene"), expected, strict=True):
+        assert np.allclose(astuple(view.camera)[:6], astuple(other.camera)[:6])
+        assert np.allclose(view.rotation, other.rotation) and np.allclose(view.centre, other.centre)
+    result = run(tmp_path / "scene/images/0.png", tmp_path / "scene/images/2.png")
+    assert pose_error(result) < 3 and not result["warnings"]
+    [scene] = find_pair_scenes(str(tmp_path / "scene"))
+    assert scene.name == "scene"
+
+
+def test_matches_from_smaller_copies_are_warned_of_in_the_result(run, photographs, tmp_path):
+    points = run(*photographs, "--intrinsics", FOCAL)["inlier_points"]
+    for factor in 1, 0.8:
+        np.save(tmp_path / "m.npy", np.array(points) * factor)
+        warnings = run(*photographs, tmp_path / "m.npy", "--intrinsics", FOCAL)["warnings"]
+        assert any("cover only the top left" in x for x in warnings) == (factor < 1)
+
+
+@pytest.mark.parametrize(("millimetres", "is_odd"), [(35, False), (300, True), (4, True)])
+def test_an_implausible_exif_focal_length_is_warned_of_in_the_result(
+    run, photographs, millimetres, is_odd
+):
+    tags = Image.Exif()
+    tags[ExifTags.IFD.Exif] = {ExifTags.Base.FocalLengthIn35mmFilm: millimetres}
+    for path in photographs:
+        Image.open(path).copy().save(path, exif=tags)
+    assert any("unusual field of view" in x for x in run(*photographs)["warnings"]) == is_odd

@@ -13,7 +13,7 @@ from common.errors import UserError
 from data.video.codec import read_video
 from inference.superres import Options, _upscale_frames
 from models import VSRNet, VSRNetConfig
-from tests.support.media import ramp, save_frames, save_video, tinted
+from tests.support.media import ramp, save_frames, save_video, swapped_profile, tinted
 from tests.support.running import snapshot
 
 FRAMES = tinted(12)
@@ -135,7 +135,7 @@ def test_frame_folders_and_single_images(run, tmp_path):
     main(run, folder / "10.png", "--out", tmp_path / "one.png")
     assert len(list((tmp_path / "large").iterdir())) == 12
     assert error(tmp_path / "large.mp4") < 3
-    assert (tmp_path / "one.png").read_bytes() == (tmp_path / "large" / "000010.png").read_bytes()
+    assert (tmp_path / "one.png").read_bytes() == (tmp_path / "large" / "10.png").read_bytes()
 
     Image.new("L", (5, 3), 90).save(tmp_path / "grey.jpg")
     main(run, tmp_path / "grey.jpg", "--out", tmp_path / "large.jpg")
@@ -148,7 +148,7 @@ def test_windows_repeat_the_ends_and_read_only_a_little_ahead(count, tmp_path):
     model.upscale = lambda lr, tile: windows.append(lr[0, :, 0, 0, 0] * 255) or lr[:, 2]
     frames = (read.append(1) or frame for frame in ramp(count, step=1))
     options = Options((), tmp_path, tile=64, batch_size=1)
-    for number, _ in enumerate(_upscale_frames(model, options, tmp_path / "a.png", frames)):
+    for number, _ in enumerate(_upscale_frames(model, options, "a clip", count, frames)):
         assert len(read) <= number + 3
     expected = (torch.arange(count)[:, None] + torch.arange(-2, 3)).clamp(0, count - 1)
     torch.testing.assert_close(torch.stack(windows), expected.float())
@@ -167,7 +167,7 @@ def test_a_truncated_video_gives_what_decodes_with_a_warning(run, tmp_path, caps
     [
         ("mixed --out a.mp4", "changes its size at frame 8"),
         ("mixed --out large", "changes its size at frame 8"),
-        ("mixed/0.png broken.mp4 --out large", "is an HTML page"),
+        ("broken.mp4 --out large", "is an HTML page"),
         ("mixed --out a.png", "not a single image"),
         ("mixed mixed/0.png --out a.mp4", "a folder as --out"),
         ("mixed --out a.webm --crf 70", "goes up to 51"),
@@ -182,3 +182,46 @@ def test_a_failure_leaves_no_output(args, message, run, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=message):
         main(run, *args.split())
     assert snapshot(tmp_path) == before
+
+
+def test_frames_that_an_avi_dropped_keep_their_time(run, tmp_path):
+    times = [0, 1, 2, 3, 4, 5, 16, 17, 18, 19, 20, 21]
+    lr = save_video(tmp_path / "a.avi", FRAMES, "mpeg4", codec_options={"bf": "2"}, times=times)
+    main(run, lr, "--out", tmp_path / "b.mp4")
+    after = [25 * frame.time for frame in decoded(tmp_path / "b.mp4", video=0)]
+    assert after == pytest.approx(times, abs=1e-3)
+
+
+def test_an_image_keeps_its_transparency_and_colour_profile(run, tmp_path):
+    image, profile = Image.new("RGBA", (16, 16), (0, 0, 0, 0)), swapped_profile()
+    image.paste((200, 90, 20, 255), (4, 4, 12, 12))
+    image.save(tmp_path / "a.png", icc_profile=profile)
+    main(run, tmp_path / "a.png", "--out", tmp_path / "b.png")
+    main(run, tmp_path / "a.png", "--out", tmp_path / "b.jpg")
+    with Image.open(tmp_path / "b.png") as png, Image.open(tmp_path / "b.jpg") as jpeg:
+        assert png.info["icc_profile"] == jpeg.info["icc_profile"] == profile
+        assert png.getpixel((32, 32)) == pytest.approx((200, 90, 20, 255), abs=2)
+        assert png.getpixel((0, 0))[3] == 0 and min(jpeg.getpixel((0, 0))) > 250
+
+
+def test_frames_keep_their_file_names(run, tmp_path):
+    lr = save_frames(tmp_path / "lr", FRAMES[:3], "shot_{:04d}.jpg", first=1001)
+    main(run, lr, "--out", tmp_path / "hr")
+    assert {x.name for x in (tmp_path / "hr").iterdir()} == {f"{x.stem}.png" for x in lr.iterdir()}
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".webm"])
+def test_sound_keeps_its_language(run, tmp_path, suffix):
+    lr = save_video(tmp_path / "a.mkv", FRAMES, sound="aac", language="fra")
+    main(run, lr, "--out", tmp_path / f"b{suffix}")
+    with av.open(str(tmp_path / f"b{suffix}")) as container:
+        assert container.streams.audio[0].language == "fra"
+
+
+def test_one_bad_input_costs_no_other_result(run, tmp_path):
+    (tmp_path / "bad.mp4").write_bytes(b"no video")
+    good = save_video(tmp_path / "good.mp4", FRAMES)
+    with pytest.raises(UserError, match=r"1 of 2 inputs could not be used: .*bad\.mp4"):
+        main(run, good, tmp_path / "bad.mp4", "--out", tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["good.mp4"]
+    assert error(tmp_path / "out/good.mp4") < 4

@@ -13,6 +13,7 @@ from common.panels import CONTEXT_COLOUR
 from data.video.codec import read_video
 from models import VRNN, VRNNConfig
 from tests.support.media import ramp, save_frames, save_video
+from tests.support.parity_cases import Case
 from tests.support.running import ROOT, snapshot
 
 
@@ -108,3 +109,20 @@ def test_bad_input_is_named_and_writes_nothing(args, message, run, clip, tmp_pat
     with pytest.raises(UserError, match=message):
         main(*args.split())
     assert snapshot(tmp_path) == before
+
+
+def test_one_bad_input_costs_no_other_result(run, clip, tmp_path):
+    (tmp_path / "bad.mp4").write_bytes(b"no video")
+    with pytest.raises(UserError, match="1 of 2 inputs could not be used"):
+        main(run, tmp_path / "bad.mp4", clip, "--out", tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["2-clip"]
+
+
+def test_an_originals_checkpoint_gets_a_conversion_that_works(clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="checkpoint of an original") as error:
+        main(Case("vrnn").checkpoint(tmp_path), clip, "--out", "a.gif")
+    [line] = (x.strip() for x in str(error.value).splitlines() if "load_vrnn" in x)
+    exec(f"from pathlib import Path; {line}", {})
+    main("model", clip, "--out", "a.gif", "--horizon", 1, "--samples", 1)
+    assert (tmp_path / "a.gif").is_file()

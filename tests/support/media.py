@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 
 def ramp(frames, size=(32, 32), start=0, step=4):
@@ -38,6 +38,7 @@ def save_video(
     times=None,  # in 25ths of a second
     full_709=False,
     sound=None,  # a codec
+    language="und",
     **container_options,
 ):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,6 +54,7 @@ def save_video(
             stream.codec_context.colorspace, stream.codec_context.color_range = 1, 2
         if sound:
             track = container.add_stream(sound, 48_000, layout="mono")
+            track.metadata["language"] = language
             tone = np.sin(np.arange(48_000 * len(frames) // 25, dtype=np.float32) / 20)[None] / 2
             samples = av.AudioFrame.from_ndarray(tone, format="flt", layout="mono")
             samples.sample_rate, samples.pts = 48_000, 0
@@ -67,6 +69,12 @@ def save_video(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def swapped_profile():
+    """An ICC profile whose red and blue primaries are exchanged."""
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return srgb.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
 
 
 def spoil_packet(path, number):

@@ -331,7 +331,7 @@ def test_the_real_clevr_scene_matches_the_original_loader(real_data):
         ({"images": np.zeros((3, 8, 8, 9), "u1"), "camera": np.zeros((3, 5))}, r"not \(views, h"),
         ({"images": np.full((3, 8, 8, 3), 300.0), "camera": np.zeros((3, 5))}, "0..1 or 0..255"),
         ({"images": np.zeros((3, 8, 8, 3), "u1"), "camera": np.full((3, 5), np.nan)}, "not finite"),
-        (VALID | {"masks": np.zeros((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
+        (VALID | {"masks": np.ones((3, 8, 8, 3))}, r"not \(views, height, width\) labels"),
         (VALID | {"masks": np.zeros((3, 4, 8))}, "not of its images' size"),
         (VALID | {"camera": np.zeros((3, 4, 4))}, "holds no rotation"),
         ({"pictures": np.zeros(3)}, "should have images and camera, but has pictures"),
