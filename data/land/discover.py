@@ -184,7 +184,9 @@ def _apply_sen1floods11_lists(root: Path, tiles: list[Tile]) -> None:
         found = _SEN1FLOODS11_LIST.fullmatch(path.name)
         if found:
             text = " ".join(line for _, line in text_lines(path))
-            names = re.findall(r"([\w-]+)_labelhand", text.lower())
+            names = re.findall(r"([\w-]+)_(?:label|s1|s2)hand", text.lower())
+            if not names:
+                raise UserError(f"{path} names no tile, such as Ghana_103272_LabelHand.tif.")
             splits |= dict.fromkeys(names, found[1].lower())
     for tile in tiles if "train" in splits.values() else ():
         tile.split = splits.get(tile.name.rpartition("/")[2].lower(), "unlisted")

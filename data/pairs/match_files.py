@@ -20,6 +20,8 @@ _COLUMNS = "x1 y1 x2 y2, then optionally the ratio and the mutual flag"
 _COORDINATE_TITLES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "u1 v1 u2 v2")
 _KEYPOINT_KEYS = ("keypoints0", "keypoints1")
 _MATCHED_KEYS = [("mkpts0", "mkpts1"), ("mkpts0_f", "mkpts1_f"), ("mkeypoints0", "mkeypoints1")]
+# One cell of words, as a spreadsheet saves a title, or Excel's line that names the separator.
+_TITLE_LINE = re.compile(r'sep=.|("[^\W\d][^"]*"|[^\W\d][^,;\t]*)[,;\s]*')
 _MAX_COLUMNS = 7  # an array with more columns than this has one column for each match
 
 
@@ -166,14 +168,21 @@ def _append_side_inputs(
 
 
 def _from_text(path: Path) -> np.ndarray:
-    """Parse a text table of matches, which may have a header line."""
+    """Parse a text table of matches, which may have title lines and a header line."""
     rows: dict[int, list[str]] = {}
     titles: list[str] = []
+    unknown_header: dict[int, list[str]] = {}
     for number, line in text_lines(path):
         if not (rows or titles):
             titles = _parse_header(line)
             if titles or _is_default_header(line):
+                unknown_header = {}
                 continue
+            if _TITLE_LINE.fullmatch(line):
+                unknown_header = {number: line.split()} if len(line.split()) >= 4 else {}
+                continue
+        if unknown_header and line and not re.search(r"[,;\t]", line):
+            rows |= unknown_header  # where spaces separate cells, those words may name the columns
         if ";" in line:  # a spreadsheet export in which the comma is the decimal mark
             line = line.replace(",", ".")
         cells = re.split(r"\s*[,;]\s*|\s+", line.replace('"', ""))

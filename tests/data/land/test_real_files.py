@@ -298,3 +298,11 @@ def test_a_validation_image_that_copies_a_training_image_is_named(tmp_path, capl
     write(tmp_path / "images/2.tif", looks(classes(0)))
     opened(tmp_path, SEGMENT)
     assert re.search(r"identical .*2.tif is a copy of .*0.tif", caplog.text)
+
+
+def test_an_official_list_that_names_no_tile_is_refused(tmp_path):
+    for name in LAYOUTS["Sen1Floods11"]:
+        write(tmp_path / name.format(i=0), classes(0))
+    (tmp_path / "flood_train_data.csv").write_text("image,label\n")
+    with pytest.raises(UserError, match=r"flood_train_data\.csv names no tile"):
+        find_in_folder(tmp_path)

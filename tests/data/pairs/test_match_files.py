@@ -68,3 +68,18 @@ def test_whole_pixels_are_not_taken_for_row_numbers(tmp_path):
     table = np.c_[7 * ORDER, TABLE[:, 1:].round(), np.linspace(0.1, 0.9, 30)]
     np.save(tmp_path / "m.npy", table)
     assert np.array_equal(read_matches(tmp_path / "m.npy").pixels, table[:, :4])
+
+
+@pytest.mark.parametrize("header", ["", "\nx1,y1,x2,y2", "\n0,1,2,3"])
+@pytest.mark.parametrize("title", ["Matches of the first pair,,,\n,,,", "sep=,", '"Pair 3, left"'])
+def test_a_title_line_is_passed_over(tmp_path, title, header):
+    np.savetxt(tmp_path / "m.csv", TABLE, "%g", ",", header=title + header, comments="")
+    assert np.array_equal(read_matches(tmp_path / "m.csv").pixels, TABLE)
+
+
+@pytest.mark.parametrize("separator", [" ", ","])
+def test_unknown_column_names_are_not_taken_for_a_title(tmp_path, separator):
+    header = separator.join(["row_a", "col_a", "row_b", "col_b"])
+    np.savetxt(tmp_path / "m.txt", TABLE, "%g", separator, header=header, comments="")
+    with pytest.raises(UserError, match="line 1: 'row_a' is not a number"):
+        read_matches(tmp_path / "m.txt")
