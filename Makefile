@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 10 -m slow
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu

@@ -21,6 +21,11 @@ if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, or it would end alone, with the other cores idle."""
+    items.sort(key=lambda item: "test_the_gpu_report_passes" not in item.name)
+
+
 @pytest.fixture(autouse=True)
 def messages_reach_caplog():
     from common.logging import log, print_messages

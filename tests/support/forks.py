@@ -20,7 +20,7 @@ PRELOADED = ["accelerate", "matplotlib.figure", "torch._dynamo", "torch.utils.te
 
 def run_as_main(words, environment, log):
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update({name: str(value) for name, value in environment.items()})
     multiprocessing.set_start_method(None, force=True)  # loader workers start as they usually do
     with open(log, "ab") as file:
         for stream in (sys.stdout, sys.stderr):

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from models import VRNN
+from tests.support.forks import fork
 from tests.support.jobs import Job, kill, wait_until
 from tests.support.media import drifting, save_frames
-from tests.support.running import call, command, metrics, outcome, script_words, snapshot
+from tests.support.running import call, command, launch, metrics, outcome, script_words, snapshot
 
 SCRIPT = "train_vae"
 RUN = ("--steps", 6, "--size", 16, "--eval-every", 3, "--val-samples", 20, "--eval-batch-size", 1)
@@ -31,10 +32,8 @@ def start(*flags, fault=None, processes=0, **environment):
     return Job(words, FAULT=fault, **environment)
 
 
-def finish(*flags, **how):
-    with start(*flags, **how) as job:
-        assert job.end() == 0
-        return job.output
+def finish(*flags, processes=0, **environment):
+    return fork(SCRIPT, *flags, processes=max(1, processes), **environment)
 
 
 def checkpoints(run):
@@ -285,7 +284,7 @@ def test_two_processes_refuse_changed_data_until_told(tmp_path):
 
 @slow
 def test_max_minutes_saves_and_ends_well(tmp_path):
-    output = finish(*ENDLESS, "--out", tmp_path, "--max-minutes", 0.3, processes=2)
+    output = launch(SCRIPT, *ENDLESS, "--out", tmp_path, "--max-minutes", 0.3, processes=2)
     last = metrics(tmp_path)[-1]["step"]
     assert f"stopped by --max-minutes, and saved at step {last} of" in output
     assert checkpoints(tmp_path) == [f"step-{last:08d}"]
@@ -293,5 +292,6 @@ def test_max_minutes_saves_and_ends_well(tmp_path):
 
 @slow
 def test_a_finished_run_exits_cleanly_while_an_exchange_is_being_freed(tmp_path):
-    output = finish(*RUN, "--out", tmp_path, processes=2, fault="busy_at_exit")
-    assert "finished:" in output
+    with start(*RUN, "--out", tmp_path, processes=2, fault="busy_at_exit") as job:
+        assert job.end() == 0
+        assert "finished:" in job.output
