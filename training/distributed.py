@@ -83,7 +83,7 @@ def _store(use: str, world: distributed.ProcessGroup) -> tuple[distributed.Store
     if os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":  # then rank 0 hosts the group's own
         name = run_on_all_ranks(secrets.token_hex)  # a file store may outlive a restart
         return distributed.PrefixStore(f"{use}-{name}", group_store), count()
-    host, timeout = os.environ["MASTER_ADDR"], group_store.timeout
+    host, timeout = os.environ["MASTER_ADDR"], group_store.timeout  # type: ignore[attr-defined]
     connect = partial(distributed.TCPStore, host, timeout=timeout, wait_for_workers=False)
     server = connect(0, is_master=True) if world.rank() == 0 else None  # on any free port
     port = run_on_all_ranks(lambda: server.port if server else 0)
