@@ -272,7 +272,10 @@ VIEWS = STORED / "views-gqn"
         (lambda: estimate_pose("matching", FRAMES, FRAMES), "holds 6 images"),
         (lambda: estimate_pose("matching", *PHOTOS, estimator="best"), "estimator is 'best'"),
         (lambda: estimate_pose("matching", *PHOTOS, colmap="."), "finds an image by its path"),
-        (lambda: estimate_pose("matching", matches=INLIERS.T, normalised=True), "row per match"),
+        (
+            lambda: estimate_pose("matching", matches=INLIERS[:, :3], normalised=True),
+            "row per match",
+        ),
         (lambda: generate_image("gan", LABELS), "takes dem= and labels=, but was given labels="),
         (lambda: generate_image("gan", LABELS + 1, dem=HEIGHTS), "the labels array has the value"),
         (lambda: generate_image("gan", LABELS, dem=HEIGHTS[1:]), "the dem array is 50x39"),

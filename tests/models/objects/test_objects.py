@@ -138,7 +138,8 @@ def test_hub_images_have_masks_only_if_the_label_is_an_image(tmp_path):
 
     image = [Image.new("L", (28, 28), 200)] * 2
     datasets.Dataset.from_dict({"image": image, "label": [3, 4]}).save_to_disk(tmp_path / "mnist")
-    datasets.Dataset.from_dict({"photo": image, "seg": image}).save_to_disk(tmp_path / "own")
+    mask = [Image.new("L", (12, 12), 200).crop((-8, -8, 20, 20))] * 2  # one object, on black
+    datasets.Dataset.from_dict({"photo": image, "seg": mask}).save_to_disk(tmp_path / "own")
     assert val_samples(f"hf:{tmp_path}/mnist")[0]["objects"] == -1
     with pytest.raises(UserError, match="--columns image=NAME"):
         val_samples(f"hf:{tmp_path}/own")
