@@ -184,9 +184,10 @@ def read_views(folder: Path) -> list[View]:
 
 def transforms_view(photograph: Path) -> View | None:
     """A photograph's view in the transforms files of a folder above it, if one lists it."""
+    target = photograph.resolve()
     for folder in photograph.absolute().parents[:3]:
         with suppress(UserError):  # an unrelated file, or one without intrinsics
             for view in read_views(folder):
-                if view.path.resolve() == photograph.resolve():
+                if view.path.resolve() == target:
                     return view
     return None

@@ -21,6 +21,8 @@ from data.land.scan import NAMING_ADVICE, RasterInfo
 from data.soft_edges import BLURRED_MASK_ADVICE, COLOUR_TOLERANCE, is_blurred
 
 _MAX_STRAY_PIXELS = 2  # a value with at most this many pixels per file, on average, is stray
+_COLOUR = re.compile(r"#?[0-9a-fA-F]{6}")  # as a user may give one
+_NUMBER = re.compile(r"-?\d+")
 VOID_VALUES = (-100, -1, 255, 65535)
 """The values that datasets and loss functions use for pixels without a label."""
 
@@ -165,8 +167,8 @@ def class_name(name: str) -> str:
 
 def _codes_of(value: str, codes: Collection[int], colours: Mapping[int, int]) -> list[int]:
     """Those of `codes` that a user's value denotes: a number, a colour, or a palette's colour."""
-    readings = [int(value)] if re.fullmatch(r"-?\d+", value) else []
-    if re.fullmatch(r"#?[0-9a-fA-F]{6}", value):
+    readings = [int(value)] if _NUMBER.fullmatch(value) else []
+    if _COLOUR.fullmatch(value):
         readings.insert(0, _parse_code(f"#{value[-6:]}"))
     for code in readings:
         found = [code] if code in codes else [x for x in codes if colours.get(x) == code]
@@ -180,7 +182,7 @@ def named_codes(names: Sequence[str]) -> list[int]:
     if len({entry.partition("=")[0] for entry in names}) < 2:
         return []
     values = [value for entry in names for value in entry.partition("=")[2].split(",")]
-    colours = [f"#{x[-6:]}" for x in values if re.fullmatch(r"#?[0-9a-fA-F]{6}", x)]
+    colours = [f"#{x[-6:]}" for x in values if _COLOUR.fullmatch(x)]
     numbers = [x for x in values if re.fullmatch(r"\d{1,5}", x)]
     return sorted({*map(_parse_code, colours + numbers)})
 
@@ -229,7 +231,7 @@ def _ignored_codes(
     for value in (value for entry in ignore for value in entry.split(",")):
         found = [code for code, name in names.items() if name == class_name(value)]
         found = found or _codes_of(value, names, colours)
-        if not found and not re.fullmatch(r"-?\d+|#?[0-9a-fA-F]{6}", value):
+        if not found and not (_NUMBER.fullmatch(value) or _COLOUR.fullmatch(value)):
             raise UserError(
                 f"--ignore {value}: expected a number, an RRGGBB colour, or one of the classes "
                 f"{', '.join(dict.fromkeys(names.values()))}."
