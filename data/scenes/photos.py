@@ -96,6 +96,16 @@ def _level(frame: PosedFrame, vertical: np.ndarray) -> PosedFrame:
     return _turned(frame, int(np.argmax(heights)))
 
 
+def _most_level_axis(poses: np.ndarray) -> np.ndarray:
+    """The direction most nearly perpendicular to each camera's right axis, or else its up axis."""
+    axes = poses[..., :2].transpose(0, 2, 1)  # (views, right and up, 3)
+    some = axes[:: len(axes) // 16 + 1].reshape(-1, 3)
+    normals = np.cross(some[:, None], some).reshape(-1, 3)  # that of two level axes is vertical
+    lengths = np.linalg.norm(normals, axis=1)
+    normals = normals[lengths > 0.1] / lengths[lengths > 0.1, None]
+    return normals[np.abs(axes @ normals.T).min(axis=1).mean(axis=0).argmin()]
+
+
 def _fit_level_frame(frames: list[PosedFrame]) -> WorldFrame:
     """Fit the world frame in which the cameras, after quarter turns, have the least roll."""
 
@@ -118,8 +128,11 @@ def _fit_level_frame(frames: list[PosedFrame]) -> WorldFrame:
         return turned, -(poses[..., 2] @ vertical).mean()
 
     # Sideways cameras have tilted that fit, so start from the axes of a few single cameras.
+    # If all look steeply down, none of those is near the vertical, so start from a search too.
     ups, right = poses[:: len(poses) // 8 + 1, :, 1], poses[0, :, 0]
-    better = [other for less, other in map(fit, [*ups, right, -right]) if less < roll / 3]
+    axis = _most_level_axis(poses)
+    starts = [*ups, right, -right, axis, -axis]
+    better = [other for less, other in map(fit, starts) if less < roll / 3]
     return min(better, key=doubt, default=world)
 
 

@@ -12,6 +12,7 @@ from data.colmap import find_reconstruction
 from data.scenes.base import ReadConfig
 from data.scenes.discover import find_scenes
 from data.scenes.masks import VOID
+from data.scenes.photos import world_frame_at
 from data.scenes.sampling import ViewFormat, held_out_objects
 from evaluation.object_metrics import ari, matched_miou, overlap_table
 from tests.data.scenes.test_scenes import everything, open_data, pixels
@@ -52,6 +53,11 @@ def test_turned_photographs_give_upright_views(tmp_path, turns, exif):
     [read] = everything(tmp_path)
     assert np.array_equal(pixels(read), scene.images)
     assert np.allclose(np.cos(read.cameras - scene.cameras), 1, atol=1e-4)
+
+
+def test_steep_views_of_which_half_are_sideways_find_the_vertical(real_data):
+    vertical = world_frame_at(real_data / "twoview" / "buddha").rotation[2]
+    assert vertical == pytest.approx([0, -0.98, 0.17], abs=0.07)  # the statue then stands upright
 
 
 @pytest.mark.parametrize(
