@@ -22,7 +22,8 @@ from tyro.conf import Positional
 from benchmarks.workloads import WORKLOADS
 from common.private_apis import dispatch_mode_class, fused_adam_on_any_device
 from training.cli import parse
-from training.loader import HostBatch, Step
+from training.loader import Step
+from training.samples import HostBatch
 
 # An H100's rates, which give a lower bound for the time of a step.
 _FLOP_PER_S, _BYTES_PER_S = 200e12, 2.5e12

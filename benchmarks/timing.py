@@ -16,9 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import WORKLOADS
 from training.cli import parse
-from training.loader import HostBatch, Step
+from training.loader import Step
 from training.logs import peak_memory
 from training.optim import NonFiniteGuard
+from training.samples import HostBatch
 from training.start import set_up
 
 

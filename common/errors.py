@@ -1,6 +1,7 @@
 """Errors that a user can act on, and how a command exits on an error or a signal."""
 
 import difflib
+import errno
 import io
 import os
 import signal
@@ -19,10 +20,49 @@ _FORMAT_LIBRARIES = {
     "datasets": ("hf: datasets", "datasets"),
     "google_crc32c": ("TFRecord files", "google-crc32c"),
 }
+_MAKE_ROOM = "Make room, and run the same command again."
+_RAISE_LIMIT = "Raise `ulimit -n` or lower --workers, and run the same command again."
+_CHECK_DISK = "Check the disk or its mount, and run the same command again."
+# The errors that say nothing about the file at which they occur, and what to do about each.
+_MACHINE_FAILURES = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.EMFILE: _RAISE_LIMIT,
+    errno.ENFILE: _RAISE_LIMIT,
+    errno.ENOMEM: "Free some memory, and run the same command again.",
+    **dict.fromkeys([errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT], _CHECK_DISK),
+}
 
 
 class UserError(Exception):
     """Bad input. The message names the file or flag, what was found, and what to do."""
+
+
+class FatalError(UserError):
+    """An error that skipping one input must not hide, such as a full disk."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and then each one that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def machine_advice(error: BaseException) -> str:
+    """What to do if the machine caused an error, and not its input. Otherwise an empty string."""
+    for cause in causes(error):
+        if isinstance(cause, MemoryError):
+            return _MACHINE_FAILURES[errno.ENOMEM]
+        is_ffmpeg = type(cause).__module__.startswith("av.")
+        for number, advice in _MACHINE_FAILURES.items():
+            if is_ffmpeg and number in (errno.EIO, errno.ENOMEM):  # it says so of damaged files too
+                continue
+            # GDAL and torch give only the system's text.
+            in_text = not isinstance(cause, UserError) and os.strerror(number) in str(cause)
+            if in_text or getattr(cause, "errno", None) == number:
+                return advice
+    return ""
 
 
 def reason(error: BaseException) -> str:
@@ -81,7 +121,8 @@ def exit_on_user_error() -> Iterator[None]:
             # Usually every rank hits the same error. The launcher ends this process once
             # rank 0 has reported it; an error that only this rank hit is still printed.
             time.sleep(5)
-        sys.exit(f"error: {error}")
+        advice = "" if isinstance(error, FatalError) else machine_advice(error)
+        sys.exit(f"error: {error} {advice}".rstrip())
     except ModuleNotFoundError as error:
         if error.name not in _FORMAT_LIBRARIES:
             raise
@@ -91,6 +132,10 @@ def exit_on_user_error() -> Iterator[None]:
         if not {"-h", "--help"}.intersection(sys.argv):
             raise
         os._exit(0)  # as in `--help | head`; a normal exit would try to flush the rest
+    except (OSError, MemoryError) as error:
+        if not machine_advice(error):
+            raise
+        sys.exit(f"error: {str(error) or 'out of memory'}. {machine_advice(error)}")
     except KeyboardInterrupt:
         print("interrupted: run the same command again to continue", file=sys.stderr)
         sys.exit(130)

@@ -1,16 +1,20 @@
-"""Atomic writes, and listing and walking folders in natural order."""
+"""Atomic writes, failures of the file system, and listing folders in natural order."""
 
 import errno
+import io
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 
-from common.errors import UserError, reason
+from common.errors import FatalError, UserError, causes, machine_advice, reason
 from common.file_checks import NESTING_LIMIT, is_hidden
 
 _NUMBERS = re.compile(r"(\d+)")
@@ -19,7 +23,53 @@ _NOT_DATA = re.compile(
 )
 _UMASK = os.umask(0o077)  # the only way to read the umask is to set it
 os.umask(_UMASK)
+_FILE_METHODS = ("write", "seek", "tell", "flush")
+_STAGED = ".partial-"
 _MIN_FREE_BYTES = 2**16  # with less free space than this, a disk counts as full
+
+CACHE_FOLDERS = {
+    "clips": "videos, decoded and resized",
+    "arrays": "large .npz files, unpacked",
+    "indexes": "the key frames of videos",
+    "digits": "digit images",
+    "pairs": "SIFT matches",
+    "rasters": "land-cover scans, and tiled copies",
+    "columns": "the images of hf: land-cover datasets",
+    "plain-tiles": "built-in landscapes",
+    "landscapes": "an earlier release's built-in landscapes",
+    "records": "the indexes of scene files",
+    "photographs": "posed photographs, resized",
+    "scenes": "built-in scenes",
+}
+"""The folders of the cache, and what each holds."""
+
+
+def cache_root() -> Path:
+    """`$VISIONLOOPS_CACHE`, or `visionloops` in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "visionloops"
+    return Path(os.environ.get("VISIONLOOPS_CACHE") or default).expanduser()
+
+
+def raise_if_fatal(error: BaseException) -> None:
+    """Call this before an input is skipped for `error`. It raises if the input is not to blame."""
+    if isinstance(error, FatalError):
+        raise error
+    advice, texts = machine_advice(error), [str(cause) for cause in causes(error)]
+    if not advice and any(os.strerror(errno.ENOENT) in text for text in texts):
+        folders = [os.path.join(cache_root(), name, "") for name in CACHE_FOLDERS]
+        if any(folder in text.replace("\\\\", "\\") for folder in folders for text in texts):
+            advice = "It was deleted from the cache. The same command makes it again."
+    if advice:
+        raise FatalError(f"{str(error).rstrip('.') or 'out of memory'}. {advice}") from error
+
+
+@contextmanager
+def suppress_bad_input(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, but only of errors that the input is to blame for."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_fatal(error)
 
 
 def remove_path(path: Path) -> None:
@@ -39,17 +89,71 @@ def write_error(path: Path, error: BaseException) -> UserError:
     """The `UserError` to raise for a failed write."""
     folder = next(filter(os.path.exists, [path, *path.absolute().parents]))
     # torch's errors do not mention a full disk, so check the free space too.
+    path = Path(*(part.removeprefix(_STAGED) for part in path.parts))
     if is_disk_full(error) or shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
-        return UserError(
+        is_cache = cache_root() in path.parents
+        other = ", or set VISIONLOOPS_CACHE to a folder with room" if is_cache else ""
+        return FatalError(
             f"cannot write {path}: No space left on the disk, or in your quota. "
-            "Make room, and run the same command again."
+            f"Make room{other}, and run the same command again."
         )
-    return UserError(f"cannot write {path}: {reason(error)}.")
+    return FatalError(f"cannot write {path}: {reason(error)}. {machine_advice(error)}".rstrip())
+
+
+class GuardedFile(io.FileIO):
+    """A file for HDF5 or GDAL to write to. After a failed write, the one crashes and the other
+    reports success. So they are not told of it, and `check` raises it instead."""
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self._failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        self.seek(len(rest), os.SEEK_CUR)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return size or 0
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError as error:  # a network disk may report its quota only now
+            self._failure = self._failure or error
+
+    def check(self) -> None:
+        """Raise the first failure, if there has been one."""
+        if self._failure:
+            raise self._failure
+
+
+@contextmanager
+def checked_writer(path: Path) -> Iterator[Any]:
+    """Open a file for `np.save` or `Image.save`, without the descriptor that they would write to.
+
+    Through a descriptor, both can take a short write on a full disk for a whole one.
+    """
+    with path.open("wb") as file:
+        yield SimpleNamespace(name=file.name, **{x: getattr(file, x) for x in _FILE_METHODS})
+
+
+def save_array(path: Path, array: Any) -> None:
+    """Write a `.npy` file, and raise if the disk is full."""
+    with checked_writer(path) as file:
+        np.save(file, array)
 
 
 def staging_path(path: Path) -> Path:
     """The temporary name under which `path` is written. It keeps the suffix, which writers use."""
-    return path.with_name(f".partial-{path.name}")
+    return path.with_name(_STAGED + path.name)
 
 
 def _fsync(path: Path) -> None:
@@ -85,9 +189,11 @@ def atomic_write(path: Path) -> Iterator[Path]:
         try:
             yield staged
             commit_staged(staged, path)
+        except (OSError, SafetensorError) as error:  # described while the disk is still full
+            raise write_error(path, error) from error
         finally:
             remove_path(staged)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise write_error(path, error) from error
 
 

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from common.errors import UserError
 
@@ -56,7 +58,7 @@ def height_and_width(sides: tuple[int, ...], option: str) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def check_bounds(options: Any) -> None:
+def check_bounds(options: Any, spell: Callable[[str], str] = flag) -> None:
     """Raise if a field of the dataclass `options` with a bound is below it or is not finite."""
     hints = get_type_hints(type(options), include_extras=True)
     for field in fields(options):
@@ -65,7 +67,29 @@ def check_bounds(options: Any) -> None:
             continue
         values = value if isinstance(value, tuple | list) else [value]
         if not all(least <= v < math.inf for v in values):
-            raise UserError(f"{flag(field.name)} is {value}, but must be {least} or more.")
+            raise UserError(f"{spell(field.name)} is {value}, but must be {least} or more.")
+
+
+def has_type(value: Any, hint: Any) -> bool:
+    """Whether a value is of a plain type, a `Literal`, a tuple or a union. An int is a float."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return value in arguments
+    if origin is tuple:
+        fits = isinstance(value, tuple) and (... in arguments or len(value) == len(arguments))
+        return fits and all(has_type(item, arguments[0]) for item in value)
+    if origin in (Union, UnionType):
+        return any(has_type(value, argument) for argument in arguments)
+    if hint is bool:
+        return value in (False, True)
+    if origin or hint is Any or not isinstance(hint, type):  # a kind that our own code does not use
+        return True
+    return isinstance(value, int | float if hint is float else hint)
+
+
+def describe_type(hint: Any) -> str:
+    """A type hint as it is written, for a message."""
+    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
 
 
 def _lower_bound(hint: Any) -> int | None:

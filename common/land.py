@@ -3,9 +3,11 @@
 Each model stores its own `LandEncoding`, so that prediction converts files just as training did.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import eq
 from typing import Literal, get_args
 
 import numpy as np
@@ -15,6 +17,8 @@ from torch import Tensor
 Sensor = Literal["image", "sar"]
 Raster = Literal["image", "sar", "dem"]
 Layer = Literal["labels", "image", "sar", "dem"]
+
+_COLOUR = "#[0-9A-Fa-f]{6}"
 
 NO_CLASS = 255
 """Class index of a pixel that has no class. Its one-hot vector is all zeros."""
@@ -33,6 +37,13 @@ class LandClass:
     """Colour in which the class is drawn, and in which a user may paint it."""
     share: float = 0.0
     """Fraction of the training pixels that belong to the class."""
+
+    def check(self) -> None:
+        """Raise a `ValueError` for what an edit of a model's `config.json` may have spoilt."""
+        if not re.fullmatch(_COLOUR, self.colour):
+            raise ValueError(f"the colour of {self.name} is {self.colour}, and not like #E2A929")
+        if not (self.values and all(re.fullmatch(rf"-?\d+|{_COLOUR}", x) for x in self.values)):
+            raise ValueError(f"the values of {self.name} must be whole numbers, or like #E2A929")
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,19 @@ class Scaling:
     """Each channel's offset tag. A physical value is the stored value times scale, plus offset."""
     nodata: tuple[float, ...] = ()
     """Stored values that mark no-data where every band has them, even without a tag."""
+
+    def check(self) -> None:
+        """Raise a `ValueError` for what an edit of a model's `config.json` may have spoilt."""
+        optional = self.bands, self.mean, self.names, self.scales
+        counts = {len(self.low), len(self.high), *map(len, filter(None, optional))}
+        if len(counts) > 1 or len(self.scales) != len(self.offsets):
+            raise ValueError(f"the lists of the {self.layer} scaling need a value for each channel")
+        if any(map(eq, self.low, self.high)) or min(self.bands, default=1) < 1 or self.window < 0:
+            raise ValueError(
+                f"the {self.layer} scaling has an empty range, or a bad band or window"
+            )
+        if not re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", self.dtype):
+            raise ValueError(f"the dtype of the {self.layer} scaling is {self.dtype}")
 
     @property
     def span(self) -> str:

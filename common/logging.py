@@ -1,6 +1,7 @@
 """Console output: log messages and progress bars."""
 
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -27,6 +28,15 @@ def warn_once(message: str, kind: str = "") -> None:
     if (kind or message) not in _warned:
         _warned.add(kind or message)
         log.warning(message)
+
+
+def warn_from_any_rank(message: str) -> None:
+    """Warn once of what only this process knows. `log` is silent on every rank but rank 0."""
+    if os.environ.get("RANK", "0") == "0":
+        warn_once(message)
+    elif message not in _warned:
+        _warned.add(message)
+        print(f"warning: {message}", file=sys.stderr)
 
 
 @contextmanager

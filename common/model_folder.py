@@ -1,23 +1,27 @@
 """Finding a saved model: in a model folder, inside a run folder, or on the Hugging Face Hub."""
 
+import hashlib
 import json
 import re
 import textwrap
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from safetensors import SafetensorError
+import xxhash
+from safetensors import SafetensorError, safe_open
 
 from common.errors import UserError, reason
-from common.file_checks import wrong_type_hint
-from common.files import atomic_write, write_text
+from common.file_checks import check_file_type, wrong_type_hint
+from common.files import atomic_write, raise_if_fatal, suppress_bad_input, write_text
 from common.safe_load import read_json, read_torch_file
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
+_CHECKSUM = "xxh3_64"  # its key in the metadata of a safetensors file
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt")
 _LOADERS = {
     "vae": "load_vrnn",
@@ -28,6 +32,7 @@ _LOADERS = {
     "views": "load_view_model",
     "objects": "load_slot_model",
 }
+TASKS = tuple(_LOADERS)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
@@ -77,15 +82,87 @@ def load_weights(module: Any, path: str | Path) -> None:
     path = Path(path).expanduser()
     file = path if path.is_file() else find_model_folder(path) / WEIGHTS
     try:
+        finite = finite_tensors(module)
         if file.suffix == ".safetensors":
+            check_checksums(file)
             load_model(module, file)
         else:
             module.load_state_dict(read_torch_file(file))
+        check_still_finite(module, finite)
     except (OSError, RuntimeError, SafetensorError, TypeError) as error:
         raise UserError(
             f"cannot load {file} into the {type(module).__name__}: "
             + textwrap.shorten(str(error), 300)
         ) from error
+
+
+def finite_tensors(module: Any) -> list[str]:
+    """The names in a module's state dict whose values are all finite, unlike a mask's."""
+    import torch
+
+    return [
+        name
+        for name, x in module.state_dict().items()
+        if isinstance(x, torch.Tensor)
+        and x.layout == torch.strided
+        and not torch.nn.parameter.is_lazy(x)
+        and x.is_floating_point()
+        and x.isfinite().all()
+    ]
+
+
+def check_still_finite(module: Any, before: Iterable[str]) -> None:
+    """Raise a `RuntimeError` if loading has spoilt one of the module's `finite_tensors`."""
+    finite = {*finite_tensors(module)}
+    for name in before:
+        if name not in finite:
+            raise RuntimeError(f"{name} holds NaN or infinity")
+
+
+def file_checksum(path: Path) -> str:
+    """The checksum of a file's bytes, as a checkpoint records it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def tensors_checksum(tensors: Iterable[Any]) -> str:
+    """The checksum of some tensors' bytes, in the order given."""
+    import torch
+
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def weights_metadata(weights: Mapping[str, Any]) -> dict[str, str]:
+    """What `check_checksums` looks for in the header of a safetensors file."""
+    return {_CHECKSUM: tensors_checksum(weights[name] for name in sorted(weights))}
+
+
+def check_checksums(file: Path) -> None:
+    """Refuse weights that differ from their own checksum, or from that of their checkpoint."""
+    check_file_type(file)
+    recorded: Any = {}
+    with suppress_bad_input(UserError):  # only a checkpoint has this file
+        recorded = read_json(file.with_name("progress.json")).get("files")
+    names = [file.name, CONFIG] if isinstance(recorded, dict) else []
+    try:
+        altered = [
+            x for x in names if x in recorded and file_checksum(file.parent / x) != recorded[x]
+        ]
+        with safe_open(file, "pt") as stored:
+            expected, keys = (stored.metadata() or {}).get(_CHECKSUM), sorted(stored.keys())
+            if expected and tensors_checksum(map(stored.get_tensor, keys)) != expected:
+                altered.append(file.name)
+    except (OSError, SafetensorError) as error:
+        raise_if_fatal(error)
+        raise UserError(f"the model in {file.parent} is damaged: {reason(error)}.") from error
+    if altered:
+        raise UserError(
+            f"{file.parent / altered[0]} is damaged or edited: it does not match its checksum. "
+            "Copy it again, or use another of the run's models."
+        )
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:

@@ -1,6 +1,7 @@
 """Every use of another library's private attributes. Check this file when you upgrade one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -70,6 +71,16 @@ def dataset_fingerprint(dataset: Any) -> str:
 def gdal_error_class() -> type[Exception]:
     """The base class of GDAL's errors, which `rasterio.shutil` raises without wrapping them."""
     return import_module("rasterio._err").CPLE_BaseError
+
+
+def gdal_address(path: str, opener: Callable[..., Any]) -> AbstractContextManager[str]:
+    """A name by which GDAL reaches `path` through `opener`. `rasterio.shutil` takes no opener."""
+    return import_module("rasterio._vsiopener")._opener_registration(path, opener)
+
+
+def raise_if_worker_died() -> None:
+    """Raise a `RuntimeError` if a worker of any `DataLoader` has died, as torch does on SIGCHLD."""
+    torch._C._error_if_any_worker_fails()
 
 
 def dispatch_mode_class() -> Any:

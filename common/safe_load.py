@@ -142,8 +142,11 @@ def _read_text(path: Path, limit: Limit) -> str:
         raise read_error(path, error) from error
 
 
-def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line's number and stripped text, without `#` comments. Any line ending works."""
+def text_lines(path: Path, comments: bool = False) -> Iterator[tuple[int, str]]:
+    """Yield each line's number and stripped text, without `#` comments. Any line ending works.
+
+    With `comments`, the lines that start with `#` are yielded too.
+    """
     check_file_type(path)
     try:
         with _open_text(path) as text:
@@ -151,7 +154,7 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(read_line, ""), 1):
                 RECORD_LIMIT.check(len(line), f"{path}, line {number}", at_least=True)
                 line = line.strip()
-                if not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
+                if comments or not line.startswith("#") or _SPREADSHEET_ERROR.match(line):
                     yield number, _TRAILING_COMMENT.sub("", line).rstrip() if "#" in line else line
     except (OSError, UnicodeError) as error:
         raise read_error(path, error) from error

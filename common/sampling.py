@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.errors import UserError
+from common.files import raise_if_fatal
+from common.logging import warn_from_any_rank
 from common.private_apis import uncompiled
 
 _FEISTEL_ROUNDS = 6
@@ -130,10 +134,37 @@ class SeededDataset(Protocol):
     def __len__(self) -> int: ...
 
     def sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Load a sample, which depends only on the arguments: crops and flips must use `rng`."""
+        """Load a sample, which depends only on the arguments: crops and flips must use `rng`.
+
+        A corrupt sample raises a `UserError`, and a run then takes another in its place.
+        """
 
     def name(self, index: int) -> str:
         """The name of a validation sample in a table of per-sample scores."""
+
+
+_problems: ContextVar[list[str] | None] = ContextVar("problems", default=None)
+
+
+def report_bad_sample(problem: UserError) -> None:
+    """Name a sample that is passed over: to the run that is reading it, or else in a warning."""
+    raise_if_fatal(problem)
+    problems = _problems.get()
+    if problems is None:
+        warn_from_any_rank(f"{problem} The sample is skipped.")
+    else:
+        problems.append(str(problem))
+
+
+@contextmanager
+def recorded_bad_samples() -> Iterator[list[str]]:
+    """Yield a list that receives what `report_bad_sample` is told within the `with` block."""
+    problems: list[str] = []
+    token = _problems.set(problems)
+    try:
+        yield problems
+    finally:
+        _problems.reset(token)
 
 
 class BlockShuffle(NamedTuple):

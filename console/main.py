@@ -1,4 +1,4 @@
-"""`visionloops train`, `predict` and `new`. Only what a command needs is imported."""
+"""`visionloops train`, `predict`, `new` and `cache`. Only what a command needs is imported."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from common.errors import UserError, did_you_mean, exit_on_user_error
+from console.cache import show_cache
 from console.new import copy_task, files_of
 from console.tasks import PREFIX, ROOT, check_task, task_name, tasks
 
@@ -17,6 +18,7 @@ _HELP = """\
 usage: visionloops train [LAUNCHER OPTIONS] TASK [OPTIONS]
        visionloops predict MODEL INPUT... --out PATH
        visionloops new DIR --task TASK [--script | --package NAME]
+       visionloops cache [--clear]
        visionloops --version
 
 train    Train or resume, through `accelerate launch` and your Accelerate config.
@@ -24,6 +26,7 @@ train    Train or resume, through `accelerate launch` and your Accelerate config
          `visionloops train TASK --help` lists the task's own.
 predict  Apply a run folder, a model folder or a model on the Hub to your files.
 new      Copy one task's script into a folder of your own, alone or with the modules that it needs.
+cache    Show the size of what has been computed once from your data, or delete it.
 
 tasks:
 """
@@ -40,7 +43,7 @@ def run() -> None:
 
 def main(argv: Sequence[str]) -> None:
     """Carry out the command that `argv` names."""
-    commands = {"train": _train, "predict": _predict, "new": _new}
+    commands = {"train": _train, "predict": _predict, "new": _new, "cache": _cache}
     if not argv or argv[0] in _ASKS_FOR_HELP:
         print(_HELP + "\n".join(f"  {name:9} {what}" for name, what in tasks().items()))
     elif argv[0] == "--version":
@@ -107,6 +110,16 @@ def _with_our_configs(launcher: list[str]) -> list[str]:
 
 def _predict(argv: list[str]) -> None:
     import_module(f"{PREFIX}predict").main(argv)
+
+
+def _cache(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "visionloops cache", description="Show the size of the cache, at $VISIONLOOPS_CACHE."
+    )
+    parser.add_argument(
+        "--clear", action="store_true", help="delete its entries, which runs then make again"
+    )
+    show_cache(parser.parse_args(argv).clear)
 
 
 def _new(argv: list[str]) -> None:

@@ -9,16 +9,12 @@ from typing import TypeVar
 
 from filelock import FileLock
 
-from common.errors import UserError, reason
-from common.files import atomic_write, remove_path
+from common.errors import FatalError, UserError, machine_advice, reason
+from common.files import atomic_write, is_disk_full, remove_path
 
 T = TypeVar("T")
 
-
-def cache_root() -> Path:
-    """`$VISIONLOOPS_CACHE`, or `visionloops` in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "visionloops"
-    return Path(os.environ.get("VISIONLOOPS_CACHE") or default).expanduser()
+_INCOMPLETE = OSError, UserError, ValueError, EOFError, KeyError  # what a damaged entry raises
 
 
 def load_or_build(entry: Path, load: Callable[[Path], T], build: Callable[[Path], object]) -> T:
@@ -29,27 +25,33 @@ def load_or_build(entry: Path, load: Callable[[Path], T], build: Callable[[Path]
     """
     try:
         return load(entry)
-    except (OSError, UserError) as error:
+    except _INCOMPLETE as error:
         _require_incomplete(entry, error)
     with cache_lock(entry):
         try:
             return load(entry)  # another process may have built it while we waited
-        except (OSError, UserError) as error:
+        except _INCOMPLETE as error:
             _require_incomplete(entry, error)
         remove_path(entry)
         with atomic_write(entry) as staged:
             build(staged)
-        return load(entry)
+        try:
+            return load(entry)
+        except _INCOMPLETE as error:
+            raise _unreadable(entry, error.__cause__ or error) from error
 
 
 def _require_incomplete(entry: Path, error: BaseException) -> None:
     """An I/O error or a lack of file descriptors says nothing about an entry, which must stay."""
     cause = error.__cause__ or error
-    if getattr(cause, "errno", None) not in (None, errno.ENOENT, errno.ENOTDIR):
-        raise UserError(
-            f"cannot read the cache {entry}: {reason(cause)}. "
-            "Try again, or set VISIONLOOPS_CACHE to another folder."
-        ) from error
+    is_missing = getattr(cause, "errno", None) in (None, errno.ENOENT, errno.ENOTDIR)
+    if machine_advice(error) or not is_missing:
+        raise _unreadable(entry, cause) from error
+
+
+def _unreadable(entry: Path, cause: BaseException) -> FatalError:
+    advice = machine_advice(cause) or "Try again, or set VISIONLOOPS_CACHE to another folder."
+    return FatalError(f"cannot read the cache {entry}: {reason(cause)}. {advice}")
 
 
 def require_files(folder: Path, names: Iterable[str]) -> Path:
@@ -68,9 +70,10 @@ def cache_lock(entry: Path) -> Iterator[None]:
         with FileLock(entry.with_suffix(".lock")):
             yield
     except OSError as error:
-        raise UserError(
+        advice = "" if is_disk_full(error) else machine_advice(error)
+        raise FatalError(
             f"cannot write the cache {entry}: {reason(error)}. "
-            "Set VISIONLOOPS_CACHE to a folder with room."
+            + (advice or "Set VISIONLOOPS_CACHE to a folder with room.")
         ) from error
 
 

@@ -1,8 +1,9 @@
 """A reader for COLMAP reconstructions, text or binary: see colmap.github.io/format.html."""
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.file_checks import RECORD_LIMIT, check_file_type
-from common.files import list_folder
+from common.files import list_folder, raise_if_fatal
 from common.flags import reading_options
 from common.logging import counted, warn_once
 from common.safe_load import text_lines
@@ -120,6 +121,18 @@ def _text_images(path: Path) -> Iterator[_Image]:
         yield image
 
 
+def _warn_if_short(path: Path, count: int, noun: str) -> None:
+    """Warn if a text file has fewer records than its header says. They may have been taken out."""
+    header = (line for _, line in text_lines(path, comments=True))
+    comments = "\n".join(takewhile(lambda line: line[:1] in "#", header))
+    declared = re.search(rf"(?i)number\s+of\s+{noun}s\s*:\s*(\d{{1,18}})", comments)
+    if declared and int(declared[1]) > count:
+        warn_once(
+            f"{path} has {counted(count, noun)}, but its header says {int(declared[1]):,}. It may "
+            "be cut short: copy or export it again. If you took some out, correct the header."
+        )
+
+
 def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
     return struct.unpack(layout, file.read(struct.calcsize(layout)))
 
@@ -164,7 +177,8 @@ def _count_images(model: Path) -> int:
             return sum(1 for _ in _text_images(model / "images.txt"))
         with (model / "images.bin").open("rb") as file:
             return int(_unpack(file, "<Q")[0])
-    except (UserError, OSError, struct.error):
+    except (UserError, OSError, struct.error) as error:
+        raise_if_fatal(error)
         return 0
 
 
@@ -236,6 +250,8 @@ def read_reconstruction(folder: Path) -> list[View]:
         images = _read_binary(images_file, _binary_image)
     else:
         cameras, images = dict(_text_cameras(cameras_file)), list(_text_images(images_file))
+        _warn_if_short(cameras_file, len(cameras), "camera")
+        _warn_if_short(images_file, len(images), "image")
 
     root, views = image_folder(folder), {}
     for name, camera, pose, points in images:

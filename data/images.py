@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, describe_wrong_type
+from common.files import suppress_bad_input
 from common.flags import reading_options
 from common.logging import log, warn_once
 from common.panels import to_image, to_pixels
@@ -124,7 +125,10 @@ def shared_bit_depth(files: Sequence[Path]) -> int | None:
     """The bit depth of a video's frames, from a few of them. None if they are not 16-bit files."""
     peaks = []
     for file in files[:: max(1, len(files) // 8)]:
-        with suppress(UserError), open_image(file) as image:  # reading it will give the error
+        with (
+            suppress_bad_input(UserError),
+            open_image(file) as image,
+        ):  # reading it will give the error
             deep = _deep_pixels(file, image)
             if deep is None:
                 return None

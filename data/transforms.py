@@ -4,14 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.errors import UserError, reason
-from common.files import list_folder
+from common.files import list_folder, suppress_bad_input
 from common.flags import reading_options
 from common.logging import warn_once
 from common.safe_load import read_json
@@ -186,7 +185,7 @@ def transforms_view(photograph: Path) -> View | None:
     """A photograph's view in the transforms files of a folder above it, if one lists it."""
     target = photograph.resolve()
     for folder in photograph.absolute().parents[:3]:
-        with suppress(UserError):  # an unrelated file, or one without intrinsics
+        with suppress_bad_input(UserError):  # an unrelated file, or one without intrinsics
             for view in read_views(folder):
                 if view.path.resolve() == target:
                     return view

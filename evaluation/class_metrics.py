@@ -20,6 +20,11 @@ def confusion_matrix(reference: Tensor, predicted: Tensor, valid: Tensor, classe
     return counts[:, :-1].view(-1, classes, classes)
 
 
+def summed(matrices: np.ndarray) -> np.ndarray:
+    """Merge (crops, classes, classes) confusion matrices into one that stands for them all."""
+    return matrices.sum(0, keepdims=True)
+
+
 def class_metrics(matrix: np.ndarray, classes: Sequence[LandClass]) -> dict[str, float]:
     """Compute `miou`, `accuracy`, and the IoU and accuracy of each class in the reference.
 

@@ -17,9 +17,29 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     root of their product is the sum of the singular values of AB'. This is exact even with fewer
     samples than features.
     """
-    a, b = (np.linalg.qr((x - x.mean(0)) / np.sqrt(len(x) - 1)).R for x in (first, second))
+    return pooled_frechet_distance(*(np.c_[np.ones(len(x)), x] for x in (first, second)))
+
+
+def pool_features(rows: np.ndarray) -> np.ndarray:
+    """Replace many rows of (1, features) by fewer that have the same sums of products.
+
+    Those sums are the count, the mean and the covariance. A row of zeros counts for nothing.
+    """
+    return _r_factor(rows) if len(rows) > 2 * rows.shape[1] else rows
+
+
+def pooled_frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """`frechet_distance` of rows of (1, features), which `pool_features` may have merged."""
+    # R's first row is sqrt(count) times (1, mean). The rest is the R of the centred features.
+    factors = [_r_factor(x) for x in (first, second)]
+    a, b = (r[1:, 1:] / np.sqrt(r[0, 0] ** 2 - 1) for r in factors)
+    means = [r[0, 1:] / r[0, 0] for r in factors]
     trace_term = np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")
-    return max(0.0, float(np.square(first.mean(0) - second.mean(0)).sum() + trace_term))
+    return max(0.0, float(np.square(means[0] - means[1]).sum() + trace_term))
+
+
+def _r_factor(x: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.qr(x, mode="r"))
 
 
 class PretrainedFeatures(nn.Module):

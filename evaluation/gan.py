@@ -1,23 +1,26 @@
 """Evaluation of generated imagery: L1 error, texture, U-Net metrics and Fréchet distances."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 
 from common.errors import UserError
 from common.land import LandEncoding, Scaling
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from data.land.drawing import add_legend, layer_to_rgb
-from evaluation.class_metrics import class_metrics, confusion_matrix
-from evaluation.frechet import PretrainedFeatures, frechet_distance
+from evaluation.class_metrics import class_metrics, confusion_matrix, summed
+from evaluation.frechet import PretrainedFeatures, pool_features, pooled_frechet_distance
 from models.gan.spade import SPADE
 from models.segment.unet import UNet
 
 # The paper's comparisons of label maps, as (prediction, reference). "real" and "fake" are the
 # U-Net's segmentations of the real and the generated image; "labels" is the ground truth.
 _PAIRINGS = {"real": ("real", "labels"), "fake": ("fake", "labels"), "agreement": ("fake", "real")}
+_FEATURE_COLUMNS = ("_unet_real", "_unet_fake", "_pretrained_real", "_pretrained_fake")
 
 
 @dataclass
@@ -31,6 +34,10 @@ class GeneratorScorer:
     model: SPADE
     unet: UNet | None = None
     features: PretrainedFeatures | None = None
+    pooled: ClassVar = {
+        **{f"_{pairing}": summed for pairing in _PAIRINGS},
+        **dict.fromkeys(_FEATURE_COLUMNS, pool_features),
+    }
 
     def __post_init__(self) -> None:
         if self.unet is None:
@@ -90,6 +97,9 @@ class GeneratorScorer:
             for name, image in images.items():
                 rgb = layer_to_rgb(self.model.config.output, image, self.encoding).to(image.device)
                 columns[f"_pretrained_{name}"] = self.features.to(image.device)(rgb)  # (B, D)
+        has_data = columns["pixels"][:, None] > 0  # (B, 1)
+        for name in columns.keys() & _FEATURE_COLUMNS:  # as `pool_features` takes them
+            columns[name] = F.pad(columns[name], (1, 0), value=1.0).where(has_data, 0.0)
         return columns
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
@@ -112,8 +122,8 @@ class GeneratorScorer:
             frechet_names["pretrained"] = f"frechet_{self.features.name}"
         if np.count_nonzero(weights) > 1:
             for source, name in frechet_names.items():
-                real, fake = (table[f"_{source}_{kind}"][weights > 0] for kind in ("real", "fake"))
-                metrics[f"val/{name}"] = frechet_distance(real, fake)
+                real, fake = (table[f"_{source}_{kind}"] for kind in ("real", "fake"))
+                metrics[f"val/{name}"] = pooled_frechet_distance(real, fake)
         return {name: float(value) for name, value in metrics.items()}
 
     def panel(self, batch: Batch) -> ImageFrames:

@@ -1,6 +1,7 @@
 """Evaluation of land-cover segmentation: mIoU and accuracy, against a majority-class baseline."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +10,7 @@ from common.land import UNLABELLED
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from data.land.drawing import add_legend, layer_to_rgb
-from evaluation.class_metrics import class_metrics, confusion_matrix
+from evaluation.class_metrics import class_metrics, confusion_matrix, summed
 from models.segment.unet import UNet
 
 
@@ -18,6 +19,7 @@ class SegmentationScorer:
     """Evaluates a U-Net by pooling all validation pixels into one confusion matrix."""
 
     model: UNet
+    pooled: ClassVar = {"_confusion": summed}
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Return each crop's numbers of valid and correct pixels, and its confusion matrix."""

@@ -1,8 +1,8 @@
 """Applies trained models to a user's files, with a module for each task.
 
 Each module has one Python call from files or arrays to a result in memory, and a `predict` that
-writes that result for `predict.py`. This file has what they all do first: check the options and
-the inputs, and get the model ready on its device.
+writes that result for `predict.py`. This file has what they share: checking the options and the
+inputs, getting the model ready on its device, and writing an animation.
 """
 
 import os
@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, fields
 from functools import wraps
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -21,17 +21,20 @@ from torch import Tensor, nn
 
 from common import _compat  # noqa: F401 (old names)
 from common.errors import UserError, reason
-from common.files import require_unused
+from common.files import checked_writer, raise_if_fatal, require_unused
 from common.flags import (
     PositiveInt,
     ReadingOptions,
     check_bounds,
+    describe_type,
     flag,
+    has_type,
     reading_options,
     set_reading_options,
 )
 from common.logging import PREDICT, counted, log
 from common.model_folder import locate_model, read_model_config
+from common.panels import ImageFrames, encode_image
 from data.images import channels_last, to_uint8
 from models.pretrained import Pretrained, stored_model_name
 
@@ -41,6 +44,8 @@ Model = TypeVar("Model", bound=Pretrained)
 Array = np.ndarray | Tensor
 Input = str | Path | Array
 """An input of a Python call: a path, or an array in memory."""
+
+ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 
 # Options that are not passed on as keywords: they name inputs, or say only what is written.
 # A Python call runs where its model is, with the caller's threads and autocast.
@@ -176,6 +181,7 @@ class InputProblems:
         try:
             yield
         except UserError as error:
+            raise_if_fatal(error)
             self._errors[path] = error
             if not self.remaining:
                 raise
@@ -237,27 +243,11 @@ def as_options(kind: type[T], keywords: Mapping[str, Any], without: Collection[s
         if get_origin(hint) is tuple:  # one number, or any sequence of them
             value = tuple(as_array(value, name).ravel().tolist())
         values[name] = value.item() if isinstance(value, np.generic) else value
-        if not _has_type(values[name], hint):
-            expected = hint.__name__ if isinstance(hint, type) else str(hint)
-            raise UserError(f"{name} is {value!r}, but must be {expected.replace('typing.', '')}.")
+        if not has_type(values[name], hint):
+            raise UserError(f"{name} is {value!r}, but must be {describe_type(hint)}.")
     options = kind(**values)
-    try:
-        check_bounds(options)
-    except UserError as error:  # name the keyword, not the flag
-        name, _, problem = str(error).partition(" ")
-        raise UserError(f"{name[2:].replace('-', '_')} {problem}") from None
+    check_bounds(options, str)  # it names the keyword, not the flag
     return options
-
-
-def _has_type(value: Any, hint: Any) -> bool:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin is Literal:
-        return value in arguments
-    if origin is tuple:
-        return all(_has_type(item, arguments[0]) for item in value)
-    if origin:  # a union
-        return any(_has_type(value, argument) for argument in arguments)
-    return isinstance(value, int | float if hint is float else hint)
 
 
 def as_path(path: str | Path) -> Path:
@@ -321,3 +311,16 @@ def as_image(source: Input, name: str) -> Path | np.ndarray:
 def from_pixels(pixels: np.ndarray) -> Tensor:
     """Convert channels-last uint8 to (..., channels, height, width) floats in 0..1."""
     return torch.from_numpy(pixels).movedim(-1, -3) / 255
+
+
+def write_animation(path: Path, picture: ImageFrames, fps: int) -> None:
+    """Write frames in the format given by the suffix of `path`, one of `ANIMATIONS`."""
+    if path.suffix.lower() != ".gif":
+        from data.video.codec import write_video
+
+        write_video(path, map(np.asarray, picture), fps)
+    elif len(picture) == 1:
+        with checked_writer(path) as file:
+            picture[0].save(file)
+    else:
+        path.write_bytes(encode_image(picture, fps)[0])

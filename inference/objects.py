@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import atomic_write, require_unused
+from common.files import atomic_write, require_unused, save_array
 from common.flags import NonNegativeInt, PositiveInt
 from common.logging import counted, log, progress_bar
 from common.panels import ImageFrames, panel, to_image, to_pixels
@@ -36,8 +36,8 @@ from inference import (
     evaluating,
     on_chosen_device,
     tiles_per_batch,
+    write_animation,
 )
-from inference.animation import write_animation
 from inference.scene_inputs import InputScene, SceneChoice, as_scene, read_scene
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model
@@ -153,7 +153,7 @@ def predict(folder: Path, options: Options) -> None:
             panel(_panel_columns(render_view(mean))).save(staged / f"view-{view}-slots.png")
         np.savez(staged / "latents.npz", mean=found.mean, log_var=found.log_var)
 
-        np.save(staged / "uncertainty.npy", found.uncertainty)
+        save_array(staged / "uncertainty.npy", found.uncertainty)
         variance = torch.from_numpy(found.uncertainty)[None, None]
         columns = {
             "rendering": render(mean).image[None],

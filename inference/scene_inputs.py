@@ -1,24 +1,26 @@
 """The input scene of the `views` and `objects` tasks, and the cameras to render it from."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from common.errors import UserError, reason
+from common.errors import UserError
+from common.file_checks import CAMERAS_LIMIT
 from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
 from common.logging import counted, log
-from common.safe_load import text_lines
 from common.viewpoints import POSE_ENTRIES, Views, orbit_cameras
 from data.scenes.base import PosedScene, ReadConfig, WorldFrame, scene_from_arrays
 from data.scenes.discover import find_scenes
 from data.scenes.photos import PhotographedScenes, world_frame_at
 from data.scenes.sampling import ViewFormat, collate
+from data.tables import read_table
 from data.transforms import read_frames, stack_poses
 from inference import Array, DeviceOptions, Input, as_array, as_path
 
+_POSE_TITLES = ("x", "y", "z", "yaw", "pitch")
 _ONE_SIDED_SPAN = np.radians(120)  # cameras whose yaws span less see only one side of a scene
 
 
@@ -160,22 +162,27 @@ def _orbit_angles(yaws: np.ndarray, choice: SceneChoice) -> np.ndarray:
 
 
 def _read_rows(file: Path, widths: set[int]) -> np.ndarray:
-    """Read one camera per line. All lines must have the same length, one of `widths`."""
-    rows: list[list[float]] = []
-    for number, line in text_lines(file):
-        words = re.findall(r'[^\s,;"]+', line)
-        if words:
-            try:
-                rows.append([*map(float, words)])
-                if len(words) not in widths or len(words) != len(rows[0]):
-                    raise ValueError(f"it has {counted(len(words), 'number')}")
-                if not np.isfinite(rows[-1]).all():
-                    raise ValueError("a number is not finite")
-            except ValueError as error:
-                raise UserError(
-                    f"{file}, line {number}: {reason(error)}. Each line should be a camera of "
-                    f"{counted(max(widths), 'number')}."
-                ) from error
-    if not rows:
+    """Read a table of one camera per line, each with as many numbers as one of `widths`."""
+    layout = f"Each line should be a camera of {counted(max(widths), 'number')}."
+    if min(widths) == POSE_ENTRIES:
+        layout += f" A header may name them, as {' '.join(_POSE_TITLES)}."
+    table = read_table(file, layout, lambda titles: {*titles} >= {*_POSE_TITLES}, CAMERAS_LIMIT)
+    if not table.rows:
         raise UserError(f"{file} holds no cameras.")
-    return np.array(rows)
+    columns: Sequence[int | str] = range(table.width)
+    if table.titles:  # any further entries of a camera follow its pose
+        last = max(map(table.titles.index, _POSE_TITLES))
+        rest = range(last + 1 - len(table.titles), 0)
+        columns = [*_POSE_TITLES, *(rest if POSE_ENTRIES + len(rest) in widths else ())]
+    elif table.width == table.numbered + 1 > 1:  # the first column numbers the rows
+        columns = columns[1:]
+    elif table.numbered:
+        log.info(f"the first line of {file} numbers the columns, and is left out")
+    poses = np.column_stack([*map(table.column, columns)])
+    numbers, is_finite = [*table.rows], np.isfinite(poses).all(axis=1)
+    if len(columns) not in widths:
+        found = counted(len(columns), "number")
+        raise UserError(f"{file}, line {numbers[0]}: it has {found}. {layout}")
+    if not is_finite.all():
+        raise UserError(f"{file}, line {numbers[is_finite.argmin()]}: a number is not finite.")
+    return poses

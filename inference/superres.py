@@ -16,7 +16,7 @@ from PIL import Image
 from tyro.conf import Positional
 
 from common.errors import UserError
-from common.files import atomic_write
+from common.files import atomic_write, checked_writer, raise_if_fatal
 from common.flags import NonNegativeInt, PositiveInt
 from common.logging import log, progress_bar
 from common.panels import to_image, to_pixels
@@ -188,8 +188,8 @@ def _upscale_to_images(source: VideoSource, out: Path, upscale: Filter) -> None:
                 image = to_image(Picture(pixels, np.asarray(alpha)).over(255))
             else:
                 image.putalpha(alpha)
-        target = out if out.suffix else out / f"{name}.png"
-        image.save(target, quality=95, icc_profile=picture.profile)
+        with checked_writer(out if out.suffix else out / f"{name}.png") as file:
+            image.save(file, quality=95, icc_profile=picture.profile)
 
 
 def _named_pictures(source: VideoSource) -> Iterator[tuple[str, Picture | UserError]]:
@@ -204,6 +204,7 @@ def _named_pictures(source: VideoSource) -> Iterator[tuple[str, Picture | UserEr
         try:
             yield name, read_picture(file, keep_profile=True, bits=bits)
         except UserError as error:
+            raise_if_fatal(error)
             yield name, error
 
 
@@ -237,11 +238,17 @@ def _upscale_frames(
         batch_size = options.batch_size or tiles_per_batch(pixels, device)
         tiles_per_frame = math.prod(math.ceil(side / tile) for side in sides)
         batch = np.stack([first, *islice(windows, max(1, batch_size // tiles_per_frame) - 1)])
-        with evaluating(model):  # not around the yield, where the caller's code runs
-            lr = torch.from_numpy(batch).to(device).movedim(-1, 2) / 255  # (B, T, 3, h, w)
-            at_once = min(batch_size, tiles_per_frame)
-            hr = model.upscale(lr, tile, at_once) if at_once > 1 else model.upscale(lr, tile)
-        yield from to_pixels(hr)
+        lr = torch.from_numpy(batch).to(device).movedim(-1, 2)  # (B, T, 3, h, w)
+        yield from _upscale(model, lr, tile, min(batch_size, tiles_per_frame))
+
+
+def _upscale(model: VSRNet, lr: torch.Tensor, tile: int, at_once: int) -> np.ndarray:
+    """Upscale uint8 windows to uint8 (B, H, W, 3), by a user's own methods if there are any."""
+    methods = ("upscale", "upscale_luma", "in_colour")
+    with evaluating(model):
+        if all(getattr(type(model), name, None) is getattr(VSRNet, name) for name in methods):
+            return model.upscale_bytes(lr, tile, at_once).numpy(force=True)
+        return to_pixels(model.upscale(lr / 255, tile, *[at_once] * (at_once > 1)))
 
 
 def _estimate_frame_count(source: VideoSource) -> int | None:

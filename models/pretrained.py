@@ -21,16 +21,20 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from common.errors import UserError, reason
-from common.file_checks import check_file_type
 from common.files import atomic_write, write_text
-from common.flags import reading_options
+from common.flags import check_bounds, describe_type, has_type, reading_options
 from common.model_folder import (
     CONFIG,
     FORMAT_VERSION,
+    TASKS,
     WEIGHTS,
+    check_checksums,
+    check_still_finite,
     find_model_folder,
+    finite_tensors,
     locate_model,
     read_model_config,
+    weights_metadata,
 )
 from common.safe_load import read_torch_file
 from common.sampling import keyed_seed
@@ -92,6 +96,11 @@ _IMPORT_ERRORS = (LookupError, ValueError, TypeError, ArithmeticError, RuntimeEr
 # Keys under which training scripts commonly store the state dict.
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
 
+_OUR_MODULES = tuple(
+    __name__.removesuffix("models.pretrained") + name
+    for name in ("common.land", *(f"models.{task}." for task in TASKS))
+)
+
 Importer = TypeVar("Importer", bound=Callable[..., Any])
 
 
@@ -119,9 +128,9 @@ class Pretrained(nn.Module):
         stored = read_model_config(folder)
         if stored.get("model") != cls.__name__:
             raise UserError(f"{folder} holds a {stored.get('model')}, not a {cls.__name__}.")
-        check_file_type(folder / WEIGHTS)
         try:
-            config = _from_json(cls.config_class, stored["config"])
+            check_checksums(folder / WEIGHTS)
+            config = _read_config(cls.config_class, stored, folder / CONFIG)
             return cls.from_weights(config, load_file(folder / WEIGHTS))
         except _LOAD_ERRORS as error:
             raise UserError(f"the model in {folder} is damaged: {reason(error)}.") from error
@@ -136,7 +145,9 @@ class Pretrained(nn.Module):
             _check_sizes(cls, config, weights)
             with torch.device("cpu"):
                 model = cls(config)
+        finite = finite_tensors(model)
         missing, unexpected = model.load_state_dict(weights, strict=False)
+        check_still_finite(model, finite)
         state = model.state_dict()
         whole = [x for name, x in state.items() if name in weights and x.nbytes == _held_bytes([x])]
         loaded = {x.untyped_storage() for x in whole}
@@ -161,7 +172,7 @@ class Pretrained(nn.Module):
             weights[name] = (tensor.clone() if tied else tensor).contiguous()
             seen.add(tensor.untyped_storage())
         with atomic_write(folder / WEIGHTS) as staged:
-            save_file(weights, staged)
+            save_file(weights, staged, weights_metadata(weights))
         self.save_config(folder)
         write_card(folder, type(self), self._config_json())
 
@@ -237,14 +248,39 @@ def _check_safe_to_overwrite(folder: Path) -> None:
             ) from error
 
 
+def _read_config(kind: type, stored: dict[str, Any], path: Path) -> Any:
+    """Rebuild a model's config from the content of `config.json`, which may have been edited."""
+    try:
+        return _from_json(kind, stored["config"])
+    except (UserError, *_LOAD_ERRORS) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else reason(error)
+        raise UserError(f"{path} is damaged: {problem}.") from error
+
+
 def _from_json(hint: Any, value: Any) -> Any:
     """Rebuild a value of type `hint` from JSON: objects become dataclasses, and lists tuples."""
-    if isinstance(value, dict):
-        hints = get_type_hints(hint)
-        return hint(**{name: _from_json(hints[name], item) for name, item in value.items()})
     if isinstance(value, list):
         return tuple(_from_json(next(iter(get_args(hint)), Any), item) for item in value)
-    return value
+    kind = next(filter(dataclasses.is_dataclass, [hint, *get_args(hint)]), None)
+    if not (isinstance(value, dict) and isinstance(kind, type)):
+        return value
+    hints, fields = get_type_hints(kind), {}
+    # A user's own config may hold other types than it declares.
+    is_ours = kind.__module__.startswith(_OUR_MODULES)
+    for name, item in value.items():
+        if name not in hints:
+            raise ValueError(f"it has the unknown key {name}")
+        fields[name] = _from_json(hints[name], item)
+        if is_ours and not has_type(fields[name], hints[name]):
+            expected = describe_type(hints[name])
+            raise ValueError(f"{name} is {json.dumps(item):.60}, but must be {expected}")
+        if is_ours and "NaN" in map(json.dumps, item if isinstance(item, list) else [item]):
+            raise ValueError(f"{name} has a NaN")
+    config = kind(**fields)
+    if is_ours:
+        check_bounds(config, str)
+        getattr(config, "check", lambda: None)()
+    return config
 
 
 def write_card(folder: Path, kind: type, stored: dict[str, Any]) -> None:

@@ -17,6 +17,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same modules
+if sys.platform != "win32":  # Linux's usual `ulimit -n`
+    import resource
+
+    _soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(_soft, 1024), _hard))
 if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
@@ -50,6 +55,21 @@ def wheel_files(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 64 MB, mounted where nothing but this test sees it."""
+    from tests.support import limits
+
+    with limits.small_disk(tmp_path / "disk") as disk:
+        yield disk or pytest.skip("this system lets no user mount a small disk")
+
+
+@pytest.fixture
+def few_landscapes(monkeypatch):
+    """For a test that makes the built-in tiles again and again, in a cache of its own."""
+    monkeypatch.setattr("data.land.synthetic._COUNT", 3)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""Kills two-process runs of every script at random moments, and compares how they end.
+"""Strikes two-process runs of every script with faults at random moments, and compares their ends.
 
-    python -m tests.soak [--kills 100] [--seed 0] [--scripts train_vae ...]
+    python -m tests.soak [--faults 200] [--seed 0] [--scripts train_vae ...]
 
 It also times a resume at step 10 and at step 1,000,000.
 """
@@ -8,6 +8,7 @@ It also times a resume at step 10 and at step 1,000,000.
 import json
 import os
 import random
+import shutil
 import signal
 import statistics
 import sys
@@ -15,17 +16,21 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import tyro
 
 from common.model_folder import checkpoint_folder, saved_steps
+from tests.support import limits
 from tests.support.jobs import Job, kill, wait_until
 from tests.support.running import ROOT, command, launch, metrics, outcome, script_words
 from training import checkpoints
 
 SCRIPTS = tuple(sorted(path.stem for path in ROOT.glob("train_*.py")))
-STEPS_A_KILL = 8
+STEPS_A_FAULT = 8
+KILL, FULL_DISK, DEAD_WORKER = "kills", "full disks", "killed workers"
+MIX = (KILL, DEAD_WORKER, KILL, FULL_DISK)
 FLAGS = ("--save-every", 2, "--keep", 1, "--eval-every", 5, "--log-every", 3, "--workers", 1)
 
 # With how often each is drawn.
@@ -62,8 +67,31 @@ def strike(job, run, blow, target, rng, startup, pace):
     return when
 
 
-def soak(script, kills, rng, folder, counts):
-    steps = STEPS_A_KILL * kills + 40  # room for the steps that a run takes before it stops
+def kill_a_worker(job, run, target, rng, pace):
+    """After checkpoint `target`. The job must go on by itself, to two checkpoints further."""
+    job.wait_for(lambda: "step " in job.output.partition("run folder")[2] and newest(run) >= target)
+    time.sleep(rng.uniform(0, 3) * pace)
+    rank, before = job.rank(rng.randrange(2)), job.output.count("worker")
+    kill(rng.sample(job.wait_for(rank.children), 1))
+    job.wait_for(lambda: job.output.count("worker") > before)
+    step = newest(run)
+    job.wait_for(lambda: newest(run) > step)
+
+
+def fill_the_disk(job, run, target, rng, pace):
+    """After checkpoint `target`, leave less room than a few files need. The job must then fail."""
+    job.wait_for(lambda: "run folder" in job.output and newest(run) >= target)
+    time.sleep(rng.uniform(0, 3) * pace)
+    left = 4096 * int(2 ** rng.uniform(-1, 5))
+    while job.process.poll() is None:  # again and again, since pruning makes room
+        limits.keep_full(run.parent, left)
+        time.sleep(0.002)
+    (run.parent / "ballast").unlink()
+    return job.output.count("error: ") == 1 and "No space left" in job.output
+
+
+def soak(script, faults, rng, folder, disk, counts):
+    steps = STEPS_A_FAULT * len(faults) + 80  # room for the steps that a run takes before it stops
     flags = (*FLAGS, "--steps", steps, "--out")
     began = time.monotonic()
     with Job(command(script, *flags, folder / "unbroken", processes=2)) as job:
@@ -73,23 +101,41 @@ def soak(script, kills, rng, folder, counts):
         pace = (time.monotonic() - began - startup) / steps
         assert job.end() == 0
 
-    run = folder / "killed"
+    run = disk / script
     words = command(script, *flags, run, processes=2)
     cache = {"VISIONLOOPS_CACHE": folder / "cache"}  # so that kills may meet one being built
-    for target in sorted(rng.randrange(STEPS_A_KILL * kills) for _ in range(kills)):
-        (blow,) = rng.choices([*BLOWS], [weight for weight, _ in BLOWS.values()])
+    targets = sorted(rng.randrange(STEPS_A_FAULT * len(faults)) for _ in faults)
+    plan = [*zip(faults, targets, strict=True)]
+    while plan or not (run / "final").exists():
         with Job(words, **cache) as job:
-            when = strike(job, run, blow, target, rng, startup, pace)
-            if job.process.wait(120):  # or the run had finished, and it was no kill
-                counts.update(["kills", blow, when])
+            while plan and plan[0][0] == DEAD_WORKER:
+                kill_a_worker(job, run, plan.pop(0)[1], rng, pace)
+                counts[DEAD_WORKER] += 1
+                if "--workers 0" in job.output:  # a rank may have no worker left to kill
+                    break
+            kind, target = plan.pop(0) if plan and plan[0][0] != DEAD_WORKER else (None, 0)
+            if kind == KILL:
+                (blow,) = rng.choices([*BLOWS], [weight for weight, _ in BLOWS.values()])
+                when = strike(job, run, blow, target, rng, startup, pace)
+                if job.process.wait(120):  # or the run had finished, and it was no kill
+                    counts.update([KILL, blow, when])
+            elif kind == FULL_DISK:
+                is_clear = fill_the_disk(job, run, target, rng, pace)
+                counts[FULL_DISK] += job.process.returncode != 0
+                counts["unclear messages"] += not is_clear or "Traceback" in job.output
+                if not is_clear or "Traceback" in job.output:
+                    print(job.output[-3000:])
+            elif plan:
+                kill(job.processes())
+            else:
+                assert job.end() == 0
             try:
                 wait_until(lambda job=job: not job.processes(), 20)
             except AssertionError:
                 counts["processes left"] += len(job.processes())
             counts["half-written checkpoints"] += any(run.glob("checkpoints/.partial*"))
-    with Job(words, **cache) as job:
-        assert job.end() == 0
     counts["runs that differ"] += outcome(run) != outcome(folder / "unbroken")
+    shutil.rmtree(run)
 
 
 def jump_to(run, step):
@@ -128,18 +174,22 @@ def time_resumes(folder):
         print(f"resuming at step {step:,}: {statistics.median(times):.2f} s ({spread})")
 
 
-def main(kills: int = 100, seed: int = 0, scripts: tuple[str, ...] = SCRIPTS):
-    """Share `kills` among `scripts`. Exits with 1 if a run differs or a process is left."""
+def main(faults: int = 200, seed: int = 0, scripts: tuple[str, ...] = SCRIPTS):
+    """Share `faults` among `scripts`. Exits with 1 if a run differs or a process is left."""
     os.environ["ACCELERATE_USE_CPU"] = "1"
-    counts = Counter(dict.fromkeys(["kills", "runs that differ", "processes left"], 0))
-    with tempfile.TemporaryDirectory() as folder:
+    failures = ("runs that differ", "processes left", "unclear messages")
+    counts, kinds = Counter(dict.fromkeys([*MIX, *failures], 0)), [*islice(cycle(MIX), faults)]
+    with tempfile.TemporaryDirectory() as folder, limits.small_disk(Path(folder, "disk")) as disk:
+        if disk is None:
+            sys.exit("a full disk takes Linux's `unshare -rm`, which this system does not allow")
         os.environ["VISIONLOOPS_CACHE"] = f"{folder}/cache"
         for number, script in enumerate(scripts):
-            share = len(range(number, kills, len(scripts)))
-            soak(script, share, random.Random(f"{seed} {script}"), Path(folder, script), counts)
+            rng, own = random.Random(f"{seed} {script}"), kinds[number :: len(scripts)]
+            rng.shuffle(own)
+            soak(script, own, rng, Path(folder, script), disk, counts)
             print(f"after {script}: {dict(counts)}", flush=True)
         time_resumes(Path(folder))
-    sys.exit(1 if counts["runs that differ"] or counts["processes left"] else 0)
+    sys.exit(any(counts[name] for name in failures))
 
 
 if __name__ == "__main__":

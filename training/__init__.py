@@ -9,7 +9,7 @@ from common.model_folder import load_weights
 from common.sampling import Batch, BlockShuffle, Noise, SeededDataset, keyed_rng, to_float_images
 from training.cli import for_arch, parse
 from training.distributed import min_across_ranks, run_while_others_wait
-from training.loader import Step, as_seeded, lanes_per_worker
+from training.loader import Step, lanes_per_worker
 from training.logs import Metrics, mean_metrics
 from training.optim import (
     ScheduleOptions,
@@ -22,6 +22,7 @@ from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_op
 from training.preemption import raise_if_preempted
 from training.run import Run
 from training.run_folder import init_from_path, load_init_from, print_next_command
+from training.samples import as_seeded
 from training.start import set_up
 from training.validation import Best, Scorer, baseline_data, evaluate, evaluate_saved_model
 

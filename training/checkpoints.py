@@ -1,6 +1,5 @@
 """Checkpoints: atomic saves with checksums, pruning, and finding the newest intact one."""
 
-import hashlib
 import json
 import textwrap
 import time
@@ -23,7 +22,13 @@ from common.files import (
     write_error,
     write_text,
 )
-from common.model_folder import Storable, check_format, checkpoint_folder, saved_steps
+from common.model_folder import (
+    Storable,
+    check_format,
+    checkpoint_folder,
+    file_checksum,
+    saved_steps,
+)
 from common.private_apis import prepared_models
 from training.distributed import run_on_all_ranks, run_on_main_rank
 from training.options import Options
@@ -56,6 +61,8 @@ class Progress:
     """Whether the script left its loop at this step, which finishes the run."""
     batched_noise: bool = False
     """`Noise`'s `batched`. A run keeps the noise with which it began."""
+    bad_samples: int = 0
+    """The number of samples that could not be read, and were replaced."""
 
     @property
     def is_complete(self) -> bool:
@@ -139,7 +146,7 @@ def save_checkpoint(
     def finish() -> None:
         with _writing(folder):
             model.save_config(staged)  # so that a checkpoint is a model folder too
-            files = {path.name: _checksum(path) for path in sorted(staged.iterdir())}
+            files = {path.name: file_checksum(path) for path in sorted(staged.iterdir())}
             _write_progress(staged, progress, files)
             commit_staged(staged, folder)
 
@@ -178,7 +185,7 @@ def find_newest_checkpoint(run: Path) -> NewestCheckpoint:
             content = _read_progress(folder)
             check_format(folder, content.pop("format_version"), FORMAT_VERSION)
             for name, checksum in content.pop("files").items():
-                if _checksum(folder / name) != checksum:
+                if file_checksum(folder / name) != checksum:
                     raise _Damaged(f"{name} is cut short or altered")
             return NewestCheckpoint(Progress(**content), damaged)
         except FileNotFoundError as error:
@@ -251,18 +258,13 @@ def _writing(folder: Path) -> Iterator[None]:
         raise write_error(folder, error) from error
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-
 def _own_checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
 
 
 def _write_progress(folder: Path, progress: Progress, files: dict[str, str]) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(progress), "files": files}
-    for name in ("stopped_early", "batched_noise"):
+    for name in ("stopped_early", "batched_noise", "bad_samples"):
         if not content[name]:  # so that earlier releases can resume from it too
             del content[name]
     write_text(folder / _PROGRESS_FILE, json.dumps(content | {"checksum": _own_checksum(content)}))

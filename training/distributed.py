@@ -42,16 +42,16 @@ _ADVICE = {
 
 def any_across_ranks(accelerator: Accelerator, flags: Mapping[str, Tensor | bool]) -> set[str]:
     """The names of the flags that are true on any rank. Only a tensor waits for its device."""
-    raised = _gather_on_hosts([name for name, flag in flags.items() if flag])
+    raised = gather_on_hosts([name for name, flag in flags.items() if flag])
     return {name for names in raised for name in names}
 
 
 def min_across_ranks(number: int) -> int:
     """The minimum over the ranks, found without waiting for a device."""
-    return min(_gather_on_hosts(int(number)))
+    return min(gather_on_hosts(int(number)))
 
 
-def _gather_on_hosts(value: T) -> list[T]:
+def gather_on_hosts(value: T) -> list[T]:
     """Every rank's value, which is a small one that JSON can hold.
 
     NCCL would wait for the GPU, and a gloo group beside it may bind to loopback, where other nodes

@@ -3,43 +3,42 @@
 import math
 import multiprocessing
 import os
+import re
 import signal
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
-from inspect import signature
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply, send_to_device
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from accelerate.utils import recursively_apply
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from common.errors import UserError, reason, stop_signals
-from common.logging import counted, log
-from common.private_apis import shut_down_workers
-from common.sampling import (
-    Batch,
-    BlockShuffle,
-    Key,
-    Noise,
-    SeededDataset,
-    fork_global_generators,
-    keyed_rng,
-    sample_at,
-    seed_global_generators,
-)
+from common.errors import UserError, signal_handlers, stop_signals
+from common.logging import warn_from_any_rank
+from common.private_apis import raise_if_worker_died, shut_down_workers
+from common.sampling import Batch, BlockShuffle, Key, SeededDataset, keyed_rng, sample_at
 from training.options import Options
+from training.samples import (
+    BadSample,
+    HostBatch,
+    Transform,
+    is_plain,
+    join_on_device,
+    pack,
+    read_usable,
+    unpack,
+)
 
 _PREFETCH = 12  # steps that workers read ahead, which hides a slow read such as a seek
-_MANY_TENSORS = 16  # a batch with more is packed, since each costs a file descriptor and a copy
-
-Transform = Callable[[Any], Any]
+_MAX_SHARED = 6  # tensors in which a worker sends a step, since each costs a file descriptor
+_MAX_RESTARTS = 3  # of workers that die, before one of them has read `_SETTLED` items
+_SETTLED = 100
+_KILLED = re.compile(r"exited unexpectedly|killed by signal: (?!Bus)")  # Bus: no shared memory
 
 
 @dataclass(frozen=True)
@@ -54,174 +53,26 @@ class Step:
     """The number of steps in an epoch."""
     seed: int
     micro_batches: list[Batch]
+    bad_samples: list[BadSample] = field(default_factory=list, kw_only=True)
+    """The samples of this rank that could not be read. Others have taken their places."""
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator for choices that apply to the whole batch. It is the same on every rank."""
         return keyed_rng("step", self.seed, self.number, purpose)
 
 
-class HostBatch(NamedTuple):
-    """Samples that have been read, but are not yet on the device."""
+class _Shard(NamedTuple):
+    """A part of each of a step's micro-batches, and the samples that were replaced in them."""
 
-    data: Any
-    keys: list[Key]
-    indices: list[int]
-
-    def to_device(self, device: torch.device, batched_noise: bool = True) -> Batch:
-        """Move the samples to the device, and give each its own seeded stream of noise."""
-        return _to_device([self], device, batched_noise)
-
-
-def _to_device(parts: Sequence[HostBatch], device: torch.device, batched_noise: bool) -> Batch:
-    """Start copying the parts of a batch to the device, and join them there."""
-    moved = []
-    for data in (part.data for part in parts):
-        if device.type == "mps":  # it has no float64, into which Python's floats are collated
-            data = recursively_apply(lambda x: x.float() if x.dtype == torch.float64 else x, data)
-        if device.type == "cuda":  # only a copy from pinned memory leaves the host free
-            data = recursively_apply(lambda x: x.pin_memory() if _is_plain(x) else x, data)
-        data = send_to_device(data, device, non_blocking=device.type == "cuda")
-        moved.append(data.unpack() if isinstance(data, _Packed) else data)
-    noise = Noise([("noise", *key) for part in parts for key in part.keys], device, batched_noise)
-    indices = [index for part in parts for index in part.indices]
-    return Batch(_concatenate(moved) if len(moved) > 1 else moved[0], noise, indices)
-
-
-def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.layout == torch.strided
-
-
-def _concatenate(parts: Sequence[Any]) -> Any:
-    """Join the results of `default_collate` along the batch axis."""
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat(list(parts))
-    if isinstance(first, Mapping):
-        return {key: _concatenate([part[key] for part in parts]) for key in first}
-    if all(isinstance(item, str | bytes) for item in first):
-        return [item for part in parts for item in part]
-    fields = map(_concatenate, zip(*parts, strict=True))
-    return getattr(first, "_make", type(first))(fields)
+    batches: list[HostBatch]
+    bad: list[BadSample]
 
 
 @dataclass
-class _Slot:
-    """Where one of a packed batch's tensors is."""
-
-    buffer: str
-    start: int
-    shape: tuple[int, ...]
-
-
-class _Packed(NamedTuple):
-    """A batch of many tensors, such as a list of samples, with one flat buffer for each dtype."""
-
-    layout: Any
-    buffers: dict[str, Tensor]
-
-    def unpack(self) -> Any:
-        def view(slot: _Slot) -> Tensor:
-            # With `data`, a write to one view does not make autograd distrust the others.
-            flat = self.buffers[slot.buffer].narrow(0, slot.start, math.prod(slot.shape))
-            return flat.view(slot.shape).data
-
-        return recursively_apply(view, self.layout, test_type=lambda x: isinstance(x, _Slot))
-
-
-def _pack(data: Any) -> Any:
-    """`data` as a `_Packed` batch if it has many tensors, and otherwise as it is."""
-    pieces: dict[str, list[Tensor]] = defaultdict(list)
-    sizes: dict[str, int] = defaultdict(int)
-
-    def place(x: Tensor) -> _Slot | Tensor:
-        if not (_is_plain(x) and x.is_contiguous()):
-            return x
-        buffer = str(x.dtype)
-        pieces[buffer].append(x.flatten())
-        sizes[buffer] += x.numel()
-        return _Slot(buffer, sizes[buffer] - x.numel(), tuple(x.shape))
-
-    layout = recursively_apply(place, data)
-    if sum(map(len, pieces.values())) <= _MANY_TENSORS:
-        return data
-    return _Packed(layout, {buffer: torch.cat(tensors) for buffer, tensors in pieces.items()})
-
-
-def read_batch(
-    samples: SeededDataset,
-    indices: Sequence[int],
-    keys: list[Key],
-    transform: Transform | None = None,
-) -> HostBatch:
-    """Read and collate samples, each with its own `rng` and global generators seeded by its key.
-
-    A dataset whose samples differ in size supplies its own `collate` method.
-    """
-    rows = []
-    with fork_global_generators():
-        for index, key in zip(indices, keys, strict=True):
-            seed_global_generators("sample", *key)
-            row = samples.sample(index, keyed_rng("sample", *key))
-            rows.append(transform(row) if transform else row)
-        return HostBatch(getattr(samples, "collate", default_collate)(rows), keys, list(indices))
-
-
-@dataclass
-class _MapStyle:
-    """A torch `Dataset`, or anything else with `__len__` and `__getitem__`."""
-
-    dataset: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __str__(self) -> str:
-        return f"{counted(len(self), 'sample')} of {type(self.dataset).__name__}"
-
-    def sample(self, index: int, rng: np.random.Generator) -> Any:
-        return self.dataset[index]
-
-    def name(self, index: int) -> str:
-        return f"sample {index}"
-
-    def collate(self, rows: list[Any]) -> Any:
-        if hasattr(self.dataset, "collate"):
-            return self.dataset.collate(rows)
-        try:
-            return default_collate(rows)
-        except (TypeError, RuntimeError) as error:
-            raise UserError(
-                f"the {self} cannot be batched: {reason(error)}. Return tensors of one shape, or "
-                "give the dataset a method `collate(samples)`."
-            ) from error
-
-
-def as_seeded(dataset: Any) -> SeededDataset:
-    """A dataset of ours as it is, or a map-style one behind the same interface."""
-    sample = getattr(dataset, "sample", None)
-    if callable(sample) and (
-        not hasattr(dataset, "__getitem__") or "rng" in signature(sample).parameters
-    ):
-        return dataset
-    name = type(dataset).__name__
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(dataset, method) for method in ("__len__", "__getitem__")
-    ):
-        hint = " Pass its `.dataset`." if isinstance(dataset, DataLoader) else ""
-        raise UserError(
-            f"a {name} cannot be resumed exactly: the data must be a map-style dataset, with "
-            f"`__len__` and `__getitem__`.{hint}"
-        )
-    if not len(dataset):
-        raise UserError(f"the {name} is empty.")
-    return _MapStyle(dataset)
-
-
-@dataclass
-class _Shards(Dataset[list[HostBatch] | UserError]):
+class _Shards(Dataset[Any]):
     """This rank's micro-batches for each step, each cut into `parts` that are read separately.
 
-    Item `step * parts + part` has that part of every micro-batch.
+    Item `step * parts + part` is a `_Shard`, perhaps packed, or else the `UserError` of reading it.
     """
 
     samples: SeededDataset
@@ -231,32 +82,57 @@ class _Shards(Dataset[list[HostBatch] | UserError]):
     positions: list[list[int]]  # in the global batch, for each micro-batch
     packs: bool
     parts: int
+    last_step: int = 0  # up to which runs of samples are read ahead
+    _ahead: dict[Key, Any] = field(default_factory=dict)
 
-    def __getitem__(self, item: int) -> list[HostBatch] | UserError:
+    def __getitem__(self, item: int) -> Any:
         try:
-            batches = self._read(*divmod(item, self.parts))
+            batches, bad = self._read(*divmod(item, self.parts))
         except UserError as error:  # raised in a worker, it would get a traceback in its message
             return error
         if self.packs:
-            batches = [batch._replace(data=_pack(batch.data)) for batch in batches]
-        if get_worker_info():  # left to the queue's thread, a failure would hang the loader
-            recursively_apply(lambda x: x.share_memory_() if _is_plain(x) else x, batches)
-        return batches
+            batches = [batch._replace(data=pack(batch.data)) for batch in batches]
+        if not get_worker_info():
+            return _Shard(batches, bad)
+        packed = pack(_Shard(batches, bad), _MAX_SHARED, "shard ")
+        # Left to the queue's thread, a failure would hang the loader.
+        recursively_apply(lambda x: x.share_memory_() if is_plain(x) else x, packed)
+        return packed
 
-    def _read(self, step: int, part: int) -> list[HostBatch]:
-        size, runs = len(self.samples), getattr(self.samples, "runs", BlockShuffle())
-        first, samples = (step - 1) * self.batch_size, self.samples
+    def _index(self, step: int, position: int) -> int:
+        runs = getattr(self.samples, "runs", BlockShuffle())
+        first = (step - 1) * self.batch_size
+        return sample_at(first + position, len(self.samples), self.seed, runs)
+
+    def _read(self, step: int, part: int) -> _Shard:
+        samples, shard = self.samples, _Shard([], [])
         if hasattr(samples, "for_step"):  # it makes choices that apply to the whole batch
             samples = samples.for_step(step, keyed_rng("batch", self.seed, step))
-        return [
-            read_batch(
-                samples,
-                [sample_at(first + i, size, self.seed, runs) for i in positions],
-                [(self.seed, step, i) for i in positions],
-                self.transform,
+        for positions in (np.array_split(x, self.parts)[part].tolist() for x in self.positions):
+            indices = [self._index(step, i) for i in positions]
+            keys: list[Key] = [(self.seed, step, i) for i in positions]
+            for position in positions if getattr(samples, "whole_runs", False) else ():
+                self._read_run(step, position)
+            batch, bad = read_usable(
+                samples, indices, keys, self.transform, replace=True, ready=self._ahead
             )
-            for positions in (np.array_split(x, self.parts)[part].tolist() for x in self.positions)
-        ]
+            assert batch is not None
+            shard.batches.append(batch)
+            shard.bad.extend(bad)
+        return shard
+
+    def _read_run(self, step: int, position: int) -> None:
+        """Read a sample and its neighbours, which later steps take at the same position."""
+        runs = getattr(self.samples, "runs", BlockShuffle())
+        if (self.seed, step, position) in self._ahead or runs.lanes % self.batch_size:
+            return
+        steps = range(step, self.last_step + 1, runs.lanes // self.batch_size)
+        with suppress(UserError, OSError):  # it is raised again when that sample's turn comes
+            for later, index in zip(steps[: runs.length], count(self._index(step, position))):
+                if self._index(later, position) != index:
+                    break
+                key = self.seed, later, position
+                self._ahead[key] = self.samples.sample(index, keyed_rng("sample", *key))
 
 
 def _share_lanes(runs: BlockShuffle, cfg: Options, processes: int) -> tuple[int, int]:
@@ -307,33 +183,50 @@ def load_steps(
         workers = turns * parts
     packs = bool(workers) or device.type != "cpu"
     shards = _Shards(samples, transform, cfg.seed, cfg.batch_size, positions, packs, parts)
+    shards.last_step = numbers.stop - 1
 
     items = numbers if parts == 1 else range(numbers.start * parts, numbers.stop * parts)
     with closing(_read_or_fall_back(shards, items, workers, device.type == "cuda")) as results:
         for number in numbers:
             by_part = [next(results) for _ in range(parts)]
-            batches = [_to_device(x, device, batched_noise) for x in zip(*by_part, strict=True)]
-            yield Step(number, total, len(samples) / cfg.batch_size, cfg.seed, batches)
+            by_batch = zip(*(shard.batches for shard in by_part), strict=True)
+            batches = [join_on_device(each, device, batched_noise) for each in by_batch]
+            bad = [sample for shard in by_part for sample in shard.bad]
+            per_epoch = len(samples) / cfg.batch_size
+            yield Step(number, total, per_epoch, cfg.seed, batches, bad_samples=bad)
 
 
 def _read_or_fall_back(
     shards: _Shards, items: Sequence[int], workers: int, pin: bool
-) -> Generator[list[HostBatch], None, None]:
-    """Yield the items. If the workers fail, this process reads the rest, which are the same."""
-    read, done = partial(_read, shards, pin=pin), 0
-    try:
-        with closing(read(items, workers)) as results:
-            for result in results:
-                yield result
-                done += 1
-        return
-    except Exception as error:
-        if isinstance(error, UserError) or not workers:
+) -> Generator[_Shard, None, None]:
+    """Yield the items, whatever happens to the workers, since anyone can read the same ones again.
+
+    Workers that are killed start again. If they fail otherwise or often, this process reads on.
+    """
+    done, restarts, failure = 0, 0, ""
+    while workers:
+        began = done
+        try:
+            with closing(_read(shards, items[done:], workers, pin)) as results:
+                for result in results:
+                    yield result
+                    done += 1
+            return
+        except UserError:
             raise
-        failure = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
-    for result in read(items[done:], 0):
+        except Exception as error:
+            failure = str(error).strip().rpartition("\n")[2].rstrip(". ") or type(error).__name__
+            is_killed = isinstance(error, ConnectionError | EOFError) or _KILLED.search(failure)
+        restarts = 1 if done - began >= _SETTLED else restarts + 1
+        if not is_killed or restarts > _MAX_RESTARTS:
+            break
+        warn_from_any_rank(
+            f"a loader worker has died ({failure}), so the workers start again. If memory is "
+            "short, lower --workers."
+        )
+    for result in _read(shards, items[done:], 0, pin):
         if failure:  # only now, since a fault of the dataset itself has just been raised again
-            log.warning(
+            warn_from_any_rank(
                 f"the loader's workers failed ({failure}), so the run goes on as with --workers 0. "
                 "Workers need a dataset that pickles and stays off the GPU, and shared memory: in "
                 "Docker, raise --shm-size."
@@ -344,7 +237,7 @@ def _read_or_fall_back(
 
 def _read(
     shards: _Shards, items: Sequence[int], workers: int, pin: bool
-) -> Generator[list[HostBatch], None, None]:
+) -> Generator[_Shard, None, None]:
     loader = DataLoader(
         shards,
         batch_size=None,
@@ -356,14 +249,33 @@ def _read(
         pin_memory=pin and workers > 0,  # in a thread of its own
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
-    results: Any = iter(loader)
-    try:
+    with closing(_from_workers(iter(loader)) if workers else (x for x in loader)) as results:
         for result in results:
             if isinstance(result, UserError):
                 raise result
-            yield result
-    finally:
-        if workers:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
+            yield unpack(result)
+
+
+def _from_workers(results: Iterator[Any]) -> Generator[Any, None, None]:
+    """Yield a loader's results. A worker's death is raised here, not in the middle of a step."""
+    is_waiting = False
+
+    def check(*_: object) -> None:
+        if is_waiting:
+            raise_if_worker_died()
+
+    with signal_handlers([signal.SIGCHLD] if hasattr(signal, "SIGCHLD") else [], check):
+        try:
+            while True:
+                is_waiting = True
+                check()
+                result = next(results, None)
+                is_waiting = False
+                if result is None:
+                    return
+                yield result
+        finally:  # a traceback may hold on to the loader, and no SIGTERM ends its workers
+            is_waiting = False
             shut_down_workers(results)
 
 

@@ -8,11 +8,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import psutil
 import torch
@@ -248,7 +249,7 @@ class RunLogger:
         """Write a step's metrics to `metrics.jsonl`, as one line, and to the trackers."""
         self._metrics.write(json.dumps({"step": step, **finite_or_null(values)}).encode() + b"\n")
         self._metrics.flush()
-        self._accelerator.log(dict(values), step=step)
+        self._track(step, lambda: self._accelerator.log(dict(values), step=step))
 
     def picture(self, step: int, name: str, picture: ImageFrames) -> Path:
         """Write an image to `samples/` and to TensorBoard."""
@@ -262,7 +263,7 @@ class RunLogger:
                 height=height, width=width, encoded_image_string=path.read_bytes()
             )
             summary = Summary(value=[Summary.Value(tag=name, image=image)])
-            self._board.writer.file_writer.add_summary(summary, step)
+            self._track(step, lambda: self._add_summary(summary, step))
         return path
 
     def sync(self) -> int:
@@ -278,6 +279,24 @@ class RunLogger:
             with suppress(OSError):
                 self._accelerator.trackers.pop().finish()
         threading.excepthook = self._thread_hook
+
+    def _add_summary(self, summary: Any, step: int) -> None:
+        assert self._board is not None
+        self._board.writer.file_writer.add_summary(summary, step)
+
+    def _track(self, step: int, write: Callable[[], None]) -> None:
+        """Write to the trackers. If TensorBoard's file has been deleted, start a new one."""
+        try:
+            write()
+        except FileNotFoundError as error:
+            if not self._board or "tfevents" not in str(error):
+                raise
+            log.warning(f"tensorboard/ was deleted, and starts again at step {step}")
+            with suppress(OSError):
+                self._board.finish()
+            self._board.start()
+            with suppress(FileNotFoundError):  # the next write notices it again
+                write()
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         # TensorBoard raises its writer's error again, in the thread that logs.

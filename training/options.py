@@ -49,6 +49,9 @@ class RunOptions(MayChangeOnResume):
     """Wall-clock limit in minutes. The run saves and stops in time to meet it."""
     accept_changed_data: bool = False
     """Resume even though the training data has changed or, with --out, has moved."""
+    max_bad_fraction: NonNegativeFloat = field(default=0.25, kw_only=True)
+    """A sample that cannot be read is named and replaced.
+    The run saves and stops if more than this fraction of the last 1,000 samples were."""
     eval_only: bool = False
     """Evaluate the run, or the model that --init-from names, and write the metrics under eval/."""
 

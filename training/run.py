@@ -8,25 +8,27 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import Dataset
 
-from common.errors import UserError
+from common.errors import FatalError, UserError
 from common.logging import counted, log, progress_bar
 from common.model_folder import Storable, checkpoint_folder
 from common.sampling import SeededDataset, seed_global_generators
 from training.checkpoints import Checkpointer
 from training.distributed import (
     any_across_ranks,
+    gather_on_hosts,
     run_on_main_rank,
     run_while_others_wait,
 )
-from training.loader import Step, Transform, as_seeded, load_steps, read_batch
+from training.loader import Step, load_steps
 from training.logs import (
     Metrics,
     MetricTracker,
@@ -46,6 +48,7 @@ from training.preemption import (
     explain_failure,
 )
 from training.run_folder import display_path, run_lock
+from training.samples import BadSample, BadSampleLimit, LoadingFailed, Transform, as_seeded
 from training.start import (
     as_storable,
     choose_folder,
@@ -54,7 +57,7 @@ from training.start import (
     resume_or_start,
     workers_for,
 )
-from training.validation import Best, EvalReport, describe_scores
+from training.validation import Best, EvalReport, checksum_of, describe_scores
 
 _EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the run has made progress and saved, so job.sh requeues it
 _MAX_UNREAD_STEPS = 1000  # a run that logs even less often still learns that it has diverged
@@ -91,8 +94,10 @@ class Run:
         self._train_set = train_set = as_seeded(train_set)
         self._cfg.workers = workers_for(accelerator, cfg, train_set)
         self._val_set = None if held_out is None else as_seeded(held_out)
-        if self._val_set is not None and self._val_set is not held_out:  # find faults early
-            read_batch(self._val_set, [0, len(self._val_set) - 1], [(0,), (1,)])
+        self._val_checksum = ""
+        if self._val_set is not None and (best or self._val_set is not held_out):
+            # This also finds the faults of a user's own dataset early.
+            self._val_checksum = run_on_main_rank(accelerator, partial(checksum_of, self._val_set))
         self._steps_per_epoch = math.ceil(len(train_set) / cfg.batch_size)
         self._total = cfg.steps or max(
             1, math.ceil((cfg.epochs or 0) * len(train_set) / cfg.batch_size)
@@ -133,7 +138,8 @@ class Run:
         self._cleanup.callback(steps.close)
         self._timer = StepTimer(accelerator, self._cfg.batch_size)
         show = accelerator.is_main_process
-        with progress_bar(steps, "training", self._total, initial=done, show=show) as bar:
+        loaded = self._loaded_on_all_ranks(steps, len(numbers))
+        with progress_bar(loaded, "training", self._total, initial=done, show=show) as bar:
             for step in bar:
                 self._timer.loaded()
                 progress.step = step.number
@@ -197,7 +203,8 @@ class Run:
             self._progress.pictures = [path.name for path in paths]
         if self._logger and best:
             test = f"{len(report.indices)} of {self._val_set}"
-            best.offer(self.folder, self._model, step, best.value(report.scores), test)
+            checksum = self._val_checksum and f"{len(report.indices)} of {self._val_checksum}"
+            best.offer(self.folder, self._model, step, best.value(report.scores), test, checksum)
 
     def __enter__(self) -> Self:
         try:
@@ -218,6 +225,8 @@ class Run:
             try:
                 if kind is Preempted:
                     self._postpone_evaluation()
+                elif isinstance(error, LoadingFailed):
+                    self._save_and_fail(error)
                 elif error:
                     raise error
                 elif self._in_step:
@@ -273,6 +282,36 @@ class Run:
             start = f"resuming after step {progress.step} of" if progress.step else "steps 1 to"
             log.info(f"run folder {display_path(self.folder)}: {start} {self._total}")
 
+    def _loaded_on_all_ranks(self, steps: Iterator[Step], count: int) -> Iterator[Step]:
+        """Yield each step once every rank has loaded it, and count the replaced samples."""
+        limit = BadSampleLimit(self._cfg.batch_size, self._cfg.max_bad_fraction)
+        for _ in range(count):
+            own: str | list[BadSample]
+            try:
+                step = next(steps)
+                own = step.bad_samples
+            except UserError as error:
+                own = str(error)
+            bad: list[BadSample] = []
+            for outcome in gather_on_hosts(own):
+                if isinstance(outcome, str):
+                    raise LoadingFailed(outcome)
+                bad += map(BadSample._make, outcome)
+            limit.check(bad)
+            self._progress.bad_samples += 0 if self._evaluation_pending else len(bad)
+            yield step
+        next(steps, None)  # which ends the workers
+
+    def _save_and_fail(self, error: LoadingFailed) -> NoReturn:
+        """Save a run whose data has failed between two steps, or during an evaluation."""
+        step = self._progress.step
+        if not step or (self._in_step and not self._evaluating) or self._overflowed:
+            raise error
+        if self._evaluating:
+            self._progress.open_line = self._line
+        self._save()
+        raise FatalError(f"{error} The run is saved at step {step}.")
+
     def _hand_out(self, step: Step) -> Iterator[Step]:
         self._guard.begin(void=self._evaluation_pending)
         # For dropout and the like, which must differ between the ranks' samples.
@@ -315,7 +354,8 @@ class Run:
         progress = self._progress
         self._read_back()
         self._metrics.read_back()
-        means = self._metrics.take() | ({"skipped": progress.skipped} if progress.skipped else {})
+        counts = {"skipped": progress.skipped, "bad_samples": progress.bad_samples}
+        means = self._metrics.take() | {name: count for name, count in counts.items() if count}
         means["epoch"] = progress.step * self._cfg.batch_size / len(self._train_set)
         return {f"train/{name}": value for name, value in means.items()} | self._timer.take()
 
@@ -383,6 +423,8 @@ class Run:
             self._model.save_pretrained(final)
         if progress.skipped:
             log.warning(f"skipped {counted(progress.skipped, 'step')} in all")
+        if progress.bad_samples:
+            log.warning(f"replaced {counted(progress.bad_samples, 'bad sample')} in all")
         if progress.stopped_early:
             log.info(f"the script stopped early, after step {progress.step} of {self._total}")
         self._timer.restart()

@@ -33,6 +33,7 @@ _WRITTEN = (
     *(CONFIG_FILE, MANIFEST_FILE, "metrics.jsonl", "train.log"),
     *("tensorboard", "samples", "checkpoints", "best", "final"),
 )
+_SET_ASIDE = ("final-step-", "best-step-", "damaged-best")
 _MAY_CHANGE_WITH_OUT = ("steps", "epochs", "lr")  # they are part of the default name
 
 
@@ -199,7 +200,7 @@ def load_init_from(cfg: Options, load: Callable[[Path], Model]) -> Model | None:
 
 def is_written_by_runs(name: str) -> bool:
     """Whether a name in a run folder is one that runs write."""
-    return name in (*_WRITTEN, "eval", CODE_FOLDER) or name.startswith("final-step-")
+    return name in (*_WRITTEN, "eval", CODE_FOLDER) or name.startswith(_SET_ASIDE)
 
 
 def display_path(path: Path) -> Path:

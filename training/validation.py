@@ -6,10 +6,11 @@ Each sample counts exactly once, and gets the same noise, whatever the number of
 import fnmatch
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -17,40 +18,55 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from common.errors import UserError, did_you_mean
-from common.files import write_text
-from common.logging import counted, log, progress_bar
-from common.model_folder import Storable, find_model_folder, load_weights
+from common.files import atomic_write, raise_if_fatal, unused_path, write_text
+from common.logging import counted, log, progress_bar, warn_once
+from common.model_folder import (
+    WEIGHTS,
+    Storable,
+    check_checksums,
+    find_model_folder,
+    load_weights,
+    read_model_config,
+    tensors_checksum,
+)
 from common.panels import ImageFrames
 from common.private_apis import prepared_models
 from common.safe_load import read_json
 from common.sampling import (
     Batch,
-    Key,
     SeededDataset,
     fork_global_generators,
+    recorded_bad_samples,
     seed_global_generators,
 )
 from training.distributed import run_while_others_wait
-from training.loader import as_seeded, read_batch
 from training.logs import finite_or_null, save_image
 from training.manifest import CodeSnapshot, calling_script, describe_code_changes
 from training.options import Options, options_as_dict
 from training.preemption import raise_if_preempted
 from training.run_folder import display_path, is_run_folder, run_folder
+from training.samples import HostBatch, LoadingFailed, as_seeded, read_usable
 
+_RECORD = "score.json"
 _PANEL_ROWS = 4  # samples in a panel, at most
+_CHECKED_SAMPLES = 4  # samples by which a validation set is recognised
+_MAX_UNMERGED_BYTES = 2**25
 
 MetricTable = dict[str, np.ndarray]
 """Per-sample metrics as float64 columns. `--eval-only` writes all but those named `_...`."""
 
 
 class Scorer(Protocol):
-    """What `evaluate` needs from a task. Each task has one in `evaluation/`."""
+    """What `evaluate` needs from a task. Each task has one in `evaluation/`.
+
+    A scorer with large `_...` columns may also have `pooled`, which maps their names to functions
+    that replace many rows by a few that `summarise` takes for the same, such as their sum.
+    """
 
     @property
     def model(self) -> nn.Module:
@@ -130,6 +146,84 @@ def evenly_spaced(size: int, count: int) -> list[int]:
     return [(2 * i + 1) * size // (2 * count) for i in range(count)]
 
 
+def _read_held_out(
+    samples: SeededDataset, indices: Sequence[int]
+) -> tuple[HostBatch | None, list[str]]:
+    """Read those of the samples that can be read, and say what is wrong with the others."""
+    with recorded_bad_samples() as problems:
+        indices = [*filter(getattr(samples, "usable", lambda index: True), indices)]
+    # No seed and no step in the key: every evaluation of every run sees the same samples.
+    batch, bad = read_usable(samples, indices, [("held out", index) for index in indices])
+    return batch, problems + [problem for sample in bad for problem in sample.problems]
+
+
+def checksum_of(held_out: SeededDataset) -> str:
+    """Identify a validation set wherever it is stored, by its length and a few of its samples."""
+    batch, _ = _read_held_out(held_out, evenly_spaced(len(held_out), _CHECKED_SAMPLES))
+    tensors: list[Tensor] = []
+    recursively_apply(tensors.append, batch and batch.data)
+    tensors = [x for x in tensors if x.layout == torch.strided]
+    return f"{len(held_out)} {tensors_checksum(tensors)}" if tensors else ""
+
+
+@dataclass
+class _HeldOutReader:
+    """Reads batches for an evaluation. What goes wrong waits until the ranks can share it."""
+
+    device: torch.device
+    problems: list[str] = field(default_factory=list)
+    failure: str = ""
+
+    def read(self, samples: SeededDataset, indices: Sequence[int]) -> Batch | None:
+        try:
+            batch, problems = _read_held_out(samples, [] if self.failure else indices)
+        except UserError as error:
+            batch, problems, self.failure = None, [], str(error)
+        self.problems += problems
+        # The noise is never batched, so that scores compare with those that runs have stored.
+        return batch.to_device(self.device, batched_noise=False) if batch else None
+
+    def settle(self) -> None:
+        """Name the bad samples of every rank, or raise on all of them if one has failed."""
+        for problems, failure in gather_object([(self.problems, self.failure)]):
+            if failure:
+                raise LoadingFailed(failure)
+            for problem in problems:
+                warn_once(f"{problem} The sample is skipped.")
+        self.problems = []
+
+
+class _Rows:
+    """Collects a scorer's columns. Those in `pooled` are merged as they grow, and so stay small."""
+
+    def __init__(self, pooled: Mapping[str, Callable[[np.ndarray], np.ndarray]]) -> None:
+        self._pooled, self._unmerged_bytes = pooled, 0
+        self._indices: list[int] = []
+        self._parts: dict[str, list[np.ndarray]] = {}
+
+    def add(self, indices: list[int], columns: Mapping[str, Tensor]) -> None:
+        self._indices += indices
+        for name, column in columns.items():
+            self._parts.setdefault(name, []).append(column.cpu().double().numpy().copy())
+            self._unmerged_bytes += 8 * column.numel() * (name in self._pooled)
+        if self._unmerged_bytes > _MAX_UNMERGED_BYTES:
+            self._unmerged_bytes = 0
+            for name in self._pooled.keys() & self._parts.keys():
+                self._parts[name] = [self._pooled[name](np.concatenate(self._parts[name]))]
+
+    def gather(self) -> tuple[list[int], MetricTable]:
+        """The samples of every rank in ascending order, and their table. All ranks call it."""
+        own = {name: np.concatenate(parts) for name, parts in self._parts.items()}
+        ranks = gather_object([(self._indices, own)] if own else [])
+        indices = [index for each, _ in ranks for index in each]
+        table = {}
+        for name in ranks[0][1] if ranks else ():
+            column = np.concatenate([columns[name] for _, columns in ranks])
+            is_merged = name in self._pooled and len(column) != len(indices)
+            table[name] = column if is_merged else column[np.argsort(indices)]
+        return sorted(indices), table
+
+
 def evaluate(
     accelerator: Accelerator,
     cfg: Options,
@@ -139,51 +233,44 @@ def evaluate(
 ) -> EvalReport:
     """Score the validation set `held_out`, and draw panels of it and of `also_shown`.
 
-    All ranks call it. A dataset that is too large to check up front may have a method
-    `usable(index)`, by which it leaves corrupt samples out. If `scorer` is a function, every
+    All ranks call it. A sample that raises a `UserError` is named and left out, as is one that the
+    dataset's method `usable(index)` refuses, if it has that. If `scorer` is a function, every
     prepared model is in evaluation mode while it runs.
     """
     scorer, held_out = _as_scorer(accelerator, scorer), as_seeded(held_out)
-
-    def batch_of(samples: SeededDataset, indices: Sequence[int]) -> Batch:
-        # No seed and no step in the key: every evaluation of every run sees the same samples.
-        # The noise is never batched, so that scores compare with those that runs have stored.
-        keys: list[Key] = [("held out", index) for index in indices]
-        return read_batch(samples, indices, keys).to_device(accelerator.device, batched_noise=False)
-
+    reader, rows = _HeldOutReader(accelerator.device), _Rows(getattr(scorer, "pooled", {}))
     wanted = 10 * cfg.batch_size if cfg.val_samples is None else cfg.val_samples
     indices = evenly_spaced(len(held_out), wanted)
     shard = indices[accelerator.process_index :: accelerator.num_processes]  # no padding; may be []
     longest = math.ceil(len(indices) / accelerator.num_processes)
     starts = range(0, longest, cfg.eval_batch_size)  # the same number of batches on every rank
-    usable = getattr(held_out, "usable", lambda index: True)
 
     with _evaluating(accelerator, scorer.model):
-        rows = {}
         for start in progress_bar(starts, "scoring", len(starts), show=accelerator.is_main_process):
             raise_if_preempted(accelerator)
-            chosen = [*filter(usable, shard[start : start + cfg.eval_batch_size])]
-            if not chosen:
-                continue
-            batch = batch_of(held_out, chosen)
-            seed_global_generators("held out", chosen[0], device=accelerator.device)
-            columns = {name: x.cpu().double().numpy() for name, x in scorer.score(batch).items()}
-            for row, index in enumerate(batch.indices):
-                rows[index] = {name: column[row] for name, column in columns.items()}
-        rows = dict(gather_object(list(rows.items())))
-        indices = sorted(rows)
+            batch = reader.read(held_out, shard[start : start + cfg.eval_batch_size])
+            if batch:
+                seed_global_generators("held out", batch.indices[0], device=accelerator.device)
+                rows.add(batch.indices, scorer.score(batch))
+        reader.settle()
+        chosen, (indices, table) = len(indices), rows.gather()
         if not indices:
             raise UserError(f"none of the samples chosen from {held_out} can be scored.")
-        table = {name: np.stack([rows[i][name] for i in indices]) for name in rows[indices[0]]}
+        if len(indices) < chosen:
+            warn_once(f"{chosen - len(indices)} of {chosen} held-out samples are not scored")
 
-        images = {}
+        images: dict[str, ImageFrames] = {}
         if accelerator.is_main_process and not isinstance(scorer, _FunctionScorer):
             for name, dataset in [("val", held_out), ("train", also_shown)]:
                 if dataset is not None:
                     samples = as_seeded(dataset)
                     shown = evenly_spaced(len(samples), min(_PANEL_ROWS, cfg.batch_size))
-                    images[name] = scorer.panel(batch_of(samples, shown))
+                    batch = reader.read(samples, shown)
+                    if batch is None and name == "val":
+                        batch = reader.read(samples, indices[: len(shown)])
+                    images |= {name: scorer.panel(batch)} if batch else {}
             images |= scorer.plots(table)
+        reader.settle()
     scores = {"val/count": len(indices), **scorer.summarise(table)}
     return EvalReport(scores, images, indices, table)
 
@@ -236,16 +323,59 @@ class Best:
         further = (name for pattern in self.also_shown for name in fnmatch.filter(scores, pattern))
         return ", ".join([*parts, *(f"{name} {scores[name]:.4g}" for name in further)])
 
-    def offer(self, run: Path, model: Storable, step: int, value: float, test: Any) -> None:
-        """Save the model as `best/` if `value` is the best so far on the same `test` data."""
-        record_file = run / "best" / "score.json"
-        record = read_json(record_file) if record_file.exists() else {}
-        sign = -1 if self.higher_is_better else 1
-        to_beat = sign * record["value"] if record.get("test") == test else math.inf
-        if sign * value < to_beat:
-            model.save_pretrained(run / "best")
-            record = {"step": step, "score": self.score, "value": value, "test": test}
-            write_text(record_file, json.dumps(record, indent=2) + "\n")
+    def offer(
+        self, run: Path, model: Storable, step: int, value: float, test: Any, checksum: str = ""
+    ) -> None:
+        """Save the model as `best/` if `value` is the best so far.
+
+        Scores compare if their data has the same `checksum` or, without one, description `test`.
+        A model whose score does not compare is kept under another name.
+        """
+        folder, sign = run / "best", -1 if self.higher_is_better else 1
+        if not math.isfinite(value):
+            return
+        before = _read_record(folder, hasattr(model, "task"))  # else it has a format of its own
+        record = {"step": step, "score": self.score, "value": value, "test": test}
+        record |= {"checksum": checksum} if checksum else {}
+        identity = ("score", "checksum" if checksum and "checksum" in before else "test")
+        if before and any(before.get(key) != record[key] for key in identity):
+            kept = _set_aside(folder, f"best-step-{before['step']:08d}")
+            log.warning(
+                f"the metric or the held-out samples have changed, so {display_path(folder)} "
+                f"starts anew. The model that was there is kept as {kept.name}"
+            )
+        elif before and sign * value >= sign * before["value"]:
+            return
+        # A new folder appears with its record, so that one without a record is a damaged one.
+        with nullcontext(folder) if folder.exists() else atomic_write(folder) as target:
+            model.save_pretrained(target)
+            write_text(target / _RECORD, json.dumps(record, indent=2) + "\n")
+
+
+def _read_record(folder: Path, is_model_folder: bool) -> dict[str, Any]:
+    """The record of the model in `best/`, or an empty one. A damaged folder is set aside."""
+    if not folder.exists():
+        return {}
+    try:
+        record = read_json(folder / _RECORD)
+        value = record.get("value")
+        if not (isinstance(record.get("step"), int) and isinstance(value, int | float)):
+            raise UserError(f"{folder / _RECORD} lacks its step or its value.")
+        if not math.isfinite(value):
+            raise UserError(f"the value in {folder / _RECORD} is not finite.")
+        if is_model_folder:
+            read_model_config(folder)
+            check_checksums(folder / WEIGHTS)
+        return record
+    except UserError as error:
+        raise_if_fatal(error)
+        kept = _set_aside(folder, "damaged-best")
+        log.warning(f"{error} The folder is set aside as {kept.name}, and best/ starts anew.")
+        return {}
+
+
+def _set_aside(folder: Path, name: str) -> Path:
+    return folder.rename(unused_path(folder.with_name(name)))
 
 
 def describe_scores(scores: Mapping[str, float], best: Best | None) -> str:
@@ -267,6 +397,16 @@ def baseline_data(cfg: Options) -> str | None:
     if not available:
         log.warning("the training data is not available, so the baseline comes from --val-data")
     return cfg.data if available else cfg.val_data
+
+
+def _writable(results: Path) -> Path:
+    """A run's `eval/` or, if that is read-only, a folder for it under `runs/`."""
+    nearest = next(filter(os.path.exists, [results, *results.absolute().parents]))
+    if os.access(nearest, os.W_OK):
+        return results
+    other = Path("runs", f"eval-of-{results.absolute().parent.name}")
+    log.warning(f"{display_path(nearest)} is read-only, so the results go to {other}")
+    return other
 
 
 def evaluate_saved_model(
@@ -306,7 +446,10 @@ def evaluate_saved_model(
     report = evaluate(accelerator, cfg, scorer, held_out)
 
     def write() -> None:
-        candidates = (folder / "eval" / f"{number:03d}.json" for number in count(1))
+        scored = counted(len(report.indices), "sample")
+        log.info(f"{scored}: {describe_scores(report.scores, best)}")  # even if no write succeeds
+        results = _writable(folder / "eval")
+        candidates = (results / f"{number:03d}.json" for number in count(1))
         path = next(p for p in candidates if not any(p.parent.glob(f"{p.stem}[.-]*")))
         samples = [
             {"index": index, "name": held_out.name(index)}
@@ -324,7 +467,6 @@ def evaluate_saved_model(
             "samples": samples,
         }
         write_text(path, json.dumps(result, indent=1) + "\n")
-        log.info(f"{counted(len(samples), 'sample')}: {describe_scores(report.scores, best)}")
         log.info(f"scores: {display_path(path)}")
         for name, frames in report.pictures.items():
             written = save_image(path.with_name(f"{path.stem}-{name}"), frames)

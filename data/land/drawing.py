@@ -1,6 +1,7 @@
 """Rendering label maps and rasters as RGB images, with a legend of the classes."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
@@ -31,7 +32,11 @@ def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
 
 def add_legend(picture: Image.Image, classes: Sequence[LandClass]) -> Image.Image:
     """Return the image with a legend of class colours and names below it."""
-    font, positions, x, y = ImageFont.load_default(13), [], _GAP, picture.height
+    from matplotlib import get_data_path
+
+    # Pillow's own font has no letters beyond ASCII.
+    font = ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 12)
+    positions, x, y = [], _GAP, picture.height
     for land in classes:
         width = _LINE_HEIGHT + int(font.getlength(land.name)) + 2 * _GAP
         if x > _GAP and x + width > picture.width:

@@ -10,11 +10,12 @@ import datasets
 import numpy as np
 
 from common.errors import UserError
+from common.files import cache_root, save_array
 from common.logging import progress_bar
 from common.private_apis import dataset_fingerprint
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, load_or_build, require_files
+from data.cache import load_or_build, require_files
 from data.hub import cell_file, named_splits, parse_columns
 from data.land.discover import LAYER_OF, Tile, TileCollection
 
@@ -26,7 +27,7 @@ _ROLES = LAYER_OF | {"pixel_values": "image"}
 def _cell_path(path: Path, cell: Any, feature: Any) -> Path:
     """The file that has a cell's content: the dataset's own, or else `path`, which is written."""
     if not isinstance(feature, datasets.Image):
-        np.save(path, np.array([] if cell is None else cell, feature.dtype))
+        save_array(path, np.array([] if cell is None else cell, feature.dtype))
         return path
     file = cell_file(cell)
     if isinstance(file, Path):

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from common.errors import UserError, reason
-from data.cache import cache_root
+from common.files import cache_root, checked_writer
 
 _FOLDER = "plain-tiles"
 
@@ -24,7 +24,9 @@ def is_plain_tiff(path: Path) -> bool:
 
 def write_plain_tiff(path: Path, bands: np.ndarray) -> None:
     """Write one band of float32, or one or three of uint8, as (bands, height, width)."""
-    Image.fromarray(bands[0] if len(bands) == 1 else np.moveaxis(bands, 0, -1)).save(path, "TIFF")
+    image = Image.fromarray(bands[0] if len(bands) == 1 else np.moveaxis(bands, 0, -1))
+    with checked_writer(path) as file:
+        image.save(file, "TIFF")
 
 
 class PlainTiff:

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
+from common.files import suppress_bad_input
 from common.flags import reading_options
 from common.logging import warn_once
 from common.safe_load import read_arrays
@@ -265,7 +266,7 @@ def _has_exif_rotation(dataset: Any, path: Path) -> bool:
         or math.prod(dataset.shape) > _MAX_PILLOW_PIXELS
     ):
         return False
-    with suppress(OSError, ValueError, SyntaxError):
+    with suppress_bad_input(OSError, ValueError, SyntaxError):
         with Image.open(path) as image:
             tags = image.getexif() if "exif" in image.info or image.format == "TIFF" else {}
         return tags.get(ExifTags.Base.Orientation) in range(2, 9)

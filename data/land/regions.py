@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from common.errors import UserError
+from common.files import raise_if_fatal
 from common.land import LandClass, LandEncoding
 from common.logging import counted, log, progress_bar
 from data.files import report_skipped
@@ -90,6 +91,7 @@ def open_tiles(
         try:
             return _open_tile(scene, layers, crop, collection.alpha, named)
         except UserError as error:
+            raise_if_fatal(error)
             return error
 
     scenes = [scene for scene in scenes if scene.files.keys() & set(layers)]

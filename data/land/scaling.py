@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError
+from common.files import raise_if_fatal
 from common.flags import reading_options
 from common.land import Raster, Scaling
 from common.logging import log
@@ -96,8 +97,15 @@ def _sample_pixels(files: Sequence[RasterInfo], scaling: Scaling) -> np.ndarray:
     for info, boxes in zip(chosen, boxes_per_file, strict=True):
         with info.open() as file:
             for index in spread_indices(len(boxes), max(1, round(fraction * len(boxes)))):
-                values, valid = read_scaled(file, boxes[index], scaling)
+                try:
+                    values, valid = read_scaled(file, boxes[index], scaling)
+                except UserError as error:  # a damaged block, which the run names if it meets it
+                    raise_if_fatal(error)
+                    problem = error
+                    continue
                 samples.append(values[:, ::4, ::4][:, valid[::4, ::4]])
+    if not samples:
+        raise problem
     pixels = np.concatenate(samples, axis=1)
     if not pixels.size:
         raise UserError(f"{files[0].path} and the other {scaling.layer} files hold only no-data.")

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError
-from common.files import atomic_write
+from common.files import atomic_write, cache_root
 from common.flags import reading_options
 from common.private_apis import gdal_error_class
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, load_or_build
+from data.cache import file_stamp, load_or_build
 from data.files import OpenFiles
 from data.images import read_image
 from data.land.plain_tiff import is_plain_tiff
@@ -38,6 +38,7 @@ from data.land.raster import (
     open_raster,
     open_scanned_raster,
 )
+from data.land.writer import gdal_output
 from data.soft_edges import (
     JPEG_MASK_ADVICE,
     count_values,
@@ -55,7 +56,7 @@ NAMING_ADVICE = (
 """The end of an error message about a label map with soft edges."""
 _MAX_CODES = 1000
 _MAX_REPAIR_PIXELS = 2**24
-_MAX_OPEN_FILES = 160  # macOS allows a process 256 open files
+_MAX_OPEN_FILES = 160
 
 
 @dataclass
@@ -107,11 +108,11 @@ def _is_blank(file: RasterFile) -> bool:
 def _copy_to_geotiff(file: RasterFile, copy: Path) -> None:
     from rasterio import shutil
 
-    with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(copy) as staged:
+    with atomic_write(copy) as staged, gdal_output(staged) as address:
         try:
             shutil.copy(
                 file.dataset,
-                staged,
+                address,
                 "GTiff",
                 tiled=True,
                 blockxsize=128,
@@ -146,7 +147,8 @@ def _repair_mask(file: RasterFile, copy: Path, named: Sequence[int]) -> bool:
     with (
         gdal_env() as rasterio,
         atomic_write(copy) as staged,
-        rasterio.open(staged, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
+        gdal_output(staged) as address,
+        rasterio.open(address, "w", "GTiff", width, height, bands, dtype=dtype, tiled=True) as new,
     ):
         new.write(np.moveaxis(repaired, -1, 0))
     return True
@@ -200,7 +202,7 @@ def _scan(
             "palette": file.palette,
             "alpha": file.alpha,
             "nodata": int(nodata) if nodata in range(256) and not file.palette else None,
-            "copied": copied,
+            "copied": copied and copy.stat().st_size,
             "mended": repaired,
             "solid": sorted(solid),
             "sloping": sorted(blends.items()),
@@ -215,8 +217,8 @@ def _scan(
 def _load_entry(path: Path, entry: Path) -> RasterInfo:
     stored = read_json(entry)
     readable = entry.with_suffix(".tif") if stored["copied"] else path
-    if not readable.exists():
-        raise FileNotFoundError(f"{readable} is missing")
+    if readable.stat().st_size < stored["copied"]:  # the copy's size, or else False
+        raise OSError(f"{readable} is truncated")
     counts, colours = dict(stored["counts"]), dict(stored["colours"])
     header, palette, alpha = Header(*stored["header"]), stored["palette"], stored["alpha"]
     stored["sloping"] = dict(stored["sloping"])

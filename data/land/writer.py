@@ -1,6 +1,7 @@
 """Writing a raster window by window, with the georeferencing of another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,13 +9,41 @@ from typing import Any
 
 import numpy as np
 
-from common.files import atomic_write
+from common.files import GuardedFile, atomic_write
 from common.logging import log
-from common.private_apis import gdal_error_class
+from common.private_apis import gdal_address, gdal_error_class
 from data.land.raster import BandTags, Box, gdal_env
 
 OutputWindow = tuple[Box, np.ndarray, np.ndarray]
 """A window's position, its (bands, height, width) values, and the mask of its valid pixels."""
+
+
+@contextmanager
+def gdal_output(path: Path, written: list[GuardedFile] | None = None) -> Iterator[str]:
+    """Yield the name under which GDAL writes `path`. A failed write raises when the block ends.
+
+    `written` receives the files that GDAL opens, for a caller that checks them sooner.
+    """
+    written = [] if written is None else written
+
+    def opener(name: str, mode: str = "rb") -> GuardedFile:
+        written.append(GuardedFile(name, mode.replace("b", "")))
+        return written[-1]
+
+    path.touch()  # a failure to create it would be lost inside GDAL
+    path.unlink()
+    try:
+        with (
+            gdal_env() as rasterio,
+            rasterio.Env(GDAL_PAM_ENABLED=False),
+            gdal_address(str(path), opener) as address,
+        ):
+            yield address
+    finally:
+        for file in written:
+            file.close()
+        for file in written:
+            file.check()
 
 
 def _write_geotiff(
@@ -42,18 +71,12 @@ def _write_geotiff(
         "compress": "deflate",
         "bigtiff": "IF_SAFER",
     }
-    with rasterio.open(
-        path,
-        "w",
-        "GTiff",
-        like.width,
-        like.height,
-        bands,
-        dtype=dtype,
-        nodata=nodata,
-        **georeference,
-        **layout,
-    ) as file:
+    profile = {"dtype": dtype, "nodata": nodata, **georeference, **layout}
+    written: list[GuardedFile] = []
+    with (
+        gdal_output(path, written) as address,
+        rasterio.open(address, "w", "GTiff", like.width, like.height, bands, **profile) as file,
+    ):
         if colours:
             file.write_colormap(1, colours)
         if tags and tags.names:
@@ -65,6 +88,8 @@ def _write_geotiff(
             file.write(np.where(valid, values, nodata or 0).astype(dtype), window=window)
             if nodata is None:
                 file.write_mask(valid, window=window)
+            for each in written:
+                each.check()
 
 
 def write_raster(
@@ -80,7 +105,7 @@ def write_raster(
     Invalid pixels are set to `nodata`. If that is None they are set to 0, and the file gets a mask.
     A GeoTIFF also gets the bands' `tags`.
     """
-    with gdal_env() as rasterio, rasterio.Env(GDAL_PAM_ENABLED=False), atomic_write(path) as staged:
+    with gdal_env() as rasterio, atomic_write(path) as staged:
         from rasterio import shutil
 
         try:
@@ -90,7 +115,8 @@ def write_raster(
             # PNG can only be written from top to bottom, so it is copied from a GeoTIFF.
             with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
                 _write_geotiff(rasterio, Path(folder, "a.tif"), like, windows, colours, nodata)
-                shutil.copy(Path(folder, "a.tif"), Path(folder, "a.png"), "PNG")
+                with gdal_output(Path(folder, "a.png")) as address:
+                    shutil.copy(Path(folder, "a.tif"), address, "PNG")
                 Path(folder, "a.png").replace(staged)  # without the .msk that GDAL puts beside it
         except gdal_error_class() as error:
             raise OSError(str(error)) from error

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from common.epipolar import homogeneous
-from common.errors import UserError, did_you_mean
-from common.files import atomic_write, natural_key, require_unused
-from common.logging import log, progress_bar
+from common.errors import FatalError, UserError, did_you_mean
+from common.files import atomic_write, natural_key, raise_if_fatal, require_unused
+from common.logging import counted, log, progress_bar, warn_from_any_rank
+from common.sampling import recorded_bad_samples, report_bad_sample
 from data.colmap import reconstruction_containing
+from data.files import report_skipped
 from data.pairs.base import Pair, PairDataset, PairSubset, label_pair
 from data.pairs.discover import PairScene, find_pair_scenes, sibling_split_files
 from data.pairs.pairing import PairSelection
@@ -114,14 +117,23 @@ class TrainingPairs(PairDataset):
                     return candidate if all_kept else candidate.select(rows)
             if tried not in self._skipped:
                 self._skipped.add(tried)
-                log.warning(
+                warn_from_any_rank(
                     f"skipping {self.name(tried)}: {len(rows)} usable matches, and "
                     f"the model needs {self.fewest} ({len(self._skipped)} skipped so far)"
                 )
-        raise UserError(
+        raise FatalError(
             f"no pair from {self.name(index)} on has the {self.fewest} matches that the model "
             "needs. If --ratio or --mutual filters them, relax that filter."
         )
+
+
+def _readable(read: Callable[[int], Pair], rows: Iterable[int]) -> Iterator[Pair]:
+    """Yield the pairs that can be read, and name the others."""
+    for row in rows:
+        try:
+            yield read(row)
+        except UserError as error:
+            report_bad_sample(error)
 
 
 def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
@@ -134,8 +146,9 @@ def example_inputs(pairs: PairDataset, run: Path) -> list[str | Path]:
     views = pairs.views(index)
     if views and (reconstruction_containing(views[0].path) or transforms_view(views[0].path)):
         return [view.path for view in views]
-    pair, path = pairs.sample(index), run / "samples" / "matches.npz"
+    path = run / "samples" / "matches.npz"
     if not path.exists():
+        pair = next(_readable(pairs.sample, chain(range(index, len(pairs)), range(index))))
         arrays = {"matches": pair.matches, "ratios": pair.ratios, "mutuals": pair.mutuals}
         present = {key: values for key, values in arrays.items() if values is not None}
         with atomic_write(path) as staged:
@@ -195,7 +208,10 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
             staged.mkdir()
             for split, pairs in [("train", self.train), ("val", self.val)]:
                 rows = progress_bar(range(len(pairs)), f"writing {split}", len(pairs))
-                write_pairs(staged / f"pairs-{split}.hdf5", map(pairs.sample, rows))
+                with recorded_bad_samples() as problems:
+                    write_pairs(staged / f"pairs-{split}.hdf5", _readable(pairs.sample, rows))
+                what = counted(len(problems), "pair")
+                report_skipped(problems, what, remaining=len(pairs) - len(problems))
         log.info(f"wrote {self.train}, and {self.val}, to {folder}")
 
     def _find_data(self) -> Splits[list[PairScene]]:
@@ -226,7 +242,14 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         if training and not source:
             raise UserError(f"all of {self.data} is held out: no scene is left to train on.")
         selection = self.choice if training else self.val_choice
-        parts = (scene.open(selection, self.sift) for scene in source)
+        parts, problems = [], []
+        for scene in source:
+            try:
+                parts.append(scene.open(selection, self.sift))
+            except UserError as error:
+                raise_if_fatal(error)
+                problems.append(error)
+        report_skipped(problems, counted(len(problems), "scene"), remaining=len(parts))
         return self._checked_dataset(parts, "train on" if training else "validate on")
 
     def _divide(self, source: list[PairScene]) -> Divided[PairDataset]:
@@ -254,19 +277,24 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         return [PairScene(pairs.label, split, split, lambda *_: pairs)]
 
     def _checked_dataset(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:
-        """Make a dataset of the non-empty parts, checking that they have the fields in `needs`."""
-        non_empty = [part for part in parts if len(part.rows)]
-        if not non_empty:
-            raise UserError(f"there is no usable pair to {purpose}.")
-        for label, source, rows in non_empty:
-            first = source.pair(rows[0])
+        """Make a dataset of the readable parts, checking that they have the fields in `needs`."""
+        usable, problems = [], []
+        for label, source, rows in parts:
+            with recorded_bad_samples() as bad:  # the run names them, when it meets them
+                first = next(_readable(source.pair, rows[:_MAX_TRIES]), None)
+            if first is None:
+                problems += bad[:1]
+                continue
+            usable.append(PairSubset(label, source, rows))
             missing = [name for name in self.needs if getattr(first, name) is None]
             if missing:
                 raise UserError(
                     f"the pairs of {label} have no {missing[0]}, which the model needs unless "
                     f"--{missing[0].removesuffix('s')} is none."
                 )
-        return PairDataset(non_empty)
+        what, failure = counted(len(problems), "scene"), f"there is no usable pair to {purpose}."
+        report_skipped(problems, what, remaining=len(usable), failure=failure)
+        return PairDataset(usable)
 
     def _scenes_named(self, name: str, scenes: list[PairScene]) -> list[PairScene]:
         """Find the scenes called `name`. For one in several splits, prefer test, then val."""

@@ -16,13 +16,14 @@ import torch
 
 from common.errors import UserError, reason
 from common.file_checks import MATCHES_LIMIT, read_error
+from common.files import GuardedFile, cache_root, raise_if_fatal
 from common.flags import reading_options
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, load_or_build
+from data.cache import file_stamp, load_or_build
 from data.cameras import Camera, View
-from data.files import OpenFiles, report_skipped
+from data.files import PooledFile, report_skipped
 from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, from_record, label_pair, to_record
 from data.pairs.pairing import Pairing
 from data.pairs.sift import (
@@ -54,23 +55,22 @@ def _read_float32(group: Any, index: int, path: Path) -> np.ndarray:
     return values
 
 
-class PairFile:
+class PairFile(PooledFile[dict[str, Any]]):
     """The pairs of an HDF5 file, read one at a time. Each loader process opens its own handle."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._open: OpenFiles[dict[str, Any]] = OpenFiles(1)
-        missing = [key for key in REQUIRED_FIELDS if key not in self._groups()]
+        missing = [key for key in REQUIRED_FIELDS if key not in self.handle]
         if missing:
             raise UserError(f"{path} is not in OANet's layout: it has no group {missing[0]}.")
-        self._count = len(self._groups()["xs"])
+        self._count = len(self.handle["xs"])
 
     def __len__(self) -> int:
         return self._count
 
     def pair(self, index: int) -> Pair:
         try:
-            record = {k: _read_float32(x, index, self.path) for k, x in self._groups().items()}
+            record = {k: _read_float32(x, index, self.path) for k, x in self.handle.items()}
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"cannot read pair {index} of {self.path}: {reason(error)}.") from error
         return from_record(record, self.name(index))
@@ -82,10 +82,8 @@ class PairFile:
         """Return None, since the format does not record a pair's images."""
         return None
 
-    def _groups(self) -> dict[str, Any]:
-        return self._open.get(self.path, self._open_groups)
-
-    def _open_groups(self) -> dict[str, Any]:
+    def _open(self) -> dict[str, Any]:
+        """The file's groups, by name. It stays open while they are referenced."""
         try:
             file = h5py.File(self.path, "r", locking=False)  # network disks often lack locks
             groups = {k: file[k] for k in OANET_FIELDS if isinstance(file.get(k), h5py.Group)}
@@ -99,20 +97,26 @@ def is_hdf5_without_pairs(path: Path) -> bool:
     try:
         with h5py.File(path, "r", locking=False) as file:
             return "xs" not in file
-    except OSError:
+    except OSError as error:
+        raise_if_fatal(error)
         return False
 
 
 def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
     """Write pairs to a new file in OANet's layout. A field that any pair lacks is omitted."""
-    with h5py.File(path, "w", locking=False) as file:
-        for key in REQUIRED_FIELDS:
-            file.create_group(key)
-        for index, pair in enumerate(pairs):
-            for key, values in to_record(pair).items():
-                file.require_group(key).create_dataset(str(index), data=values)
-        for key in [key for key in file if len(file[key]) < len(file["xs"])]:
-            del file[key]
+    guarded = GuardedFile(path, "w+")
+    try:
+        with guarded, h5py.File(guarded, "w") as file:
+            for key in REQUIRED_FIELDS:
+                file.create_group(key)
+            for index, pair in enumerate(pairs):
+                for key, values in to_record(pair).items():
+                    file.require_group(key).create_dataset(str(index), data=values)
+                guarded.check()
+            for key in [key for key in file if len(file[key]) < len(file["xs"])]:
+                del file[key]
+    finally:
+        guarded.check()
 
 
 class MatchedScene(PairFile):
@@ -148,6 +152,7 @@ def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
         try:
             photograph = read_photograph(pairing.views[number])
         except UserError as error:
+            raise_if_fatal(error)
             skipped.append(str(error))
             return None
         return find_features(photograph.pixels, sift), photograph.camera

@@ -1,9 +1,7 @@
 """Reads matches that another program has written, from NumPy or text files."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -11,17 +9,16 @@ import torch
 
 from common.errors import UserError, reason
 from common.file_checks import MATCH_FILE_LIMIT
-from common.logging import counted, log
-from common.safe_load import read_arrays, text_lines
+from common.logging import log
+from common.safe_load import read_arrays
 from data.pairs.sift import Matches
+from data.tables import read_table
 
 MATCH_SUFFIXES = (".npy", ".npz", ".txt", ".csv", ".tsv")
 _COLUMNS = "x1 y1 x2 y2, then optionally the ratio and the mutual flag"
 _COORDINATE_TITLES = ("x1 y1 x2 y2", "x0 y0 x1 y1", "u1 v1 u2 v2")
 _KEYPOINT_KEYS = ("keypoints0", "keypoints1")
 _MATCHED_KEYS = [("mkpts0", "mkpts1"), ("mkpts0_f", "mkpts1_f"), ("mkeypoints0", "mkeypoints1")]
-# One cell of words, as a spreadsheet saves a title, or Excel's line that names the separator.
-_TITLE_LINE = re.compile(r'sep=.|("[^\W\d][^"]*"|[^\W\d][^,;\t]*)[,;\s]*')
 _MAX_COLUMNS = 7  # an array with more columns than this has one column for each match
 
 
@@ -169,73 +166,13 @@ def _append_side_inputs(
 
 def _from_text(path: Path) -> np.ndarray:
     """Parse a text table of matches, which may have title lines and a header line."""
-    rows: dict[int, list[str]] = {}
-    titles: list[str] = []
-    unknown_header: dict[int, list[str]] = {}
-    for number, line in text_lines(path):
-        if not (rows or titles):
-            titles = _parse_header(line)
-            if titles or _is_default_header(line):
-                unknown_header = {}
-                continue
-            if _TITLE_LINE.fullmatch(line):
-                unknown_header = {number: line.split()} if len(line.split()) >= 4 else {}
-                continue
-        if unknown_header and line and not re.search(r"[,;\t]", line):
-            rows |= unknown_header  # where spaces separate cells, those words may name the columns
-        if ";" in line:  # a spreadsheet export in which the comma is the decimal mark
-            line = line.replace(",", ".")
-        cells = re.split(r"\s*[,;]\s*|\s+", line.replace('"', ""))
-        if any(cells):
-            while not cells[-1] and len(cells) > len(titles):  # trailing separators
-                cells.pop()
-            rows[number] = cells
-            MATCH_FILE_LIMIT.check(len(rows), path, at_least=True)
-    width = mode(map(len, rows.values())) if rows else len(titles) or 4
-    if titles and width - len(titles) not in (0, 1):
-        raise UserError(f"{path} has {len(titles)} titles, but {width} cells in a line.")
-
-    def column(index: int) -> np.ndarray:
-        values = []
-        for number, cells in rows.items():
-            if len(cells) != width:
-                found = counted(len(cells), "cell")
-                raise UserError(f"{path}, line {number}: {found}, where others have {width}.")
-            try:
-                values.append(float(cells[index]))
-            except ValueError as error:
-                found = f"{cells[index]!r} is not a number" if cells[index] else "a cell is empty"
-                raise UserError(f"{path}, line {number}: {found}. A line is {_COLUMNS}.") from error
-        return np.array(values)
-
-    if not titles:
-        return np.column_stack([column(index) for index in range(width)])
-    # Index from the right, because a first column of row numbers may have no title.
-    positions = {title.removesuffix("s"): index - len(titles) for index, title in enumerate(titles)}
-    side_inputs = (
-        column(positions[name]) if name in positions else None for name in ("ratio", "mutual")
-    )
-    coordinates = np.column_stack([column(positions[name]) for name in _coordinate_titles(titles)])
+    table = read_table(path, f"A line is {_COLUMNS}.", _coordinate_titles, MATCH_FILE_LIMIT)
+    if not table.titles:
+        return np.column_stack([table.column(index) for index in range(table.width or 4)])
+    titles = {title.removesuffix("s"): title for title in table.titles}
+    side_inputs = (table.column(titles[x]) if x in titles else None for x in ("ratio", "mutual"))
+    coordinates = np.column_stack([*map(table.column, _coordinate_titles(table.titles))])
     return _append_side_inputs(coordinates, *side_inputs)
-
-
-def _is_default_header(line: str) -> bool:
-    """Whether a line only numbers the columns, as pandas (`,0,1,2,3`) and R (`"V1","V2"`) do."""
-    cells = re.findall(r'[^\s,;"]+', re.sub(r"Unnamed: \d+|index", "", line))
-    forms = ([f"{x}{n + bool(x)}" for n in range(len(cells))] for x in ("", "V", "X", "Column"))
-    return len(cells) >= 4 and cells in forms
-
-
-def _parse_header(line: str) -> list[str]:
-    """Return the normalised column titles of a line, or an empty list if it is not a header.
-
-    A title may contain spaces if the columns are separated by commas, semicolons or tabs.
-    """
-    for words in (re.split(r"[,;\t]", line.rstrip(",;")), line.split()):
-        titles = [re.sub(r"[\W_]", "", word.lower()) for word in words]
-        if _coordinate_titles(titles):
-            return titles
-    return []
 
 
 def _coordinate_titles(titles: list[str]) -> list[str]:

@@ -15,13 +15,43 @@ from data.splits import canonical_split, split_word
 
 _LIST_FILES = ("images.txt", "calibration.txt", "visibility.txt")
 
+
+class _Dtype:
+    """Stands in for a pickled dtype, since a damaged state of a real one can crash NumPy."""
+
+    def __init__(self, name: str, *flags: bool) -> None:
+        self.real = np.dtype(name)
+        if self.real.kind not in "biufcSU":
+            raise pickle.UnpicklingError(f"it holds an array of {self.real}")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.real = self.real.newbyteorder(state[1])
+
+
+class _Array(np.ndarray):
+    """An array whose pickled state has a `_Dtype`."""
+
+    def __setstate__(self, state: Any) -> None:
+        *start, dtype, is_fortran, content = state
+        super().__setstate__((*start, dtype.real, is_fortran, content))
+
+
+def _scalar(dtype: _Dtype, content: bytes | str) -> np.generic:
+    content = content.encode("latin1") if isinstance(content, str) else content  # from Python 2
+    return np.frombuffer(content, dtype.real)[0]
+
+
+def _from_buffer(content: bytes, dtype: _Dtype, shape: Any, order: Any) -> np.ndarray:
+    return np.frombuffer(content, dtype.real).reshape(shape, order=order)
+
+
 # The only globals that a pickle may refer to: those that rebuild NumPy arrays and scalars.
 _ALLOWED_GLOBALS = {
-    "numpy.core.multiarray.scalar": np.float64(0).__reduce__()[0],
-    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
-    "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
-    "numpy.ndarray": np.ndarray,
-    "numpy.dtype": np.dtype,
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.multiarray._reconstruct": lambda *_: _Array(0),
+    "numpy.core.numeric._frombuffer": _from_buffer,
+    "numpy.ndarray": object,  # only ever an argument of `_reconstruct`
+    "numpy.dtype": _Dtype,
     "_codecs.encode": str.encode,  # how protocol 2 stores bytes
 }
 

@@ -5,18 +5,16 @@ The functions here validate stored arrays, convert camera matrices, resize views
 skip corrupt scenes.
 """
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from common.errors import UserError, reason
+from common.errors import FatalError, UserError, reason
 from common.flags import reading_options
-from common.logging import counted, log, warn_once
-from common.sampling import BlockShuffle
+from common.logging import counted, warn_once
+from common.sampling import BlockShuffle, report_bad_sample
 from common.viewpoints import focus_point, look_along
 from data.conventions import TRANSPOSED, convention_problem, is_transposed
 from data.images import centre_crop, channels_last, crop_and_resize, to_uint8
@@ -30,8 +28,6 @@ _CAMERA_DISTANCE = 10 / 3  # from the origin, as in DeepMind's Shepard-Metzler s
 
 NO_CAMERAS = object()
 """Stands for the cameras of images that have none, in `scene_from_arrays`."""
-
-_reported: set[str] = set()  # the problems that this process has already warned about
 
 
 class ViewImages(Protocol):
@@ -155,26 +151,15 @@ class SceneSubset(SceneSource):
         return self._whole.name(self._place(index))
 
 
-def warn_skipped_scene(problem: UserError) -> None:
-    """Warn that a scene is skipped. Any rank may do so, and each process warns once per problem."""
-    if str(problem) not in _reported:
-        _reported.add(str(problem))
-        message = f"{problem} The scene is skipped ({len(_reported)} so far)."
-        if int(os.environ.get("RANK", "0")):  # the log is silent on every rank but 0
-            print(f"warning: {message}", file=sys.stderr)
-        else:
-            log.warning(message)
-
-
 def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) -> T:
-    """Return `read(index)`. If that scene is corrupt, warn and try the following ones in turn."""
+    """Return `read(index)`. If that scene is corrupt, name it and try the next ones in turn."""
     for step in range(min(len(scenes), _MAX_FAILURES)):
         try:
             return read((index + step) % len(scenes))
         except UserError as error:
-            warn_skipped_scene(error)
+            report_bad_sample(error)
             problem = error
-    raise UserError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
+    raise FatalError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
 
 
 class WorldFrame(NamedTuple):

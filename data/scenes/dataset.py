@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
+from common.files import raise_if_fatal
 from common.flags import PositiveInt
 from common.logging import counted, progress_bar
 from common.sampling import keyed_rng, keyed_seed
@@ -154,6 +155,7 @@ def _drop_corrupt(scenes: SceneSource, origin: str) -> SceneSplit:
                     scene.images[view]  # decodes the image, which raises if it is corrupt
                 kept.append(index)
             except UserError as error:
+                raise_if_fatal(error)
                 problems.append(error)
         what = f"{counted(len(problems), 'scene')} of {origin}"
         failure = "" if problems else f"{origin} holds no usable scene."

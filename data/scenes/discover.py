@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
-from common.files import skip_wrapper_folders, walk
+from common.files import raise_if_fatal, skip_wrapper_folders, walk
 from common.logging import counted, log
 from data.colmap import find_reconstructions
 from data.images import IMAGE_SUFFIXES
@@ -99,7 +99,8 @@ def _is_readable(open_scenes: Callable[[], SceneSource]) -> bool:
     try:
         scenes = open_scenes()
         return len(scenes) > 0 and scenes.scene(0) is not None
-    except UserError:
+    except UserError as error:
+        raise_if_fatal(error)
         return False
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from common.errors import UserError, reason
 from common.file_checks import SCENE_LIMIT, read_error
+from common.files import raise_if_fatal
 from common.logging import counted
 from data.cache import file_stamp
 from data.files import OpenFiles, check_stored_size, report_skipped
@@ -31,6 +32,7 @@ class HDF5Scenes(ShardedScenes):
             try:
                 counts.append(len(_arrays(*file)["images"]))
             except UserError as error:
+                raise_if_fatal(error)
                 counts.append(0)
                 problems.append(error)
         remaining = len(paths) - len(problems)

@@ -11,6 +11,7 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.file_checks import JSON_LIMIT
+from common.files import raise_if_fatal
 from common.safe_load import read_arrays, read_json
 from common.sampling import keyed_seed
 from common.viewpoints import look_along
@@ -115,7 +116,8 @@ def is_scene_list(path: Path) -> bool:
     try:
         JSON_LIMIT.check(path.stat().st_size, path)
         return bool(re.search(rb'"scenes"\s*:\s*\[', path.read_bytes().replace(b"\0", b"")))
-    except OSError:
+    except OSError as error:
+        raise_if_fatal(error)
         return False
 
 

@@ -6,7 +6,6 @@ Both give each image a camera-to-world matrix. Images are resized once and cache
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +13,12 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from common.errors import UserError
+from common.files import cache_root, raise_if_fatal, save_array, suppress_bad_input
 from common.flags import reading_options
 from common.logging import counted, log
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, load_or_build
+from data.cache import file_stamp, load_or_build
 from data.colmap import find_reconstruction, read_reconstruction
 from data.files import OpenFiles, report_skipped
 from data.images import crop_and_resize, read_image
@@ -73,7 +73,7 @@ def _apply_exif(frame: PosedFrame) -> PosedFrame:
         return frame
     # An image that cannot be opened is reported when it is decoded.
     errors = OSError, ValueError, SyntaxError, Image.DecompressionBombError
-    with suppress(*errors), Image.open(frame.path) as image:
+    with suppress_bad_input(*errors), Image.open(frame.path) as image:
         is_tiff = image.format == "TIFF"  # Pillow turns a TIFF as it opens it
         tags = image.getexif() if "exif" in image.info or is_tiff else {}
         turns = _EXIF_TURNS.get(tags.get(ExifTags.Base.Orientation, 1), 0)
@@ -147,6 +147,7 @@ def _read_view(size: tuple[int, int], files: list[Path], turns: int) -> np.ndarr
         images = (np.rot90(read_image(file, upright=False, over=255), turns) for file in files)
         return np.stack([crop_and_resize(np.ascontiguousarray(x), size, 3) for x in images])
     except UserError as error:
+        raise_if_fatal(error)
         return str(error)
 
 
@@ -167,7 +168,7 @@ def _load_resized(
             rows = [*pool.map(partial(_read_view, size), files, turns)]
         problems = {i: row for i, row in enumerate(rows) if isinstance(row, str)}
         staged.mkdir()
-        np.save(staged / "pixels.npy", [row for row in rows if not isinstance(row, str)])
+        save_array(staged / "pixels.npy", [row for row in rows if not isinstance(row, str)])
         (staged / "skipped.json").write_text(json.dumps(problems))
 
     def load(folder: Path) -> tuple[np.ndarray, dict[str, str]]:

@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.files import atomic_write
 from common.logging import log
 from common.panels import to_image
-from common.sampling import BlockShuffle, keyed_rng
+from common.sampling import BlockShuffle, keyed_rng, report_bad_sample
 from common.viewpoints import POSE_ENTRIES, Views
 from data.scenes.base import (
     PosedScene,
@@ -24,7 +24,6 @@ from data.scenes.base import (
     first_readable,
     gather_images,
     gather_masks,
-    warn_skipped_scene,
 )
 from data.scenes.dataset import (
     SceneData,
@@ -214,7 +213,7 @@ class HeldOutViews(_SceneSamples):
         try:
             self._read(index)
         except UserError as error:
-            warn_skipped_scene(error)
+            report_bad_sample(error)
             return False
         return True
 

@@ -13,10 +13,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from common.files import cache_root
 from common.logging import progress_bar
 from common.sampling import keyed_rng
 from common.viewpoints import camera_axes, look_along
-from data.cache import cache_root, load_or_build
+from data.cache import load_or_build
 from data.scenes.base import PosedScene, SceneSource
 from data.scenes.ray_caster import (
     ABSENT,

@@ -18,11 +18,11 @@ import numpy as np
 
 from common.errors import UserError, reason
 from common.file_checks import RECORD_LIMIT, check_file_type, describe_wrong_type
-from common.files import write_text
+from common.files import cache_root, raise_if_fatal, write_text
 from common.logging import counted, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, file_stamp, load_or_build
+from data.cache import file_stamp, load_or_build
 from data.files import report_skipped
 from data.images import read_image
 from data.scenes.base import PosedScene, ShardedScenes, scene_from_arrays
@@ -99,6 +99,7 @@ def scan_records(path: Path, check_payloads: bool) -> tuple[list[int], list[str]
                     starts.append(offset)
                 offset = end
     except OSError as error:
+        raise_if_fatal(error)
         problems.append(f"cannot read {path}: {reason(error)}.")
     return starts, problems
 

@@ -15,10 +15,11 @@ import numpy as np
 import torch
 
 from common.errors import UserError
+from common.files import cache_root, raise_if_fatal
 from common.logging import counted, progress_bar
 from common.safe_load import read_json, read_torch_file
 from common.sampling import BlockShuffle, keyed_seed
-from data.cache import cache_root, file_stamp, load_or_build
+from data.cache import file_stamp, load_or_build
 from data.files import report_skipped
 from data.scenes.base import PosedScene, ReadConfig, SceneSource, ShardedScenes, scene_from_arrays
 from data.scenes.tfrecord import decode_frame
@@ -97,6 +98,7 @@ def _count_scenes(path: Path) -> int | str:
     try:
         return len(_read_batch(path, file_stamp(path)))
     except UserError as error:
+        raise_if_fatal(error)
         return str(error)
 
 
@@ -139,6 +141,7 @@ def open_torch_files(paths: Sequence[Path], reading: ReadConfig) -> SceneSource:
             if _is_batch(read_torch_file(path, _SAFE_GLOBALS)):
                 return BatchedScenes(paths)
             break
-        except UserError:
+        except UserError as error:
+            raise_if_fatal(error)
             continue  # the reader reports this file later
     return SceneFiles(paths, partial(_read_scene, reading))

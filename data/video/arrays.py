@@ -2,55 +2,60 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 
 from common.errors import UserError, reason
-from common.file_checks import FRAME_LIMIT, read_error
-from common.files import natural_key
+from common.file_checks import FRAME_LIMIT, expansion_limit, read_error
+from common.files import cache_root, natural_key, suppress_bad_input
 from common.flags import reading_options
 from common.logging import log
 from common.safe_load import read_arrays
-from data.cache import file_stamp
-from data.files import check_stored_size
+from common.sampling import keyed_seed
+from data.cache import file_stamp, load_or_build
+from data.files import OpenFiles, PooledFile, check_stored_size
 from data.images import uint8_scale
 from data.video.sources import FrameReader, VideoSource
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5"}
 _CHANNELS = (1, 3, 4)
 _MAX_SCANNED = 2**30  # bytes of an array that are read to find its bit depth
+_MAX_HELD = 2**24  # bytes of an archive that is read into memory, and not unpacked
 _READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError)  # what h5py raises for a bad file
 
 Array = Any  # a NumPy array or an HDF5 dataset; both load only the slice that is indexed
 
 
-class _ArrayFile:
-    """The arrays of a file, by key. A pickled copy, as a spawned worker gets, reopens the file."""
+class _ArrayFile(PooledFile[dict[str, Array]]):
+    """A file whose `handle` is its arrays, by key."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @cached_property
-    def arrays(self) -> dict[str, Array]:
+    def _open(self) -> dict[str, Array]:
         try:
             return dict(_stored_arrays(self.path))
         except _READ_ERRORS as error:
             raise read_error(self.path, error, "an array file") from error
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ArrayFile, (self.path,)
+
+class _Archive(_ArrayFile):
+    """A `.npz` file. Few are kept, since a small one is held in memory."""
+
+    pool = OpenFiles(4)
 
 
 def array_sources(path: Path, time_axis: int | None = None) -> list[tuple[str, VideoSource]]:
     """List the clips in an array file, each with the key of the array that holds it."""
-    file = _ArrayFile(path)
+    file = (_Archive if path.suffix.lower() == ".npz" else _ArrayFile)(path)
     try:
         clips = [
             (key, source)
-            for key, array in file.arrays.items()
+            for key, array in file.handle.items()
             if _holds_frames(array)
             for source in _clip_sources(file, key, time_axis)
         ]
@@ -78,11 +83,50 @@ def _stored_arrays(path: Path) -> Iterator[tuple[str, Array]]:
                 check_stored_size(item, path)
                 yield key, item
         return
-    stored = read_arrays(path, mapped=True)
+    stored = _unpacked(path) or read_arrays(path, mapped=True)
     if isinstance(stored, np.ndarray):
         yield "", stored
     else:
         yield from stored.items()
+
+
+def _unpacked(path: Path) -> dict[str, Array]:
+    """A large archive's arrays, memory-mapped from a copy in the cache. Empty for other files."""
+    members: list[ZipInfo] = []
+    with suppress_bad_input(Exception), ZipFile(path) as archive:  # `read_arrays` says what it is
+        members = archive.infolist()
+    size = sum(member.file_size for member in members)
+    if size <= _MAX_HELD or not all(member.filename.endswith(".npy") for member in members):
+        return {}
+    expansion_limit(path).check(size, path)
+
+    def build(staged: Path) -> None:
+        staged.mkdir()
+        for number, member in enumerate(members):
+            with (staged / f"{number}.npy").open("wb") as copy:
+                copy.writelines(_chunks(path, member))
+            try:
+                read_arrays(staged / f"{number}.npy", mapped=True)
+            except UserError as error:
+                raise read_error(path, error.__cause__ or error, "a NumPy file") from error
+
+    def load(folder: Path) -> dict[str, Array]:
+        return {
+            member.filename.removesuffix(".npy"): read_arrays(folder / f"{number}.npy", mapped=True)
+            for number, member in enumerate(members)
+        }
+
+    return load_or_build(
+        cache_root() / "arrays" / f"{keyed_seed(file_stamp(path)):016x}", load, build
+    )
+
+
+def _chunks(path: Path, member: ZipInfo) -> Iterator[bytes]:
+    try:
+        with ZipFile(path) as archive, archive.open(member) as file:
+            yield from iter(partial(file.read, 2**20), b"")
+    except Exception as error:  # zip and zlib raise many types of error
+        raise read_error(path, error, "a NumPy file") from error
 
 
 def _holds_frames(array: Array) -> bool:
@@ -95,7 +139,7 @@ def _holds_frames(array: Array) -> bool:
 
 def _clip_sources(file: _ArrayFile, key: str, time_axis: int | None) -> list[VideoSource]:
     """Make a source for each clip of one array."""
-    path, array = file.path, file.arrays[key]
+    path, array = file.path, file.handle[key]
     name = f"{path}:{key}" if key else str(path)
     axes = _infer_axes(name, array, time_axis)
     FRAME_LIMIT.check(array.shape[axes.index("h")] * array.shape[axes.index("w")], name)
@@ -179,7 +223,7 @@ def _infer_scale(name: str, array: Array) -> float:
 def _frame_readers(
     name: str, file: _ArrayFile, key: str, axes: str, scale: float, clip: int
 ) -> list[FrameReader]:
-    array = file.arrays[key]
+    array = file.handle[key]
     times = range(array.shape[axes.index("t")])
     return [partial(_read_frame, name, array, axes, scale, clip, time) for time in times]
 

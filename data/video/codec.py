@@ -13,6 +13,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, check_file_type
+from common.files import raise_if_fatal
 
 _EXACT_CONVERSION = (
     Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -193,6 +194,7 @@ class VideoFile:
         return None
 
     def _damage_error(self, count: int, error: Exception) -> UserError:
+        raise_if_fatal(error)
         what = f"breaks off after {count} frames" if count else "is damaged at its start"
         return UserError(f"{self.name} {what}: {reason(error)}.")
 

@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
+from common.files import cache_root
 from common.flags import reading_options
 from common.logging import counted, log, progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, load_or_build
+from data.cache import load_or_build
 from data.images import crop_and_resize
 from data.splits import Divided, SplitPolicy, Splits, every_ninth
 from data.video.discover import find_videos

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from common.errors import UserError
 from common.file_checks import wrong_type_hint
-from common.files import list_folder, walk
+from common.files import list_folder, raise_if_fatal, walk
 from common.flags import reading_options
 from common.logging import counted, log
 from common.safe_load import text_lines
@@ -264,6 +264,7 @@ def _sources_under(
             try:
                 yield from (source for _, source in array_sources(path, time_axis))
             except UserError as error:
+                raise_if_fatal(error)
                 # Defer the error, so that this file is reported with the other unreadable videos.
                 unreadable = partial(_raise, error)
                 yield VideoSource(str(path), file_stamp(path), unreadable, grey=True)

@@ -5,6 +5,7 @@ would be quicker, but is wrong for damaged files and for frames that an edit lis
 """
 
 import json
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,12 @@ import numpy as np
 import torch
 
 from common.errors import UserError
+from common.files import cache_root, raise_if_fatal
 from common.flags import reading_options
 from common.logging import progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
-from data.cache import cache_root, load_or_build
+from data.cache import load_or_build
 from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSource
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ def _build_index(source: VideoSource) -> KeyFrameIndex:
                 if frame.key_frame and frame.pts is not None:
                     index.keys.append([number, frame.pts])
     except UserError as error:
+        raise_if_fatal(error)
         index.problems.append(str(error))
     if len({timestamp for _, timestamp in index.keys}) < len(index.keys):
         index.keys = []  # timestamps repeat, as in concatenated recordings, so seeking is unsafe
@@ -145,6 +148,7 @@ class VideoCursor:
         if self._video is None or wanted < self._next or key_ahead:
             self._seek(self._keys[:count])
         assert self._video is not None
+        self._next = sys.maxsize  # after an error, the next read starts with a seek
         for number, frame in self._decoded:
             if number == wanted and not isinstance(frame, UserError):
                 self._next = number + 1

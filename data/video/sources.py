@@ -7,7 +7,7 @@ that a `UsableVideo`: the segments of readable frames from which windows can be 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import UserError
+from common.files import raise_if_fatal, suppress_bad_input
 from common.flags import reading_options
 from common.logging import counted, log
 from common.sampling import keyed_seed
@@ -52,6 +53,7 @@ def _read_ahead(readers: list[FrameReader]) -> Frames:
         try:
             return read()
         except UserError as error:
+            raise_if_fatal(error)
             return error
 
     with ThreadPoolExecutor(_READ_AHEAD) as pool:
@@ -97,7 +99,7 @@ class VideoSource:
 
     def caveats(self) -> list[str]:
         """What is lost or left uncorrected in reading the video, each completing "it is ..."."""
-        with suppress(UserError):  # `frames` reports it
+        with suppress_bad_input(UserError):  # `frames` reports it
             content = self.content()
             if not isinstance(content, list):
                 from data.video.codec import VideoFile
@@ -117,6 +119,7 @@ class VideoSource:
 
                 yield from read_video(content, self.name)
         except UserError as error:
+            raise_if_fatal(error)
             yield error
 
 

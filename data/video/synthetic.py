@@ -21,10 +21,11 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.file_checks import check_file_type, read_error
+from common.files import cache_root, save_array
 from common.logging import counted
 from common.safe_load import read_arrays, read_decompressed
 from common.sampling import keyed_rng, keyed_seed
-from data.cache import cache_root, load_or_build
+from data.cache import load_or_build
 from data.video.sources import Window, WindowSpec
 
 _MAX_DIGIT_SPEED = 4  # pixels per frame
@@ -53,7 +54,7 @@ class DigitPool:
         images = np.ascontiguousarray(self.images)
         key = keyed_seed(xxhash.xxh3_64_hexdigest(images.data), *images.shape, images.dtype.name)
         entry = cache_root() / "digits" / f"{key:016x}.npy"
-        load_or_build(entry, partial(_map_digits, ""), lambda staged: np.save(staged, images))
+        load_or_build(entry, partial(_map_digits, ""), lambda staged: save_array(staged, images))
         return _map_digits, (self.origin, entry)
 
 

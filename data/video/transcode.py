@@ -12,6 +12,7 @@ import numpy as np
 from av.container import InputContainer, OutputContainer
 
 from common.errors import UserError, reason
+from common.files import is_disk_full, write_error
 from common.logging import log
 from data.video.codec import (
     UNTAGGED,
@@ -180,4 +181,6 @@ def rewrite_video(source: Path, out: Path, change: FrameFilter, crf: int) -> Non
             audio.finish()
             writer.finish()
         except av.FFmpegError as error:
+            if is_disk_full(error):
+                raise write_error(out, error) from error
             raise UserError(f"cannot write a copy of {source}: {reason(error)}.") from error

@@ -4,6 +4,7 @@ A window is a few nearby frames of one video. Windows are read directly from com
 frame folders, with no cache of decoded frames.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,6 +36,8 @@ from data.video.synthetic import DigitPool, MovingTextures
 
 _MIN_FRAME_SIZE = (36, 36)  # the smallest frame that fits an SSIM window inside a 12-pixel border
 _BUILT_IN_SIZE = (128, 128)
+_DECODER_BYTES = 18  # for each pixel of a frame, as measured for H.264
+_CURSORS_BYTES = 2**28
 _Source = VideoCollection | DigitPool | None  # None stands for the built-in textures
 
 
@@ -70,7 +73,9 @@ class WindowDataset:
             for frames, _ in video.pieces
         ]
         self._index = ConcatIndex(len(starts) for _, starts in self._segments)
-        self._cursors = OpenFiles(cursors, VideoCursor.close)
+        self.whole_runs = self._prefers_whole_runs(cursors)
+        """Whether the loader should read each run of windows at once, which takes one decoder."""
+        self._cursors = OpenFiles(1 if self.whole_runs else cursors, VideoCursor.close)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -105,6 +110,13 @@ class WindowDataset:
             frames = frames[::-1]
         window = np.stack(frames)
         return Window(torch.from_numpy(window).permute(0, 3, 1, 2), video, first)
+
+    def _prefers_whole_runs(self, cursors: int) -> bool:
+        """Whether a cursor for each run takes much memory, and more than a run's samples do."""
+        pixels = max(math.prod(piece.size) for video in self.videos for piece in video.pieces)
+        cursor_bytes = (_DECODER_BYTES + 3 * self._span) * pixels
+        run_bytes = self.runs.length * self._spec.frames * 3 * max(map(math.prod, self.sizes()))
+        return cursors > 1 and cursors * cursor_bytes > _CURSORS_BYTES and run_bytes < cursor_bytes
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Map a sample index to the index of its video and the number of its first frame."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
+from common.flags import PositiveInt
 from common.private_apis import uncompiled
 from common.sampling import NoiseSource
 from models.layers import Checkpointable, Gaussian, Input, check_inputs
@@ -26,7 +27,7 @@ from models.pretrained import Pretrained
 class SlotConfig:
     """The settings that MulMON and IODINE share. Each is an option of train_objects.py."""
 
-    size: tuple[int, int] = (64, 64)
+    size: tuple[PositiveInt, PositiveInt] = (64, 64)
     """Height and width of the images."""
     slots: int = 7
     """Number of slots, K."""

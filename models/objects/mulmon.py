@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.flags import PositiveInt
 from common.private_apis import uncompiled
 from common.sampling import NoiseSource, noise_or_default
 from common.viewpoints import (
@@ -44,7 +45,7 @@ class MulMONConfig(SlotConfig):
     """Hidden size of the projector, an MLP that conditions a latent on the view."""
     refiner_padding: bool = False
     """Pad the refinement network's convolutions. The original's are not padded."""
-    context_views: int = 5
+    context_views: PositiveInt = 5
     """Default number of context views for prediction."""
 
     def __post_init__(self) -> None:

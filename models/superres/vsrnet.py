@@ -6,8 +6,9 @@ the low-resolution (LR) size, and (H, W) = (4h, 4w) the high-resolution (HR) siz
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,13 +17,13 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.private_apis import has_hooks
+from common.sampling import to_float_images
 from models.layers import Input, SyncedBatchNorm, check_inputs
 from models.pretrained import Pretrained
 from models.superres.flow import DISFlow, PretrainedFlow, SelfSupervisedFlow, centre_and_neighbours
 from models.superres.resampling import (
     SCALE,
     Downsampling,
-    crop_border,
     luma,
     pad_edges,
     upscale,
@@ -162,27 +163,45 @@ class VSRNet(Pretrained):
         A batch holds up to `tiles_at_once` tiles of each window.
         """
         self._check_input(windows)
-        # Replicate the edge pixels, since the convolutions' zero padding would leave a visible rim.
-        padded = pad_edges(windows, *[_RADIUS] * 4)
-        height, width = padded.shape[-2:]
+        result = windows.new_empty(len(windows), 1, *(SCALE * x for x in windows.shape[-2:]))
+        for rows, columns, hr in self._luma_tiles(windows, tile, tiles_at_once):
+            result[..., _to_hr(rows), _to_hr(columns)] = hr
+        return result  # (B, 1, H, W)
+
+    @torch.no_grad()
+    def upscale_bytes(self, windows: Tensor, tile: int = 256, tiles_at_once: int = 1) -> Tensor:
+        """`upscale` from uint8 to uint8 (B, H, W, 3). Only the tiles are ever held as floats."""
+        result = windows.new_empty(len(windows), *(SCALE * x for x in windows.shape[-2:]), 3)
+        for rows, columns, hr in self._luma_tiles(windows, tile, tiles_at_once):
+            # The chroma needs a margin for bicubic interpolation, which is then cut off.
+            down, across = (slice(max(0, x.start - 2), x.stop + 2) for x in (rows, columns))
+            lr = windows[:, windows.shape[1] // 2, :, down, across] / 255
+            rgb = upscale(lr, self._chroma_mode)
+            rgb = rgb[..., _to_hr(rows, down.start), _to_hr(columns, across.start)]
+            pixels = _with_luma(rgb, hr).mul_(255).round_().movedim(1, -1)
+            result[:, _to_hr(rows), _to_hr(columns)] = pixels
+        return result
+
+    def _luma_tiles(
+        self, windows: Tensor, tile: int, tiles_at_once: int
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield each tile's LR rows and columns, and its HR luma."""
         # Without flow, this overlap makes tiling exact. No overlap does so with flow, which has no
         # fixed receptive field, so it gets a wider one.
         overlap = _RADIUS + 2 if self.flow is None else 16
-        result = padded.new_empty(len(padded), 1, SCALE * height, SCALE * width)
         by_size = defaultdict(list)
-        for down, across in product(_tiles(height, tile, overlap), _tiles(width, tile, overlap)):
-            pixels = padded[..., down[1], across[1]]
-            by_size[pixels.shape].append((pixels, down, across))
+        for pair in product(*(_tiles(side, tile, overlap) for side in windows.shape[-2:])):
+            by_size[tuple(read.stop - read.start for _, read in pair)].append(pair)
         for tiles in by_size.values():
             for start in range(0, len(tiles), tiles_at_once):
-                inputs, downs, acrosses = zip(*tiles[start : start + tiles_at_once], strict=True)
+                chosen = tiles[start : start + tiles_at_once]
+                inputs = [_crop(windows, down[1], across[1]) for down, across in chosen]
                 outputs = self(torch.cat(inputs)).luma.chunk(len(inputs))
-                for hr, (rows, in_rows), (columns, in_columns) in zip(
-                    outputs, downs, acrosses, strict=True
+                for hr, ((rows, in_rows), (columns, in_columns)) in zip(
+                    outputs, chosen, strict=True
                 ):
                     kept = hr[..., _to_hr(rows, in_rows.start), _to_hr(columns, in_columns.start)]
-                    result[..., _to_hr(rows), _to_hr(columns)] = kept
-        return crop_border(result, SCALE * _RADIUS)  # (B, 1, H, W)
+                    yield rows, columns, kept
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:
         """Combine the HR luma `brightness` with the centre frames' chroma, as RGB in 0..1."""
@@ -191,10 +210,11 @@ class VSRNet(Pretrained):
             Input("windows", windows, ("batch", "frames", *_FRAME), "images"),
             Input("brightness", brightness, ("...", "height", "width")),
         )
-        mode = "bicubic" if self.config.head == "residual" else "bilinear"
-        rgb = upscale(_centre(windows), mode)
-        # Adding one value to R, G and B changes Y alone: this equals a YCbCr round trip.
-        return (rgb + (brightness - luma(rgb))).clamp(0, 1)
+        return _with_luma(upscale(_centre(windows), self._chroma_mode), brightness)
+
+    @property
+    def _chroma_mode(self) -> str:
+        return "bicubic" if self.config.head == "residual" else "bilinear"
 
     def _fuse_frames(self, frames: tuple[Tensor, ...]) -> Tensor:
         """Apply the fusion convolution to the concatenated features of T (B, 1, H, W) frames."""
@@ -223,6 +243,11 @@ def _centre(windows: Tensor) -> Tensor:
     return windows[:, windows.shape[1] // 2]
 
 
+def _with_luma(rgb: Tensor, brightness: Tensor) -> Tensor:
+    # Adding one value to R, G and B changes Y alone: this equals a YCbCr round trip.
+    return (rgb + (brightness - luma(rgb))).clamp(0, 1)
+
+
 def _channels_last(frame: Tensor) -> Tensor:
     """Give a one-channel image channels-last strides, so that a convolution's output has them too.
 
@@ -232,10 +257,29 @@ def _channels_last(frame: Tensor) -> Tensor:
 
 
 def _tiles(length: int, tile: int, overlap: int) -> list[tuple[slice, slice]]:
-    """Split an axis into nearly equal tiles. Each is (its slice, the same slice with overlap)."""
-    count = -(-length // tile)  # rounded up
-    edges = [(i * length // count, (i + 1) * length // count) for i in range(count)]
-    return [(slice(a, b), slice(max(0, a - overlap), b + overlap)) for a, b in edges]
+    """Split an axis into nearly equal tiles. Each is (its slice, the slice that is read for it).
+
+    What is read overlaps the next tiles, and reaches `_RADIUS` pixels beyond the frame.
+    """
+    padded = length + 2 * _RADIUS
+    count = -(-padded // tile)  # rounded up
+    edges = [i * padded // count - _RADIUS for i in range(count + 1)]
+    return [
+        (
+            slice(max(0, a), min(length, b)),
+            slice(max(-_RADIUS, a - overlap), min(length + _RADIUS, b + overlap)),
+        )
+        for a, b in pairwise(edges)
+        if b > 0 and a < length
+    ]
+
+
+def _crop(windows: Tensor, rows: slice, columns: slice) -> Tensor:
+    """Crop as floats. Edge pixels are replicated, as zero padding would leave a visible rim."""
+    height, width = windows.shape[-2:]
+    inside = windows[..., max(0, rows.start) : rows.stop, max(0, columns.start) : columns.stop]
+    beyond = -columns.start, columns.stop - width, -rows.start, rows.stop - height
+    return pad_edges(to_float_images(inside), *(max(0, x) for x in beyond))
 
 
 def _to_hr(part: slice, origin: int = 0) -> slice:

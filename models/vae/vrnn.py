@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.errors import UserError
+from common.flags import PositiveInt
 from common.logging import progress_bar
 from common.sampling import NoiseSource
 from models.fast_paths import ConvTranspose2d, weights_copied_once
@@ -46,7 +47,7 @@ class VRNNConfig:
 
     channels: int = 3
     """Number of channels in a frame."""
-    size: tuple[int, int] = (64, 64)
+    size: tuple[PositiveInt, PositiveInt] = (64, 64)
     """Height and width of a frame, each a multiple of 16."""
     context: int = 2
     """Number of context frames that the prediction is conditioned on."""
@@ -64,7 +65,7 @@ class VRNNConfig:
     """Whether each level's prior is conditioned on the coarser latents, as its posterior is."""
     predict_change: bool = False
     """Whether the decoder predicts the difference from the previous frame, instead of the frame."""
-    frame_stride: int = 1
+    frame_stride: PositiveInt = 1
     """Temporal stride at which videos are sampled for this model. The network does not use it."""
 
     def __post_init__(self) -> None:

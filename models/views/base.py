@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.flags import PositiveInt
 from common.sampling import NoiseSource, noise_or_default
 from common.viewpoints import (
     POSE_ENTRIES,
@@ -31,7 +32,7 @@ from models.pretrained import Pretrained
 class ViewModelConfig:
     """The settings that GQN and JUMP share. Most are options of train_views.py."""
 
-    size: tuple[int, int] = (64, 64)
+    size: tuple[PositiveInt, PositiveInt] = (64, 64)
     """Height and width of the images."""
     channels: int = 3
     """Channels of a target image."""
@@ -61,7 +62,7 @@ class ViewModelConfig:
     """Channels of the encoder's layers. GQN's tower and pool encoders use only the last number."""
     encoder_strides: tuple[int, ...] = (2, 2, 2)
     """Strides of the pyramid encoder's first layers."""
-    context_views: int = 3
+    context_views: PositiveInt = 3
     """Default number of context views for prediction."""
     clip: tuple[int, int] | None = None
     """For a video model: the number of frames from time 0 to time 1, and the frame stride."""

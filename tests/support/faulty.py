@@ -1,6 +1,7 @@
 """Runs a script with a fault built in: `FAULT="NAME ARGUMENT..." python faulty.py SCRIPT ...`."""
 
 import atexit
+import errno
 import itertools
 import os
 import runpy
@@ -100,7 +101,7 @@ def slow_evaluation():
         print("evaluating", flush=True)
         time.sleep(3)
 
-    before(validation, "read_batch", linger)
+    before(validation._HeldOutReader, "read", linger)
 
 
 @fault
@@ -128,6 +129,20 @@ def last_rank(how, number):
             raise ZeroDivisionError("the last rank's own error")
 
     follow_steps(fail)
+
+
+@fault
+def disk_fails_after(number):
+    """From the end of that step's update on, the last process cannot read its land-cover tiles."""
+    from data.land.crops import Crops
+
+    def fail(*_):
+        if len(recorded) >= int(number) and is_last_rank():
+            raise OSError(errno.EIO, "Input/output error")
+
+    recorded = []
+    before(run.Run, "record", lambda *_: recorded.append(True))
+    before(Crops, "read", fail)
 
 
 @fault

@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from models import VRNN
+from tests.support import limits
 from tests.support.forks import fork
 from tests.support.jobs import Job, kill, wait_until
 from tests.support.media import drifting, save_frames
@@ -203,20 +202,6 @@ def test_a_second_start_is_refused_while_the_first_lives(unbroken, tmp_path):
     assert outcome(tmp_path / "run") == unbroken(0)
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    """A file system of 64 MB, mounted where nothing but this test sees it."""
-    (mount := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=64m none "$0" && echo mounted && read _'
-    if not shutil.which("unshare"):
-        pytest.skip("a small disk takes Linux's unshare")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, mount], **pipes) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("this system lets no user mount a small disk")
-        yield Path(f"/proc/{holder.pid}/root{mount}")
-
-
 @pytest.mark.parametrize(
     ("processes", "step", "left"),
     [
@@ -236,7 +221,7 @@ def test_a_full_disk_gets_one_message_and_spoils_nothing(
         newest = run / "checkpoints" / f"step-{step - 1:08d}"
         before = snapshot(newest), snapshot(run / "best")
         shutil.rmtree(newest.with_name(f"step-{step - 2:08d}"))  # or pruning would make room
-        (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(run).free - left))
+        limits.fill(small_disk, left)
         (tmp_path / "go").touch()
         assert job.end(60) != 0
         assert job.output.count("No space left on the disk") == 1

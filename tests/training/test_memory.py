@@ -80,7 +80,7 @@ def test_running_out_of_gpu_memory_in_an_evaluation_suggests_a_smaller_one(tmp_p
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    monkeypatch.setattr(validation, "read_batch", fail)
+    monkeypatch.setattr(validation._HeldOutReader, "read", fail)
     with pytest.raises(UserError, match="lower --eval-batch-size"):
         call("train_vae", "--out", tmp_path, "--steps", 1)
 

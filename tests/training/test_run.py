@@ -130,6 +130,7 @@ def test_best_keeps_the_best_score_of_one_test(tmp_path):
     values = [20.0, 22.0, 21.0, float("nan")]
     assert [kept_after(step, value) for step, value in enumerate(values)] == [0, 1, 1, 1]
     assert kept_after(9, 5.0, test="b") == 9
+    assert json.loads((tmp_path / "best-step-00000001/score.json").read_text())["value"] == 22
 
 
 def test_eval_only_repeats_the_runs_scores_in_a_file_of_its_own(run):
@@ -201,18 +202,18 @@ def test_a_fine_tuning_resumes_after_its_starting_model_has_gone(run, tmp_path):
 
 @pytest.mark.parametrize(("seconds", "warnings"), [(20, 1), (0, 0)])
 def test_a_run_that_waits_for_data_says_so_once(seconds, warnings, tmp_path, monkeypatch):
-    clock, read = SimpleNamespace(now=0.0), loader.read_batch
+    clock, read = SimpleNamespace(now=0.0), loader.read_usable
 
     def tick():
         clock.now += 1
         return clock.now
 
-    def slow_read(*arguments):
+    def slow_read(*arguments, **options):
         clock.now += seconds - 0.9
-        return read(*arguments)
+        return read(*arguments, **options)
 
     monkeypatch.setattr(logs, "time", SimpleNamespace(perf_counter=tick))
-    monkeypatch.setattr(loader, "read_batch", slow_read)
+    monkeypatch.setattr(loader, "read_usable", slow_read)
     call("train_views", "--out", tmp_path)
     said = re.findall(
         r"warning: the run waits for data (\d+)% .*--workers, which is 0",

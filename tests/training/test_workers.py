@@ -1,102 +1,25 @@
 """Loader workers: spawned ones for every reader, how they share the work, and when they fail."""
 
-import importlib
 import multiprocessing
 import pickle
 import sys
+import time
 from collections import Counter, defaultdict
-from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import wait
 
-import h5py
 import joblib
-import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, get_worker_info
 
 from data.pairs.base import PairDataset
-from tests.scaling import LARGE, READERS, on_hub, picture
-from tests.support import media
+from tests.support.readers import CASES, first_batch, hr_array, training_set, write_case
 from tests.support.running import call, options, weights
 from training import BlockShuffle, Options, lanes_per_worker, loader, set_up
 from training.loader import load_steps
 from training.start import workers_for
-
-
-def hr_array(suffix, folder, count):
-    clips = np.stack([media.drifting(10, LARGE, seed) for seed in range(count)])
-    if suffix == "h5":
-        with h5py.File(folder / "clips.h5", "w") as file:
-            file["clips"] = clips
-    else:
-        (np.save if suffix == "npy" else np.savez)(folder / f"clips.{suffix}", clips)
-
-
-def hr_hub_clips(folder, count):
-    rows = [[*map(picture, media.drifting(10, LARGE, seed))] for seed in range(count)]
-    return on_hub(folder, lambda d: d.List(d.Image()), frames=rows)
-
-
-def hr_hub_videos(folder, count):
-    (folder.parent / "clips").mkdir()
-    files = (
-        media.save_video(folder.parent / f"clips/{n}.mp4", media.drifting(10, LARGE, n))
-        for n in range(count)
-    )
-    rows = [{"bytes": file.read_bytes(), "path": None} for file in files]
-    return on_hub(folder, lambda d: d.Video(decode=False), video=rows)
-
-
-LEAST = {"MNIST": 3000, "one video": 300, "one video, HR": 100, "megapixels": 1, "files": 10}
-LEAST |= {"scenes": 100, "COLMAP": 2, "OANet raw": 2, "GeoTIFF tiles": 10, "PNG tiles": 10}
-LEAST |= {"images": 100, "hf: scenes": 100, "OANet HDF5": 100, "hf: pairs": 100}
-CASES = {
-    name: (script, write, LEAST.get(name, LEAST.get(unit, 10)))
-    for name, (script, write, _, unit) in READERS.items()
-}
-CASES |= {f"{x}, HR": ("superres", partial(hr_array, x), 10) for x in ("npy", "npz", "h5")}
-CASES |= {
-    "hf: clips, HR": ("superres", hr_hub_clips, 10),
-    "hf: videos, HR": ("superres", hr_hub_videos, 10),
-}
-TASKS = [
-    "vae",
-    "superres",
-    "matching",
-    "gan",
-    "segment",
-    "views",
-    "objects",
-    "objects --arch iodine",
-]
-CASES |= {f"built-in {task}": (task, None, 0) for task in TASKS}
-CASES |= {"built-in narratives": ("views --arch narratives", None, 0)}
-CASES |= {"videos as scenes": ("views --arch narratives", READERS["videos"][1], 10)}
-
-
-class Caught(Exception):
-    pass
-
-
-def training_set(monkeypatch, command, *flags):
-    """What a script gives to `Run`."""
-    caught, (task, *words) = [], command.split()
-
-    def run(accelerator, cfg, model, samples, *_):
-        caught.append(samples)
-        raise Caught
-
-    monkeypatch.setattr(importlib.import_module(f"train_{task}"), "Run", run)
-    with suppress(Caught):
-        call(f"train_{task}", *words, *flags)
-    return caught[0]
-
-
-def first_batch(samples):
-    shards = loader._Shards(samples, None, 0, 2, [[0, 1]], packs=False, parts=1)
-    return shards[1][0].data
 
 
 def first_batch_pickled(samples):
@@ -114,11 +37,7 @@ def spawned():
 def test_a_dataset_pickles_small_and_gives_the_same_in_a_spawned_process(
     case, spawned, tmp_path, monkeypatch
 ):
-    command, write, amount = CASES[case]
-    (folder := tmp_path / "data").mkdir()
-    spec = write and write(folder, amount)
-    flags = ("--data", spec if isinstance(spec, str) else folder) if write else ()
-    samples = training_set(monkeypatch, command, *flags, "--out", tmp_path / "run")
+    samples = training_set(monkeypatch, *write_case(case, tmp_path), "--out", tmp_path / "run")
     expected = first_batch(samples)  # which opens files and fills caches
     pickled = pickle.dumps(samples)
     assert len(pickled) < 50_000
@@ -224,6 +143,21 @@ def test_if_the_workers_fail_the_run_goes_on_without_and_says_so_once(caplog):
     assert [x.data.tolist() for x in found] == [x.data.tolist() for x in expected]
     (message,) = caplog.messages
     assert "unable to allocate shared memory" in message and "--shm-size" in message
+
+
+@pytest.mark.parametrize("deaths", [1, 99])
+def test_killed_workers_start_again_and_interrupt_no_step(deaths, caplog):
+    cfg, found = Options(batch_size=8, workers=2), []
+    others = {*multiprocessing.active_children()}
+    for step in load_steps(Accelerator(cpu=True), cfg, Numbers(), range(1, 9), 8):
+        found.append(step.micro_batches[0].data["noise"])
+        for worker in [*{*multiprocessing.active_children()} - others][: step.number <= deaths]:
+            worker.kill()
+            wait([worker.sentinel])  # torch would raise here, in the middle of the step
+            time.sleep(0.05)
+    assert torch.equal(torch.cat(found), torch.cat([x.data["noise"] for x in read(Numbers())]))
+    assert "the workers start again" in caplog.messages[0]
+    assert ("as with --workers 0" in caplog.text) == (deaths > 1)
 
 
 def test_a_fault_of_the_dataset_is_not_blamed_on_the_workers(caplog):

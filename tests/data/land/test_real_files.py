@@ -13,6 +13,7 @@ from common.errors import UserError
 from common.land import LandClass, LandEncoding, Scaling
 from data.land.dataset import LandData, SceneOptions
 from data.land.discover import find_in_folder
+from data.land.drawing import add_legend
 from data.land.raster import Box, gdal_env, open_raster
 from data.land.scaling import check_raster, read_scaled
 from inference.segment import segment_image
@@ -306,3 +307,12 @@ def test_an_official_list_that_names_no_tile_is_refused(tmp_path):
     (tmp_path / "flood_train_data.csv").write_text("image,label\n")
     with pytest.raises(UserError, match=r"flood_train_data\.csv names no tile"):
         find_in_folder(tmp_path)
+
+
+def test_a_legend_shows_letters_beyond_ascii():
+    def legend(name):
+        land = LandClass(name, ("0",), "#000000")
+        return add_legend(Image.new("RGB", (200, 1)), [land]).tobytes()
+
+    names = ["Forêt", "Forét", "Foret", "Лес", "Дом", "Δάσος"]  # a missing letter is always one box
+    assert len({*map(legend, names)}) == len(names)

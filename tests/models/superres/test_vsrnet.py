@@ -162,3 +162,14 @@ def test_a_flow_that_is_passed_in_takes_the_place_of_the_models_own():
     assert not torch.equal(model(windows, flow=flow + 1).luma, model(windows).luma)
     with pytest.raises(UserError, match=r"for flow.*\(2, 2, 2, 64, 64\)"):
         model(windows, flow=flow[..., :16, :16])
+
+
+@pytest.mark.parametrize("head", ["residual", "sigmoid"])
+@pytest.mark.parametrize(("tile", "at_once"), [(1, 1), (7, 3), (256, 1)])
+def test_upscaling_bytes_tile_by_tile_gives_the_whole_frames_colours(head, tile, at_once):
+    torch.manual_seed(0)
+    model = VSRNet(VSRNetConfig(widths=(2, 2), head=head)).eval()
+    windows = torch.randint(256, (2, 3, 3, 9, 17), dtype=torch.uint8)
+    expected = (255 * model.upscale(windows / 255)).movedim(1, -1)
+    found = model.upscale_bytes(windows, tile, at_once)
+    assert found.dtype == torch.uint8 and (found - expected).abs().max() < 0.501
