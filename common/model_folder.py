@@ -131,7 +131,8 @@ def tensors_checksum(tensors: Iterable[Any]) -> str:
 
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        digest.update(flat.copy_(tensor.detach().flatten()).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 

@@ -13,7 +13,7 @@ from common.sampling import Batch
 from data.pairs.base import Pair, PairDataset
 from data.pairs.drawing import blank_views, draw_matches, image_grid
 from data.pairs.sift import read_photograph
-from evaluation.metrics import metric_key
+from evaluation import metric_key
 from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
 from models.matching.sganet import Estimate, SGANet
 

@@ -14,7 +14,7 @@ from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from common.viewpoints import Views
 from data.scenes.drawing import colour_labels, slot_columns
-from evaluation.metrics import colour_rmse, metric_key
+from evaluation import colour_rmse, metric_key
 from evaluation.object_metrics import (
     Regressor,
     ari,

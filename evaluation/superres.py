@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from common.panels import ImageFrames, panel
 from common.sampling import Batch, to_float_images
-from evaluation.metrics import metric_key, psnr, ssim
+from evaluation import metric_key, psnr, ssim
 from models.superres.flow import centre_and_neighbours
 from models.superres.resampling import SCALE, crop_border, downsample, luma, upscale, warp
 from models.superres.vsrnet import VSRNet

@@ -12,7 +12,7 @@ from common.files import atomic_write
 from common.panels import ImageFrames, line_plot, rollout_animation
 from common.sampling import Batch, to_float_images
 from data.images import write_frames
-from evaluation.metrics import metric_key, psnr, ssim
+from evaluation import metric_key, psnr, ssim
 from models.vae.vrnn import VRNN, PixelLoss
 
 _FUTURES_SHOWN = 5

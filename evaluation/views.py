@@ -12,7 +12,7 @@ from torch import Tensor
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
 from common.viewpoints import Views
-from evaluation.metrics import MAX_PSNR, colour_rmse, metric_key
+from evaluation import MAX_PSNR, colour_rmse, metric_key
 from models.views.base import ViewModel, gaussian_nll
 
 _CONTEXT_SHOWN = 4

@@ -1,8 +1,8 @@
 """Applies trained models to a user's files, with a module for each task.
 
 Each module has one Python call from files or arrays to a result in memory, and a `predict` that
-writes that result for `predict.py`. This file has what they share: checking the options and the
-inputs, getting the model ready on its device, and writing an animation.
+writes that result for `predict.py`. This file has what they all do first: check the options and
+the inputs, and get the model ready on its device.
 """
 
 import os
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from common import _compat  # noqa: F401 (old names)
 from common.errors import UserError, reason
-from common.files import checked_writer, raise_if_fatal, require_unused
+from common.files import raise_if_fatal, require_unused
 from common.flags import (
     PositiveInt,
     ReadingOptions,
@@ -34,7 +34,6 @@ from common.flags import (
 )
 from common.logging import PREDICT, counted, log
 from common.model_folder import locate_model, read_model_config
-from common.panels import ImageFrames, encode_image
 from data.images import channels_last, to_uint8
 from models.pretrained import Pretrained, stored_model_name
 
@@ -44,8 +43,6 @@ Model = TypeVar("Model", bound=Pretrained)
 Array = np.ndarray | Tensor
 Input = str | Path | Array
 """An input of a Python call: a path, or an array in memory."""
-
-ANIMATIONS = (".gif", ".mp4", ".mov", ".mkv")
 
 # Options that are not passed on as keywords: they name inputs, or say only what is written.
 # A Python call runs where its model is, with the caller's threads and autocast.
@@ -311,16 +308,3 @@ def as_image(source: Input, name: str) -> Path | np.ndarray:
 def from_pixels(pixels: np.ndarray) -> Tensor:
     """Convert channels-last uint8 to (..., channels, height, width) floats in 0..1."""
     return torch.from_numpy(pixels).movedim(-1, -3) / 255
-
-
-def write_animation(path: Path, picture: ImageFrames, fps: int) -> None:
-    """Write frames in the format given by the suffix of `path`, one of `ANIMATIONS`."""
-    if path.suffix.lower() != ".gif":
-        from data.video.codec import write_video
-
-        write_video(path, map(np.asarray, picture), fps)
-    elif len(picture) == 1:
-        with checked_writer(path) as file:
-            picture[0].save(file)
-    else:
-        path.write_bytes(encode_image(picture, fps)[0])

@@ -36,8 +36,8 @@ from inference import (
     evaluating,
     on_chosen_device,
     tiles_per_batch,
-    write_animation,
 )
+from inference.animation import write_animation
 from inference.scene_inputs import InputScene, SceneChoice, as_scene, read_scene
 from models.layers import Gaussian
 from models.objects.convert import load_slot_model

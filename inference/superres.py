@@ -246,7 +246,7 @@ def _upscale(model: VSRNet, lr: torch.Tensor, tile: int, at_once: int) -> np.nda
     """Upscale uint8 windows to uint8 (B, H, W, 3), by a user's own methods if there are any."""
     methods = ("upscale", "upscale_luma", "in_colour")
     with evaluating(model):
-        if all(getattr(type(model), name, None) is getattr(VSRNet, name) for name in methods):
+        if all(getattr(getattr(model, x, None), "__func__", 0) is vars(VSRNet)[x] for x in methods):
             return model.upscale_bytes(lr, tile, at_once).numpy(force=True)
         return to_pixels(model.upscale(lr / 255, tile, *[at_once] * (at_once > 1)))
 

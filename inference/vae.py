@@ -20,7 +20,6 @@ from common.sampling import Noise
 from data.images import crop_and_resize, write_frames
 from data.video.discover import single_source
 from inference import (
-    ANIMATIONS,
     DeviceOptions,
     Input,
     InputProblems,
@@ -31,8 +30,8 @@ from inference import (
     evaluating,
     from_pixels,
     on_chosen_device,
-    write_animation,
 )
+from inference.animation import ANIMATIONS, write_animation
 from models.vae.vrnn import VRNN, VRNNConfig
 
 

@@ -23,7 +23,6 @@ from data.scenes.video import frame_times
 from data.video.discover import single_source
 from data.video.sources import VIDEO_SUFFIXES
 from inference import (
-    ANIMATIONS,
     Array,
     Input,
     as_frames,
@@ -35,8 +34,8 @@ from inference import (
     evaluating,
     from_pixels,
     on_chosen_device,
-    write_animation,
 )
+from inference.animation import ANIMATIONS, write_animation
 from inference.scene_inputs import InputScene, SceneChoice, as_scene
 from models.views.base import ViewModel
 from models.views.convert import load_view_model

@@ -103,7 +103,7 @@ def hub_tiles(folder, count):
 
 
 def rooms(write):
-    return lambda folder, count: write(folder, posed.rooms(100) * (count // 100))
+    return lambda folder, count: write(folder, posed.rooms(min(count, 100)) * max(1, count // 100))
 
 
 def scene_batches(folder, some):

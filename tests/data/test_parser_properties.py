@@ -190,7 +190,8 @@ def vimeo_list(folder):
         *(pair_list, visibility, published_pairs, vimeo_list),
     ],
 )
-def test_a_damaged_file_is_read_or_refused_by_name(make, tmp_path):
+def test_a_damaged_file_is_read_or_refused_by_name(make, tmp_path, caplog):
+    caplog.set_level("ERROR", "visionloops")  # pytest-xdist cannot pass on a damaged name
     path, read = make(tmp_path)
     assert refusals(path, [path.read_bytes()], read) == 0
     assert refusals(path, damaged(path.read_bytes(), 300), read) > 10

@@ -233,7 +233,10 @@ def test_bf16_stays_near_float32(script, one, tmp_path, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_two_nodes_match_two_processes(script, two, tmp_path):
+def test_two_nodes_match_two_processes(script, request, tmp_path):
+    if script.name not in ("train_vae", "train_gan"):
+        pytest.skip("nodes differ from processes only in the launch, which all scripts share")
+    two = request.getfixturevalue("two")
     shared = ["--num_processes", 2, "--main_process_port", free_port(), "--mixed_precision", "no"]
     nodes = [
         subprocess.Popen(

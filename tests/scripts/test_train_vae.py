@@ -8,7 +8,7 @@ from PIL import Image
 
 from common.errors import UserError
 from common.sampling import Batch
-from evaluation.metrics import MAX_PSNR, psnr, ssim
+from evaluation import MAX_PSNR, psnr, ssim
 from evaluation.vae import RolloutScorer
 from models import VRNN, VRNNConfig
 from models.vae.convert import import_vrnn

@@ -238,8 +238,8 @@ def test_given_poses_are_in_the_scenes_own_coordinates(jump, tmp_path):
     [
         (("--views", 6), None, "has views 0 to 5"),
         (("--scene", 1), None, "holds 1 scene"),
-        ((), "1 2 3 4 5\n1 2 3\n", "line 2: it has 3 numbers"),
-        ((), '"1";"2";3;4;5\n#DIV/0!;2;3;4;5\n', "line 2: could not convert"),
+        ((), "1 2 3 4 5\n1 2 3\n", "line 2: 3 cells, where others have 5"),
+        ((), '"1";"2";3;4;5\n#DIV/0!;2;3;4;5\n', "line 2: '#DIV/0!' is not a number"),
         ((), "# none\n", "holds no cameras"),
     ],
 )

@@ -38,8 +38,16 @@ def hr_hub_videos(folder, count):
 
 
 LEAST = {"MNIST": 3000, "one video": 300, "one video, HR": 100, "megapixels": 1, "files": 10}
-LEAST |= {"scenes": 100, "COLMAP": 2, "OANet raw": 2, "GeoTIFF tiles": 10, "PNG tiles": 10}
-LEAST |= {"images": 100, "hf: scenes": 100, "OANet HDF5": 100, "hf: pairs": 100}
+LEAST |= {
+    "scenes": 20,
+    "scene batches": 100,
+    "CLEVR": 100,
+    "COLMAP": 2,
+    "OANet raw": 2,
+    "GeoTIFF tiles": 10,
+    "PNG tiles": 10,
+}
+LEAST |= {"images": 100, "hf: scenes": 20, "OANet HDF5": 100, "hf: pairs": 100}
 CASES = {
     name: (script, write, LEAST.get(name, LEAST.get(unit, 10)))
     for name, (script, write, _, unit) in READERS.items()

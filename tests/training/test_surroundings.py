@@ -46,7 +46,7 @@ def test_best_stays_when_the_data_moves(script, write, flag, tmp_path):
 
 def test_best_is_kept_aside_when_other_samples_are_held_out(tmp_path):
     flags = (*RUN, "--data", rasters.folders(tmp_path / "a"), "--out", run := tmp_path / "run")
-    call("train_segment", *flags, "--stop-at", 1)
+    call("train_segment", *flags, "--val-data", rasters.folders(tmp_path / "c", 2), "--stop-at", 1)
     before = unbeatable(run)
     call("train_segment", *flags, "--val-data", rasters.folders(tmp_path / "b", 1))
     assert {x.name: y for x, y in snapshot(run / "best-step-00000001").items()} == before

@@ -224,7 +224,7 @@ def test_a_bad_record_is_named(file, key, value, message):
         if value is not None:
             stored[key] = value
     with pytest.raises(UserError, match=message):
-        len(opened(file).train)
+        opened(file).train.sample(0)
 
 
 def test_a_hub_dataset_is_held_out_by_its_scene_column(tmp_path):

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from common.viewpoints import Views
-from evaluation import object_metrics
-from evaluation.metrics import colour_rmse
+from evaluation import colour_rmse, object_metrics
 from models import MulMON
 from models.objects.convert import import_iodine, import_mulmon
 from tests.support.parity_cases import Case

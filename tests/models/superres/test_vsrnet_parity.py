@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils import get_total_norm
 
-from evaluation.metrics import psnr
+from evaluation import psnr
 from models.superres.convert import import_flownet, load_vsrnet
 from models.superres.resampling import crop_border, downsample, luma, upscale, warp
 from tests.support.parity_cases import Case

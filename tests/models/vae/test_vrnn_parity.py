@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from data.video.synthetic import DigitPool, MovingDigits, sample_trajectory
-from evaluation.metrics import psnr, ssim
+from evaluation import psnr, ssim
 from models.vae.convert import load_vrnn
 from tests.support.parity_cases import Case
 
