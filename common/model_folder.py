@@ -132,7 +132,7 @@ def tensors_checksum(tensors: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors:
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-        digest.update(flat.copy_(tensor.detach().flatten()).view(torch.uint8).numpy())
+        digest.update(flat.copy_(tensor.detach().flatten()).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

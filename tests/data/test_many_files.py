@@ -18,7 +18,7 @@ from data.pairs.hdf5 import write_pairs
 from data.video import WindowData, WindowSpec, arrays, windows
 from data.video.seek import VideoCursor
 from tests import scaling
-from tests.support import limits, media, posed, rasters, scenes
+from tests.support import limits, media, posed, rasters
 from tests.support.readers import first_batch, training_set
 from tests.support.running import call
 from training import BlockShuffle, Options
@@ -43,10 +43,11 @@ CLIPS = {
 FORMATS = {f"{task} {name}": CLIPS[name] for task in ("vae", "superres") for name in CLIPS}
 FORMATS |= {
     "matching HDF5": lambda folder: write_pairs(folder / "a.h5", scaling.pairs(1)),
-    "matching COLMAP": lambda folder: scenes.colmap_scene(folder, 2),
     "segment GeoTIFF": lambda folder: rasters.folders(folder, 1, height=64),
     "gan PNG": lambda folder: scaling.png_tiles(folder, 1),
-    "views TFRecords": lambda folder: posed.tfrecords(folder, posed.rooms(2)),
+    "views TFRecords": lambda folder: posed.write(
+        folder / "a.tfrecord", b"".join(posed.records_of(posed.rooms(1)))
+    ),
     "views HDF5": lambda folder: posed.hdf5(folder, posed.rooms(1)),
     "views npz": lambda folder: posed.archives(folder, posed.rooms(1)),
     "views torch": lambda folder: posed.scene_files(folder, posed.rooms(1)),

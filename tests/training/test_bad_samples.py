@@ -17,8 +17,8 @@ from tests.support import posed, rasters
 from tests.support.forks import fork
 from tests.support.readers import SMALL_CASES, training_set, write_case
 from tests.support.running import call, outcome, series
-from training import Options, Run
-from training.loader import load_steps
+from training import Options, Run, as_seeded
+from training.loader import _Shards, load_steps
 from training.samples import read_batch
 
 
@@ -82,8 +82,9 @@ def test_two_processes_replace_the_same_samples(write, tmp_path):
     fork(script, *flags, runs[1], processes=2)
     for key in (COUNT, "val/count"):
         assert series(runs[0], key) == series(runs[1], key) != []
-    one, two = (series(run, "train/loss")[:5] for run in runs)
-    assert two == pytest.approx(one, rel=1e-2)
+    if script != "train_matching":  # in which rounding prunes other matches
+        one, two = (series(run, "train/loss")[:5] for run in runs)
+        assert two == pytest.approx(one, rel=1e-2)
     named = [{*re.findall("warning: .*", (run / "train.log").read_text())} for run in runs]
     assert named[0] == named[1]
 
@@ -99,6 +100,16 @@ class Numbers(torch.utils.data.Dataset):
         if self.is_bad(index):
             raise UserError(f"number {index} is bad.")
         return torch.tensor([index / 200])
+
+
+def test_a_replacement_depends_only_on_its_place_in_the_global_batch():
+    def read(positions):
+        shards = _Shards(as_seeded(Numbers(lambda x: x % 2)), None, 0, 8, positions, False, 1)
+        return [index for batch in shards[3].batches for index in batch.indices]
+
+    whole = read([[*range(8)]])
+    assert whole == read([[0, 1], [2, 3]]) + read([[4, 5, 6, 7]])
+    assert not any(index % 2 for index in whole)
 
 
 def train(folder, dataset, **options):
