@@ -24,7 +24,7 @@ from models.superres import check_flow_unit, dis_flow, import_flownet, load_vsrn
 from training import NonNegativeFloat, NonNegativeInt, Options, PositiveInt, height_and_width
 from training import BlockShuffle, adopt_options, lanes_per_worker, load_init_from, parse, set_up
 from training import Metrics, Noise, Run, Step, fused_adam, mean_metrics, skip_if_nonfinite
-from training import Best, as_seeded, evaluate, evaluate_saved_model, keyed_rng, print_next_command
+from training import Best, evaluate, evaluate_saved_model, example_sample, print_next_command
 from training import UserError, atomic_write, exit_on_user_error, log, pick_options, to_float_images
 
 
@@ -270,7 +270,7 @@ def suggest_prediction(run: Run, data: WindowData, cfg: Config) -> None:
     """Write a few LR validation frames to the run folder, and print how to upscale them."""
     folder = run.folder / "samples" / "small"
     if not folder.exists():
-        window = as_seeded(data.val).sample(len(data.val) // 2, keyed_rng("example"))
+        window = example_sample(data.val)
         with atomic_write(folder) as staged:
             write_frames(staged, downsample(to_float_images(window.frames), cfg.shrink))
     print_next_command(run.folder, [folder], "large.mp4")

@@ -22,7 +22,7 @@ from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options
 from training import adopt_options, height_and_width, load_init_from, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
 from training import Best, evaluate, evaluate_saved_model, print_next_command
-from training import as_seeded, keyed_rng, to_float_images
+from training import example_sample, to_float_images
 from training import UserError, atomic_write, exit_on_user_error, log, require_unused
 
 
@@ -214,7 +214,7 @@ def suggest_prediction(run: Run, data: ClipData, cfg: Config) -> None:
     """Write a validation clip to the run folder, and print the command that continues it."""
     clip = run.folder / "samples" / "clip"
     if not clip.exists():
-        frames = as_seeded(data.val).sample(len(data.val) // 2, keyed_rng("example"))
+        frames = example_sample(data.val)
         with atomic_write(clip) as staged:
             write_frames(staged, to_float_images(frames))
     stride = ["--frame-stride", "1"] if cfg.frame_stride > 1 else []  # the clip is strided already

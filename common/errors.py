@@ -42,6 +42,10 @@ class FatalError(UserError):
     """An error that skipping one input must not hide, such as a full disk."""
 
 
+class DamagedFile(UserError):
+    """A file is known to be at fault, whatever error it has provoked."""
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """An error, and then each one that it was raised from."""
     while error is not None:
@@ -52,11 +56,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def machine_advice(error: BaseException) -> str:
     """What to do if the machine caused an error, and not its input. Otherwise an empty string."""
     for cause in causes(error):
+        if isinstance(cause, DamagedFile):
+            break
         if isinstance(cause, MemoryError):
             return _MACHINE_FAILURES[errno.ENOMEM]
         is_ffmpeg = type(cause).__module__.startswith("av.")
         for number, advice in _MACHINE_FAILURES.items():
-            if is_ffmpeg and number in (errno.EIO, errno.ENOMEM):  # it says so of damaged files too
+            if is_ffmpeg and number in (errno.EIO, errno.ENOMEM):  # see `raise_if_unreadable`
                 continue
             # GDAL and torch give only the system's text.
             in_text = not isinstance(cause, UserError) and os.strerror(number) in str(cause)

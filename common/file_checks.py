@@ -4,6 +4,7 @@ The limits are far above any real data, and stop a corrupt or malicious file fro
 The file-type checks recognise Git LFS pointers, HTML error pages and unopened archives.
 """
 
+import mmap
 import os
 import re
 import zipfile
@@ -12,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError, reason
+from common.errors import DamagedFile, UserError, reason
 
 _MIN_EXPANSION_LIMIT = 2**29  # bytes that any file may expand to
 _MAX_COMPRESSION_RATIO = 200
@@ -120,7 +121,17 @@ def check_file_type(path: Path) -> None:
 def read_error(file: object, error: BaseException, form: str = "") -> UserError:
     """The error for a file that a library could not read. `form` names the expected format."""
     how = f" as {form}" if form else ""
-    return UserError(describe_wrong_type(file) or f"cannot read {file}{how}: {reason(error)}.")
+    kind = DamagedFile if isinstance(error, MemoryError) and _fits_in_memory(file) else UserError
+    return kind(describe_wrong_type(file) or f"cannot read {file}{how}: {reason(error)}.")
+
+
+def _fits_in_memory(file: object) -> bool:
+    """Whether there is room for all that a sound file of this size could hold."""
+    with suppress(OSError, OverflowError):
+        if isinstance(file, Path):
+            mmap.mmap(-1, expansion_limit(file).most).close()
+            return True
+    return False
 
 
 def wrong_type_hint(path: Path) -> str:

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,6 +61,24 @@ def raise_if_fatal(error: BaseException) -> None:
             advice = "It was deleted from the cache. The same command makes it again."
     if advice:
         raise FatalError(f"{str(error).rstrip('.') or 'out of memory'}. {advice}") from error
+
+
+def raise_if_unreadable(path: Path, spans: Iterable[tuple[int, int]] = ((0, 2**62),)) -> None:
+    """Read a file's bytes again, at each (offset, length), and raise if the disk fails.
+
+    GDAL and FFmpeg give the same error for a failing disk as for a damaged file.
+    """
+    try:
+        with path.open("rb", buffering=0) as file:
+            for offset, length in spans:
+                file.seek(offset)
+                while length > 0 and (chunk := file.read(min(length, 2**20))):
+                    length -= len(chunk)
+    except OSError as error:
+        if machine_advice(error):
+            raise FatalError(
+                f"cannot read {path}: {reason(error)}. {machine_advice(error)}"
+            ) from error
 
 
 @contextmanager

@@ -160,7 +160,7 @@ def _read_binary(path: Path, read_record: Any) -> list[Any]:
     try:
         with path.open("rb") as file:
             return [read_record(file) for _ in range(*_unpack(file, "<Q"))]
-    except (struct.error, MemoryError, OverflowError) as error:
+    except (struct.error, OverflowError) as error:
         raise UserError(f"{path} is cut short, or is not a COLMAP file.") from error
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {reason(error)}.") from error

@@ -22,7 +22,7 @@ from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_op
 from training.preemption import raise_if_preempted
 from training.run import Run
 from training.run_folder import init_from_path, load_init_from, print_next_command
-from training.samples import as_seeded
+from training.samples import as_seeded, example_sample
 from training.start import set_up
 from training.validation import Best, Scorer, baseline_data, evaluate, evaluate_saved_model
 
@@ -50,6 +50,7 @@ __all__ = [
     "baseline_data",
     "evaluate",
     "evaluate_saved_model",
+    "example_sample",
     "exit_on_user_error",
     "for_arch",
     "fused_adam",

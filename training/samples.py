@@ -229,6 +229,17 @@ def _collate(
     return HostBatch(getattr(samples, "collate", default_collate)([*rows]), [*keys], [*indices])
 
 
+def example_sample(dataset: Any) -> Any:
+    """The middle sample of a dataset or, if that is bad, the next that can be read."""
+    samples = as_seeded(dataset)
+    for step in range(len(samples)):
+        try:
+            return samples.sample((len(samples) // 2 + step) % len(samples), keyed_rng("example"))
+        except UserError as error:
+            report_bad_sample(error)
+    raise UserError(f"none of the {samples} can be read.")
+
+
 class BadSampleLimit:
     """Names a run's bad samples, and tells when there are too many for it to go on."""
 
@@ -245,7 +256,10 @@ class BadSampleLimit:
             warn_once(f"{problem} Another sample takes its place.")
         numbers = [number for step in self._recent for number in step]
         read = len(self._recent) * self._batch_size
-        are_many = len({*numbers}) > _FEW_BAD_SAMPLES and len(numbers) > self._max_fraction * read
+        # Until there are enough samples, allow for four standard deviations of bad luck.
+        allowed = self._max_fraction * read
+        allowed += 4 * math.sqrt(allowed * max(0, 1 - read / _RECENT_SAMPLES))
+        are_many = len({*numbers}) > _FEW_BAD_SAMPLES and len(numbers) > allowed
         if are_many and not reading_options().legacy:  # such a run began without this limit
             raise LoadingFailed(
                 f"{len(numbers)} of the last {read:,} samples cannot be read. Repair or remove "

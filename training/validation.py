@@ -27,6 +27,7 @@ from common.files import atomic_write, raise_if_fatal, unused_path, write_text
 from common.logging import counted, log, progress_bar, warn_once
 from common.model_folder import (
     WEIGHTS,
+    PlainModel,
     Storable,
     check_checksums,
     find_model_folder,
@@ -158,12 +159,20 @@ def _read_held_out(
 
 
 def checksum_of(held_out: SeededDataset) -> str:
-    """Identify a validation set wherever it is stored, by its length and a few of its samples."""
-    batch, _ = _read_held_out(held_out, evenly_spaced(len(held_out), _CHECKED_SAMPLES))
-    tensors: list[Tensor] = []
-    recursively_apply(tensors.append, batch and batch.data)
-    tensors = [x for x in tensors if x.layout == torch.strided]
-    return f"{len(held_out)} {tensors_checksum(tensors)}" if tensors else ""
+    """Identify a validation set wherever it is stored, by its length and a few of its samples.
+
+    The result is empty if they hold no tensors, or differ from one reading to the next.
+    """
+
+    def read() -> str:
+        batch, _ = _read_held_out(held_out, evenly_spaced(len(held_out), _CHECKED_SAMPLES))
+        tensors: list[Tensor] = []
+        recursively_apply(tensors.append, batch and batch.data)
+        tensors = [x for x in tensors if x.layout == torch.strided]
+        return f"{len(held_out)} {tensors_checksum(tensors)}" if tensors else ""
+
+    checksum = read()
+    return checksum if checksum == read() else ""
 
 
 @dataclass
@@ -255,7 +264,10 @@ def evaluate(
         reader.settle()
         chosen, (indices, table) = len(indices), rows.gather()
         if not indices:
-            raise UserError(f"none of the samples chosen from {held_out} can be scored.")
+            raise LoadingFailed(
+                f"none of the samples chosen from {held_out} can be scored. Repair them, or raise "
+                "--val-samples."
+            )
         if len(indices) < chosen:
             warn_once(f"{chosen - len(indices)} of {chosen} held-out samples are not scored")
 
@@ -334,7 +346,8 @@ class Best:
         folder, sign = run / "best", -1 if self.higher_is_better else 1
         if not math.isfinite(value):
             return
-        before = _read_record(folder, hasattr(model, "task"))  # else it has a format of its own
+        is_ours = isinstance(model, PlainModel) or hasattr(model, "config_class")  # a Pretrained
+        before = _read_record(folder, is_ours)
         record = {"step": step, "score": self.score, "value": value, "test": test}
         record |= {"checksum": checksum} if checksum else {}
         identity = ("score", "checksum" if checksum and "checksum" in before else "test")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from io import BytesIO
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, RASTER_LIMIT, check_file_type, expansion_limit
-from common.files import suppress_bad_input
+from common.files import raise_if_unreadable, suppress_bad_input
 from common.flags import reading_options
 from common.logging import warn_once
 from common.safe_load import read_arrays
@@ -38,6 +39,7 @@ RASTER_SUFFIXES = {
 COLOUR_FLAG = 1 << 40
 """A colour's integer code is this plus 0xRRGGBB. The code of a grey or a number is its value."""
 _UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
+_CHECKED_BYTES = 2**20
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
 
 _DEFAULT_BAND_NAME = re.compile(r"(band|layer)[ _]?\d+", re.IGNORECASE)
@@ -118,12 +120,13 @@ def gdal_env() -> Iterator[Any]:
         GDAL_CACHEMAX=_CACHE_BYTES,
         GDAL_DISABLE_READDIR_ON_OPEN="TRUE",
         GDAL_TIFF_INTERNAL_MASK=True,
+        GDAL_PNG_WHOLE_IMAGE_OPTIM=False,  # that decoder does not notice a truncated file
     ):
         yield rasterio
 
 
 @contextmanager
-def _report_read_errors(path: Path) -> Iterator[None]:
+def _report_read_errors(path: Path, dataset: Any = None, box: Box | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -131,7 +134,23 @@ def _report_read_errors(path: Path) -> Iterator[None]:
 
         if not isinstance(error, OSError | ValueError | TypeError | EOFError | RasterioError):
             raise
+        raise_if_unreadable(path, _stored_spans(path, dataset, box))
         raise UserError(f"cannot read {path}: {reason(error.__cause__ or error)}.") from error
+
+
+def _stored_spans(path: Path, dataset: Any, box: Box | None) -> Iterator[tuple[int, int]]:
+    """The (offset, length) of the bytes behind a window of a GeoTIFF, or else of a file's start."""
+    yield 0, _CHECKED_BYTES
+    if box and dataset.driver == "GTiff" and not isinstance(dataset, PlainTiff):
+        height, width = dataset.block_shapes[0]
+        rows = range(box.top // height, (box.top + box.height - 1) // height + 1)
+        columns = range(box.left // width, (box.left + box.width - 1) // width + 1)
+        for band, row, column in product(dataset.indexes, rows, columns):
+            offset, length = (
+                int(dataset.get_tag_item(f"BLOCK_{x}_{column}_{row}", "TIFF", band) or 0)
+                for x in ("OFFSET", "SIZE")
+            )
+            yield min(offset, path.stat().st_size), length
 
 
 class RasterFile:
@@ -211,7 +230,7 @@ class RasterFile:
     def _read(self, box: Box, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         window = (box.top, box.top + box.height), (box.left, box.left + box.width)
         bands = list(bands or self._bands)
-        with _report_read_errors(self.path):
+        with _report_read_errors(self.path, self.dataset, box):
             values = self.dataset.read(bands, window=window)
             valid = np.ones(values.shape[1:], bool)
             if self._masked:

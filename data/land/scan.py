@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import UserError
-from common.files import atomic_write, cache_root
+from common.errors import UserError, reason
+from common.files import atomic_write, cache_root, raise_if_unreadable
 from common.flags import reading_options
 from common.private_apis import gdal_error_class
 from common.safe_load import read_json
@@ -120,7 +120,8 @@ def _copy_to_geotiff(file: RasterFile, copy: Path) -> None:
                 bigtiff="IF_SAFER",
             )
         except gdal_error_class() as error:
-            raise UserError(f"cannot decode {file.path} into {copy.parent}: {error}.") from error
+            raise_if_unreadable(file.path)
+            raise UserError(f"cannot decode {file.path}: {reason(error)}.") from error
 
 
 def _repair_mask(file: RasterFile, copy: Path, named: Sequence[int]) -> bool:

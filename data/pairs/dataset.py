@@ -249,7 +249,8 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
             except UserError as error:
                 raise_if_fatal(error)
                 problems.append(error)
-        report_skipped(problems, counted(len(problems), "scene"), remaining=len(parts))
+        remaining = len(parts) if problems else None
+        report_skipped(problems, counted(len(problems), "scene"), remaining=remaining)
         return self._checked_dataset(parts, "train on" if training else "validate on")
 
     def _divide(self, source: list[PairScene]) -> Divided[PairDataset]:

@@ -7,6 +7,7 @@ skip corrupt scenes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from common.errors import FatalError, UserError, reason
 from common.flags import reading_options
 from common.logging import counted, warn_once
-from common.sampling import BlockShuffle, report_bad_sample
+from common.sampling import BlockShuffle, keyed_seed, report_bad_sample
 from common.viewpoints import focus_point, look_along
 from data.conventions import TRANSPOSED, convention_problem, is_transposed
 from data.images import centre_crop, channels_last, crop_and_resize, to_uint8
@@ -23,7 +24,8 @@ from data.splits import ConcatIndex
 
 T = TypeVar("T")
 
-_MAX_FAILURES = 200  # after this many unreadable scenes in a row, the whole dataset is refused
+_MAX_FAILURES = 200  # unreadable neighbours that are tried
+_MAX_JUMPS = 50  # scenes that are then tried elsewhere, before the whole dataset is refused
 _CAMERA_DISTANCE = 10 / 3  # from the origin, as in DeepMind's Shepard-Metzler scenes
 
 NO_CAMERAS = object()
@@ -152,14 +154,21 @@ class SceneSubset(SceneSource):
 
 
 def first_readable(scenes: SceneSource, index: int, read: Callable[[int], T]) -> T:
-    """Return `read(index)`. If that scene is corrupt, name it and try the next ones in turn."""
-    for step in range(min(len(scenes), _MAX_FAILURES)):
+    """Return `read(index)`. If that scene is corrupt, name it and try the next ones in turn.
+
+    After a long stretch of them, such as a damaged shard, some are tried elsewhere.
+    """
+    following = ((index + step) % len(scenes) for step in range(min(len(scenes), _MAX_FAILURES)))
+    jumps = range(_MAX_JUMPS if len(scenes) > _MAX_FAILURES else 0)
+    elsewhere = (keyed_seed("jump", index, jump) % len(scenes) for jump in jumps)
+    failures = 0
+    for other in chain(following, elsewhere):
         try:
-            return read((index + step) % len(scenes))
+            return read(other)
         except UserError as error:
             report_bad_sample(error)
-            problem = error
-    raise FatalError(f"{counted(step + 1, 'scene')} in a row cannot be used. The last: {problem}")
+            problem, failures = error, failures + 1
+    raise FatalError(f"{counted(failures, 'scene')} in a row cannot be used. The last: {problem}")
 
 
 class WorldFrame(NamedTuple):

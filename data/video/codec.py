@@ -13,7 +13,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 
 from common.errors import UserError, reason
 from common.file_checks import FRAME_LIMIT, check_file_type
-from common.files import raise_if_fatal
+from common.files import raise_if_fatal, raise_if_unreadable
 
 _EXACT_CONVERSION = (
     Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -59,6 +59,7 @@ class VideoFile:
 
     def __init__(self, file: Path | BinaryIO, name: str | None = None) -> None:
         self.name = name or str(file)
+        self._file, self._is_disk_checked = file, False
         self._converter = VideoReformatter()  # reused, as a new one per frame is 6 times slower
         if isinstance(file, Path):
             check_file_type(file)  # otherwise FFmpeg might find a stream inside an archive
@@ -68,6 +69,7 @@ class VideoFile:
                 ffmpeg_address(file), "r", options=_SIZE_LIMIT, metadata_errors="ignore"
             )
         except (av.FFmpegError, OSError) as error:
+            self._raise_if_disk_fails()
             raise UserError(f"{self.name} cannot be read as a video: {reason(error)}.") from error
         stream = self.container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
@@ -193,8 +195,15 @@ class VideoFile:
             self._convertible.add(tags)
         return None
 
+    def _raise_if_disk_fails(self) -> None:
+        """Tell a failing disk from a damaged file, by reading it once more."""
+        if isinstance(self._file, Path) and not self._is_disk_checked:
+            self._is_disk_checked = True
+            raise_if_unreadable(self._file)
+
     def _damage_error(self, count: int, error: Exception) -> UserError:
         raise_if_fatal(error)
+        self._raise_if_disk_fails()
         what = f"breaks off after {count} frames" if count else "is damaged at its start"
         return UserError(f"{self.name} {what}: {reason(error)}.")
 

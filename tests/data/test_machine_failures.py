@@ -3,17 +3,23 @@
 import ast
 import errno
 import gc
+import io
 import os
 import shutil
 from functools import partial
+from zipfile import ZipFile
 
+import numpy as np
 import pytest
 import torch
 
 from common.errors import FatalError, UserError, exit_on_user_error, machine_advice
 from common.files import CACHE_FOLDERS, raise_if_fatal
+from common.safe_load import read_arrays
 from console.main import main
-from tests.support import limits
+from data.land.raster import Box, open_raster
+from data.video.codec import VideoFile
+from tests.support import limits, media, rasters
 from tests.support.readers import SMALL_CASES, first_batch, training_set, write_case
 from tests.support.running import ROOT
 
@@ -126,3 +132,38 @@ def test_the_cache_command_shows_sizes_and_deletes_only_its_own(tmp_path, monkey
     assert files_under(tmp_path) == theirs
     main(["cache"])
     assert capsys.readouterr().out.endswith("it is empty\n")
+
+
+def test_a_file_that_asks_for_absurd_memory_is_itself_to_blame(tmp_path):
+    with ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("a.npy", "w") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (2**45,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(UserError, match="Unable to allocate") as caught:
+        read_arrays(tmp_path / "a.npz")
+    assert machine_advice(caught.value) == ""
+
+
+def read_tile(path):
+    with open_raster(path) as file:
+        file.read(Box(0, 0, *file.dataset.shape))
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "tif", "png"])
+def test_gdal_and_ffmpeg_are_not_trusted_to_tell_damage_from_a_disk(suffix, tmp_path, monkeypatch):
+    path, frames = tmp_path / f"a.{suffix}", media.drifting(9, (300, 300))
+    if suffix == "mp4":
+        read = partial(VideoFile, media.save_video(path, frames))
+    else:
+        read = partial(read_tile, rasters.write(path, frames[0].transpose(2, 0, 1)))
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(UserError, match=f"a.{suffix}") as caught:
+        read()
+    assert not isinstance(caught.value, FatalError)
+
+    class Failing(io.FileIO):
+        def read(self, size):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(type(path), "open", lambda self, *_, **__: Failing(self))
+    with pytest.raises(FatalError, match="Check the disk"):
+        read()

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import h5py
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 from common.errors import UserError
 from data.land.crops import Crops
 from data.pairs.hdf5 import write_pairs
+from data.scenes.base import first_readable
 from tests import scaling
 from tests.support import posed, rasters
 from tests.support.forks import fork
@@ -19,7 +21,7 @@ from tests.support.readers import SMALL_CASES, training_set, write_case
 from tests.support.running import call, outcome, series
 from training import Options, Run, as_seeded
 from training.loader import _Shards, load_steps
-from training.samples import read_batch
+from training.samples import BadSample, BadSampleLimit, example_sample, read_batch
 
 
 def bad_pairs(folder):
@@ -209,3 +211,27 @@ def test_an_export_leaves_bad_pairs_out(tmp_path, capsys):
     assert "skipped 2 pairs" in capsys.readouterr().err
     with h5py.File(tmp_path / "out/pairs-train.hdf5") as file:
         assert len(file["xs"]) == 14
+
+
+def test_bad_luck_at_the_start_stops_no_run_that_is_under_the_limit():
+    for seed in range(100):
+        rng, limit = np.random.default_rng(seed), BadSampleLimit(64, 0.25)
+        for _ in range(8):
+            limit.check([BadSample(n, ["bad."]) for n in rng.choice(9999, rng.binomial(64, 0.2))])
+    with pytest.raises(UserError, match="max-bad-fraction"):
+        for _ in range(16):
+            limit.check([BadSample(n, ["bad."]) for n in range(18)])
+
+
+def test_a_long_stretch_of_bad_scenes_is_jumped_over():
+    def read(index):
+        if 500 <= index < 800:
+            raise UserError(f"scene {index} is bad.")
+        return index
+
+    assert first_readable(range(9000), 790, read) == 800
+    assert not 500 <= first_readable(range(9000), 500, read) < 800
+
+
+def test_the_example_for_a_prediction_is_a_sample_that_can_be_read():
+    assert example_sample(Numbers(lambda index: index in (100, 101))).item() == pytest.approx(0.51)

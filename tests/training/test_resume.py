@@ -276,5 +276,5 @@ def test_a_resume_at_step_a_million_reads_only_the_steps_that_are_left(stopped, 
     read, original = [], MovingDigits.sample
     monkeypatch.setattr(MovingDigits, "sample", lambda *a: read.append(a) or original(*a))
     train(stopped, "--steps", 2 * 10**6, "--stop-at", 10**6 + 2)
-    assert len(read) == 2 * 4 + 4  # and four held-out samples, for their checksum
+    assert len(read) == 2 * 4 + 8  # and four held-out samples twice, for their checksum
     assert series(stopped, "step")[-2:] == [10**6 + 1, 10**6 + 2]

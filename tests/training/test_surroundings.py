@@ -5,12 +5,14 @@ import os
 import shutil
 import time
 
+import numpy as np
 import pytest
+import torch
 
 from common.errors import UserError
 from tests.support import media, rasters
 from tests.support.running import call, metrics, snapshot
-from training import Run, validation
+from training import Run, as_seeded, validation
 
 RUN = ("--steps", 4, "--eval-every", 1)
 
@@ -130,3 +132,29 @@ def test_scores_are_the_same_when_the_columns_of_many_crops_are_pooled(tmp_path,
         plain, pooled = (json.loads((run / f"eval/00{n}.json").read_text()) for n in (1, 2))
         assert pooled["scores"] == pytest.approx(plain["scores"], rel=1e-9)
         assert pooled["samples"] == plain["samples"]
+
+
+def test_a_model_with_a_format_of_its_own_is_not_taken_for_a_damaged_one(tmp_path):
+    class Own:
+        task = "mine"
+
+        def save_pretrained(self, path):
+            path.mkdir(exist_ok=True)
+            (path / "config.json").write_text("not even JSON")
+
+    for step in (1, 2):
+        validation.Best("val/loss").offer(tmp_path, Own(), step, float(step), "a")
+    assert os.listdir(tmp_path) == ["best"]
+    assert json.loads((tmp_path / "best/score.json").read_text())["step"] == 1
+
+
+def test_held_out_samples_that_are_random_have_no_checksum():
+    class Random:
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return np.random.default_rng().random(3)
+
+    assert validation.checksum_of(as_seeded(Random())) == ""
+    assert validation.checksum_of(as_seeded(torch.eye(9))).startswith("9 ")
