@@ -8,6 +8,7 @@ import math
 import os
 import re
 import signal
+import sys
 import time
 from contextvars import ContextVar
 from pathlib import Path
@@ -35,6 +36,10 @@ _LOST_RANK = re.compile(
 
 class Preempted(Exception):
     """Leaves an evaluation because the run has to stop. `Run` catches it and saves."""
+
+
+class LostRank(UserError):
+    """Another rank has ended, and has probably said why."""
 
 
 class ProcessStart(NamedTuple):
@@ -78,6 +83,11 @@ class PreemptionHandler:
         """Restore the previous signal handlers."""
         _listening.set(None)
         self._handlers.__exit__(None, None, None)
+
+    def exit_if_terminated(self) -> None:
+        """Exit silently after a SIGTERM, which a launcher sends once another rank has failed."""
+        if signal.SIGTERM in self._signals:
+            sys.exit(128 + signal.SIGTERM)
 
     def flags(self) -> dict[str, bool]:
         """This process's votes for `any_across_ranks`, whose result goes to `settle`."""
@@ -125,7 +135,7 @@ def explain_failure(
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
         return UserError(f"out of memory. {_memory_advice(cfg, scoring)} ({reason(error)}.)")
     if isinstance(error, DistNetworkError | DistStoreError) or _LOST_RANK.search(text):
-        return UserError(
+        return LostRank(
             "another process of this run has ended, or does not answer: look for its error. "
             "The same command goes on from the last checkpoint."
         )

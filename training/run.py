@@ -43,6 +43,7 @@ from training.optim import NonFiniteGuard
 from training.options import Options
 from training.preemption import (
     OUT_OF_TIME,
+    LostRank,
     Preempted,
     PreemptionHandler,
     explain_failure,
@@ -233,6 +234,10 @@ class Run:
                     self._stop_early()
             except Exception as failure:
                 message = explain_failure(failure, self._cfg, self.folder, self._evaluating)
+                listens = hasattr(self, "_preemption")  # not if the run has failed to open
+                if isinstance(message, LostRank) and accelerator.process_index and listens:
+                    self._cleanup.close()  # from here on, a SIGTERM ends this process by itself
+                    self._preemption.exit_if_terminated()
                 if message or isinstance(failure, UserError):
                     raise message or failure from failure.__cause__
                 if not accelerator.is_main_process:

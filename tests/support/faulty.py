@@ -146,6 +146,21 @@ def disk_fails_after(number):
 
 
 @fault
+def no_room_for_an_image():
+    """The main process fails alone, and the other is still in its run when the launcher ends it."""
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def wait_for_the_launcher(*_):
+        while is_last_rank() and not preemption._listening.get()._signals:
+            time.sleep(0.01)
+
+    before(logs, "save_image", fail)
+    before(run, "explain_failure", wait_for_the_launcher)
+
+
+@fault
 def votes_as_on_gpus():
     names = vars(torch.distributed) | {"get_backend": lambda: "nccl"}
     distributed.distributed = SimpleNamespace(**names)

@@ -234,6 +234,13 @@ def test_a_full_disk_gets_one_message_and_spoils_nothing(
 
 
 @slow
+def test_a_write_that_fails_on_the_main_process_alone_gets_one_message(tmp_path):
+    with start(*RUN, "--out", tmp_path, processes=2, fault="no_room_for_an_image") as job:
+        assert job.end() != 0
+        assert job.output.count("error: ") == 1 and "No space left" in job.output
+
+
+@slow
 def test_two_processes_go_back_past_a_damaged_checkpoint(unbroken, tmp_path):
     flags = (*RUN, "--out", tmp_path, "--save-every", 2)
     finish(*flags, "--stop-at", 4, processes=2)
