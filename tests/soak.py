@@ -179,7 +179,10 @@ def main(faults: int = 200, seed: int = 0, scripts: tuple[str, ...] = SCRIPTS):
     os.environ["ACCELERATE_USE_CPU"] = "1"
     failures = ("runs that differ", "processes left", "unclear messages")
     counts, kinds = Counter(dict.fromkeys([*MIX, *failures], 0)), [*islice(cycle(MIX), faults)]
-    with tempfile.TemporaryDirectory() as folder, limits.small_disk(Path(folder, "disk")) as disk:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        limits.small_disk(Path(folder, "disk"), megabytes=512) as disk,
+    ):
         if disk is None:
             sys.exit("a full disk takes Linux's `unshare -rm`, which this system does not allow")
         os.environ["VISIONLOOPS_CACHE"] = f"{folder}/cache"
