@@ -39,7 +39,7 @@ class LandClass:
     """Fraction of the training pixels that belong to the class."""
 
     def check(self) -> None:
-        """Raise a `ValueError` for what an edit of a model's `config.json` may have spoilt."""
+        """Raise a `ValueError` if the colour or a value of this class is malformed."""
         if not re.fullmatch(_COLOUR, self.colour):
             raise ValueError(f"the colour of {self.name} is {self.colour}, and not like #E2A929")
         if not (self.values and all(re.fullmatch(rf"-?\d+|{_COLOUR}", x) for x in self.values)):
@@ -77,7 +77,7 @@ class Scaling:
     """Stored values that mark no-data where every band has them, even without a tag."""
 
     def check(self) -> None:
-        """Raise a `ValueError` for what an edit of a model's `config.json` may have spoilt."""
+        """Raise a `ValueError` if this scaling has uneven lists, or an invalid range or dtype."""
         optional = self.bands, self.mean, self.names, self.scales
         counts = {len(self.low), len(self.high), *map(len, filter(None, optional))}
         if len(counts) > 1 or len(self.scales) != len(self.offsets):

@@ -112,7 +112,7 @@ def finite_tensors(module: Any) -> list[str]:
 
 
 def check_still_finite(module: Any, before: Iterable[str]) -> None:
-    """Raise a `RuntimeError` if loading has spoilt one of the module's `finite_tensors`."""
+    """Raise a `RuntimeError` if a tensor that is named in `before` now holds NaN or infinity."""
     finite = {*finite_tensors(module)}
     for name in before:
         if name not in finite:

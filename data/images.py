@@ -125,10 +125,8 @@ def shared_bit_depth(files: Sequence[Path]) -> int | None:
     """The bit depth of a video's frames, from a few of them. None if they are not 16-bit files."""
     peaks = []
     for file in files[:: max(1, len(files) // 8)]:
-        with (
-            suppress_bad_input(UserError),
-            open_image(file) as image,
-        ):  # reading it will give the error
+        # A bad frame is reported when it is read.
+        with suppress_bad_input(UserError), open_image(file) as image:
             deep = _deep_pixels(file, image)
             if deep is None:
                 return None

@@ -175,7 +175,7 @@ class VSRNet(Pretrained):
         for rows, columns, hr in self._luma_tiles(windows, tile, tiles_at_once):
             # The chroma needs a margin for bicubic interpolation, which is then cut off.
             down, across = (slice(max(0, x.start - 2), x.stop + 2) for x in (rows, columns))
-            lr = windows[:, windows.shape[1] // 2, :, down, across] / 255
+            lr = _centre(windows)[..., down, across] / 255
             rgb = upscale(lr, self._chroma_mode)
             rgb = rgb[..., _to_hr(rows, down.start), _to_hr(columns, across.start)]
             pixels = _with_luma(rgb, hr).mul_(255).round_().movedim(1, -1)
