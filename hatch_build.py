@@ -53,6 +53,8 @@ def _copy_source(root: Path, package: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         source = prefix["with_prefix"](file.read_text(encoding="utf-8"), "visionloops.")
         copy.write_text(source, encoding="utf-8")
+    for file in root.glob("evaluation/lpips_heads.*"):
+        shutil.copy(file, package / "evaluation")
     for name in CARRIED:  # for `visionloops new`
         (shutil.copytree if (root / name).is_dir() else shutil.copy)(root / name, package / name)
     (package / "py.typed").touch()

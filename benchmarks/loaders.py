@@ -31,9 +31,9 @@ class _Timed(Exception):
 
 def _time_loader(accelerator: Accelerator, cfg: Options, model: Any, samples: Any, *_: Any) -> None:
     """Stands in for the script's `Run`."""
-    transform = (
-        train_superres.flow_in_loader(cfg) if isinstance(cfg, train_superres.Config) else None
-    )
+    transform = None
+    if isinstance(cfg, train_superres.Config):
+        transform = train_superres.flow_in_loader(cfg, train_superres.open_windows(cfg, 1))
     steps = load_steps(accelerator, cfg, as_seeded(samples), range(1, 10**6), 10**6, transform)
     with closing(steps):
         for _step in range(_WARM_UP_STEPS):

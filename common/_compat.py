@@ -282,7 +282,7 @@ MOVED = {
     "data.window_data:WholeWindows": "data.video.windows:FullFrameWindows",
     "data.windows": "data.video.sources",
     "data.windows:Cut": "data.video.sources:WindowSpec",
-    "data.windows:Windows": "data.video.windows:WindowDataset",
+    "data.windows:Windows": "data.video.window_dataset:WindowDataset",
     "data.worlds": "data.scenes.base",
     "data.worlds:World": "data.scenes.base:WorldFrame",
     "data.worlds:world_of": "data.scenes.base:fit_world_frame",

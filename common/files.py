@@ -30,7 +30,8 @@ _MIN_FREE_BYTES = 2**16  # with less free space than this, a disk counts as full
 CACHE_FOLDERS = {
     "clips": "videos, decoded and resized",
     "arrays": "large .npz files, unpacked",
-    "indexes": "the key frames of videos",
+    "indexes": "the key frames and shot changes of videos",
+    "frames": "decoded frames and their optical flow",
     "digits": "digit images",
     "pairs": "SIFT matches",
     "rasters": "land-cover scans, and tiled copies",

@@ -15,6 +15,7 @@ _OLD_NAMES = re.compile(
 )
 # A package that loads its modules lazily has a table of them, and imports for type checkers.
 _LAZY_ENTRY = re.compile(r'^    "(\w+)": "(\.[.\w]+)",\n', re.MULTILINE)
+_LPIPS_HEADS = ("evaluation/lpips_heads.json", "evaluation/lpips_heads.license")
 _IMPORTED_AS = {
     "opencv-python-headless": "cv2",
     "pillow": "PIL",
@@ -27,6 +28,8 @@ def task_sources(task: str) -> tuple[dict[str, str], set[str]]:
     """The text of each file that a task needs, by its path, and the libraries that they import."""
     files, libraries = _modules(f"train_{task}.py", "predict.py", f"inference/{task}.py")
     files = {name: _without_absent_exports(name, text, files) for name, text in files.items()}
+    if "evaluation/lpips.py" in files:
+        files |= {name: _text(name) for name in _LPIPS_HEADS}
     configs = (path.relative_to(ROOT).as_posix() for path in ROOT.glob("accelerate_configs/*.yaml"))
     for name in [*configs, "slurm/job.sh", "LICENSE"]:  # their examples name a script
         files[name] = _text(name).replace("train_vae.py", f"train_{task}.py")

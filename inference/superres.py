@@ -1,4 +1,4 @@
-"""Upscale videos, folders of frames and images with a trained VSRNet."""
+"""Upscale videos, folders of frames and images with a trained VSRNet or RecurrentVSR."""
 
 import math
 from collections import Counter, deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from common.errors import UserError
 from common.files import atomic_write, checked_writer, raise_if_fatal
 from common.flags import NonNegativeInt, PositiveInt
 from common.logging import log, progress_bar
-from common.panels import to_image, to_pixels
+from common.panels import to_image
 from data.images import IMAGE_SUFFIXES, Picture, read_picture, shared_bit_depth
 from data.video.discover import single_source
 from data.video.sources import Frames, VideoSource, frames_source, skip_damaged
@@ -35,7 +35,8 @@ from inference import (
     on_chosen_device,
     tiles_per_batch,
 )
-from models.superres.resampling import SCALE
+from models.superres.recurrent import RecurrentVSR
+from models.superres.streaming import Upscaler, default_tile, upscale_frames
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
@@ -46,15 +47,16 @@ Filter = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 
 @dataclass
 class Options(DeviceOptions):
-    """Upscale videos or images by a factor of 4 with VSRNet."""
+    """Upscale videos or images by the model's factor: 2, 3 or 4."""
 
     inputs: Positional[tuple[Path, ...]]
     """Low-resolution inputs: videos, folders of numbered frames, or single images."""
     out: Path
     """Output video (.mp4, .mov, .mkv, .webm), image, or new folder.
     A folder receives the frames as PNGs under their own names, or a result for each input."""
-    tile: PositiveInt = 256
-    """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory."""
+    tile: PositiveInt | None = None
+    """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory.
+    By default it is 256 for VSRNet, and 512 for a recurrent model."""
     crf: NonNegativeInt = 16
     """Constant rate factor of an output video, 0 to 51. Lower is higher quality and larger."""
     fps: PositiveInt = 25
@@ -62,12 +64,14 @@ class Options(DeviceOptions):
     overwrite: bool = False
     """Overwrite --out if it is an existing file. A folder is never overwritten."""
     batch_size: PositiveInt | None = None
-    """Number of tiles, or of frames that are smaller than a tile, in a batch.
+    """Number of tiles, or of frames that are smaller than a tile, in a batch of VSRNet.
     By default a GPU takes as many as make 4 megapixels of output."""
 
 
-def upscale_video(model: VSRNet | str | Path, video: Input, **options: Any) -> Iterator[np.ndarray]:
-    """Upscale a video or an image by 4, with a VSRNet or the folder or Hub name of one.
+def upscale_video(
+    model: Upscaler | str | Path, video: Input, **options: Any
+) -> Iterator[np.ndarray]:
+    """Upscale a video or an image, with a model or the folder or Hub name of one.
 
     `video` is a path, or an array (time, height, width, channels) or (time, channels, height,
     width) of uint8 or of floats in 0..1. One image needs no time axis. The options `tile` and
@@ -77,7 +81,7 @@ def upscale_video(model: VSRNet | str | Path, video: Input, **options: Any) -> I
     so memory does not grow with the video's length.
     """
     settings = as_options(Options, options)
-    model, source = as_model(model, VSRNet), as_frames(video, "the video")
+    model, source = _as_upscaler(model), as_frames(video, "the video")
     if not isinstance(source, Path):
         return _upscale_frames(model, settings, "the video", len(source), iter(source))
     found = _open(source)
@@ -97,7 +101,7 @@ def predict(folder: Path, options: Options) -> None:
         raise UserError("several inputs need different names, and a folder as --out.")
     if out.suffix.lower() in _IMAGE_OUTPUTS and not _is_image(inputs[0]):
         raise UserError(f"{inputs[0]} is not a single image: --out should be a video or a folder.")
-    model, problems, sources = as_model(folder, VSRNet), InputProblems(inputs), {}
+    model, problems, sources = _as_upscaler(folder), InputProblems(inputs), {}
     for path in inputs:  # a bad input is named now, and not after hours of upscaling the others
         with problems.skipping(path):
             sources[path] = _open(path)
@@ -114,6 +118,11 @@ def predict(folder: Path, options: Options) -> None:
                 _upscale_file(source, target, upscale, options)
     log.info(f"wrote {out}")
     problems.raise_if_any()
+
+
+def _as_upscaler(model: Upscaler | str | Path) -> Upscaler:
+    kinds: tuple[Any, ...] = VSRNet, RecurrentVSR
+    return as_model(model, *kinds)
 
 
 def _output_name(path: Path) -> str:
@@ -209,46 +218,29 @@ def _named_pictures(source: VideoSource) -> Iterator[tuple[str, Picture | UserEr
 
 
 def _upscale_frames(
-    model: VSRNet, options: Options, name: str, total: int | None, frames: Iterator[np.ndarray]
+    model: Upscaler, options: Options, name: str, total: int | None, frames: Iterator[np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """Yield one HR frame per LR frame. The first and last frames are repeated to fill windows."""
-    length = model.config.frames
-    window: deque[np.ndarray] = deque(maxlen=length)
+    """Yield one HR frame per LR frame."""
+    first = next(frames)
+    size, tile = first.shape[:2], options.tile or default_tile(model)
 
-    def padded() -> Iterator[np.ndarray]:
-        first = last = next(frames)
-        yield from [first] * (length // 2)
-        progress = progress_bar(chain([first], frames), "upscaling", total)
-        for number, last in enumerate(progress):
-            if last.shape[:2] != first.shape[:2]:
+    def tensors() -> Iterator[torch.Tensor]:
+        for number, frame in enumerate(chain([first], frames)):
+            if frame.shape[:2] != size:
                 raise UserError(f"{name} changes its size at frame {number}. Cut it there.")
-            yield last
-        yield from [last] * (length // 2)
+            rgb = np.broadcast_to(frame, (*size, 3)).copy()  # grey becomes RGB
+            yield torch.from_numpy(rgb).movedim(-1, 0)
 
-    def slide() -> Iterator[np.ndarray]:
-        for frame in padded():
-            window.append(np.broadcast_to(frame, (*frame.shape[:2], 3)))  # grey to RGB
-            if len(window) == length:
-                yield np.stack(window)
+    pixels = math.prod(getattr(model.config, "scale", 4) * min(side, tile) for side in size)
+    batch_size = options.batch_size or tiles_per_batch(pixels, next(model.parameters()).device)
+    upscaled = upscale_frames(model, tensors(), tile, batch_size)
 
-    windows, tile, device = slide(), options.tile, next(model.parameters()).device
-    for first in windows:
-        sides = first.shape[1:3]
-        pixels = math.prod(SCALE * min(side, tile) for side in sides)
-        batch_size = options.batch_size or tiles_per_batch(pixels, device)
-        tiles_per_frame = math.prod(math.ceil(side / tile) for side in sides)
-        batch = np.stack([first, *islice(windows, max(1, batch_size // tiles_per_frame) - 1)])
-        lr = torch.from_numpy(batch).to(device).movedim(-1, 2)  # (B, T, 3, h, w)
-        yield from _upscale(model, lr, tile, min(batch_size, tiles_per_frame))
+    def next_frame() -> torch.Tensor | None:
+        with evaluating(model):  # and not while the caller has a frame
+            return next(upscaled, None)
 
-
-def _upscale(model: VSRNet, lr: torch.Tensor, tile: int, at_once: int) -> np.ndarray:
-    """Upscale uint8 windows to uint8 (B, H, W, 3), by a user's own methods if there are any."""
-    methods = ("upscale", "upscale_luma", "in_colour")
-    with evaluating(model):
-        if all(getattr(getattr(model, x, None), "__func__", 0) is vars(VSRNet)[x] for x in methods):
-            return model.upscale_bytes(lr, tile, at_once).numpy(force=True)
-        return to_pixels(model.upscale(lr / 255, tile, *[at_once] * (at_once > 1)))
+    for frame in progress_bar(iter(next_frame, None), "upscaling", total):
+        yield np.ascontiguousarray(frame.movedim(0, -1).numpy())
 
 
 def _estimate_frame_count(source: VideoSource) -> int | None:

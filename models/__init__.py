@@ -11,6 +11,8 @@ _MODULES = {
     "VRNNConfig": ".vae",
     "VSRNet": ".superres",
     "VSRNetConfig": ".superres",
+    "RecurrentVSR": ".superres",
+    "RecurrentVSRConfig": ".superres",
     "SGANet": ".matching",
     "SGANetConfig": ".matching",
     "SPADE": ".gan",

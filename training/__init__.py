@@ -12,6 +12,7 @@ from training.distributed import min_across_ranks, run_while_others_wait
 from training.loader import Step, lanes_per_worker
 from training.logs import Metrics, mean_metrics
 from training.optim import (
+    Muon,
     ScheduleOptions,
     fused_adam,
     linear_decay,
@@ -33,6 +34,7 @@ __all__ = [
     "MayChangeOnResume",
     "MemoryOptions",
     "Metrics",
+    "Muon",
     "Noise",
     "NonNegativeFloat",
     "NonNegativeInt",

@@ -20,6 +20,7 @@ from training.options import C, Options, fields_by_group, options_as_dict
 from training.run_folder import CONFIG_FILE, is_run_folder, read_config
 
 _PATH_OPTIONS = ("data", "val_data", "init_from", "out")
+_LR_OPTIONS = ("lr_data", "val_lr_data")  # super-resolution's paths, which may also be "none"
 
 _NULLS = ("null", "Null", "NULL", "~", "None")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -44,10 +45,11 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
             from_file.pop("val_samples", None)  # that limit was for evaluating during training
         is_recorded = is_run_folder(file.parent) and "workers" not in given
         given = _override(from_file, given)
-    for key in _PATH_OPTIONS:
+    paths = [*_PATH_OPTIONS, *(key for key in _LR_OPTIONS if given.get(key) != "none")]
+    for key in paths:
         if given.get(key) == "":
             raise UserError(f"{flag(key)} is empty.")
-    given |= {key: _absolute(given[key]) for key in _PATH_OPTIONS if given.get(key)}
+    given |= {key: _absolute(given[key]) for key in paths if given.get(key)}
 
     values = _override(
         _options_of_evaluated_run(small, given) if given.get("eval_only") else {}, given
@@ -137,7 +139,10 @@ def _options_of_evaluated_run(small: Options, given: dict[str, Any]) -> dict[str
             stored = _from_file(small, run / CONFIG_FILE)
             out = run if out in (None, model) else out
     if "data" in given and given["data"] != stored.get("data"):
-        stored = {k: v for k, v in stored.items() if k not in ("val_data", "val_scenes")}
+        of_old_data = ("val_data", "val_scenes", *_LR_OPTIONS)
+        stored = {k: v for k, v in stored.items() if k not in of_old_data}
+    if given.get("val_data", stored.get("val_data")) != stored.get("val_data"):
+        stored.pop("val_lr_data", None)
     if "val_scenes" in given:
         stored.pop("val_data", None)
     return stored | {"out": out, "init_from": model, "val_samples": 0}

@@ -72,6 +72,9 @@ def build_manifest(
     """Describe the data. On a resume, refuse changed data unless the user has accepted it."""
     root = _root(cfg.data)
     found = dict(_data_files(root, run)) if root else {}
+    copies = _root(getattr(cfg, "lr_data", None))  # super-resolution's LR videos
+    if root and copies and copies.is_absolute() and not copies.is_relative_to(root):
+        found |= {f"--lr-data/{name}": path for name, path in _data_files(copies, run)}
     facts = len(train_set), str(train_set), getattr(train_set, "fingerprint", "")
     if resuming and (run / MANIFEST_FILE).exists():
         before = _read(run / MANIFEST_FILE)
@@ -137,7 +140,8 @@ def _root(data: str | None) -> Path | None:
 
 def _exempt(cfg: Options, root: Path | None) -> list[Path]:
     """The paths that may change although they lie under `--data`."""
-    places = [Path(place) for place in (cfg.val_data, cfg.init_from) if place]
+    named = cfg.val_data, getattr(cfg, "val_lr_data", None), cfg.init_from
+    places = [Path(place) for place in named if place]
     return [place.relative_to(root) for place in places if root and root in place.parents]
 
 

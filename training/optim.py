@@ -1,4 +1,4 @@
-"""The optimiser step: learning-rate schedules, fused Adam, and skipping non-finite updates."""
+"""The optimiser step: learning-rate schedules, Adam and Muon, and skipping non-finite updates."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -81,6 +81,44 @@ def fused_adam(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
     optimizer.register_step_pre_hook(before_step)
     optimizer.register_step_post_hook(lambda *_: move_channels(-1, 1))
     return optimizer
+
+
+class Muon(Optimizer):
+    """Muon (Jordan et al., 2024), which orthogonalises a layer's momentum, together with Adam.
+
+    A group with `"matrices": True` gets Muon, and its `lr` is the spectral norm of an update. It is
+    meant for hidden layers' weights. Every other group gets Adam. `torch.optim.Muon` takes neither
+    convolutions nor other parameters.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+        super().__init__(groups, {"lr": 0.0, "matrices": False, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient. The weight decay is decoupled."""
+        for group in self.param_groups:
+            for weight in (x for x in group["params"] if x.grad is not None):
+                direction = _orthogonal_momentum if group["matrices"] else _adam_direction
+                update = direction(weight.grad, self.state[weight])
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+
+
+def _orthogonal_momentum(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.05)
+    x = gradient.lerp(momentum, 0.95).flatten(1).contiguous()  # Nesterov's
+    x = x / (x.norm() + 1e-12)
+    for _ in range(5):  # a Newton-Schulz iteration, which takes all singular values near to 1
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.view(gradient.shape)
+
+
+def _adam_direction(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    count = state["count"] = state.get("count", 0) + 1
+    mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 0.1)
+    square = state.setdefault("square", torch.zeros_like(gradient)).lerp_(gradient.square(), 0.01)
+    return mean / (1 - 0.9**count) / ((square / (1 - 0.99**count)).sqrt() + 1e-8)
 
 
 def _match_state_strides(optimizer: Optimizer) -> None:

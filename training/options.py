@@ -35,9 +35,10 @@ class MayChangeOnResume:
 class RunOptions(MayChangeOnResume):
     """What to run, and where it is saved. Running the same command again resumes the run."""
 
-    preset: Literal["tiny", "small", "paper"] = "small"
+    preset: Literal["tiny", "small", "medium", "paper"] = "small"
     """The set of defaults. Those shown here are small's, which takes about 5 minutes on 2 cores.
-    tiny takes seconds and is for tests, and paper has the original's sizes and schedules."""
+    tiny takes seconds and is for tests. medium, where a script has it, takes up to 45 minutes.
+    paper has the original's sizes and schedules."""
     config: Path | None = None
     """A YAML file of options, such as a run's config.yaml.
     It overrides the preset, and flags override it."""
@@ -238,10 +239,14 @@ def adopt_options(cfg: C, stored: Mapping[str, Any], may_differ: Collection[str]
                 f"{flag(name)} is {getattr(cfg, name)}, but the model in {cfg.init_from} was "
                 f"built with {stored[name]}. Leave the flag out."
             )
-    return replace(cfg, **{k: v for k, v in stored.items() if k not in cfg.given})
+    adopted = stored.keys() & vars(cfg).keys() - cfg.given  # a script may predate a model's option
+    return replace(cfg, **{name: stored[name] for name in adopted})
 
 
 def pick_options(config_class: type[T], cfg: Options, **others: Any) -> T:
-    """Build a dataclass, such as a model's config, from the options and `others` of its names."""
-    values = vars(cfg) | others
-    return config_class(**{f.name: values[f.name] for f in fields(cast(Any, config_class))})
+    """Build a dataclass, such as a model's config, from the options and `others` of its names.
+
+    A field that is neither keeps its default.
+    """
+    values, names = vars(cfg) | others, (x.name for x in fields(cast(Any, config_class)))
+    return config_class(**{name: values[name] for name in names if name in values})

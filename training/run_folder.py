@@ -175,7 +175,7 @@ def _changed_options(folder: Path, cfg: Options) -> list[str]:
         return []  # an attempt that never saved a model
     # An option that did not exist then may have any value that the script gives it.
     stored = dict.fromkeys(cfg.given - options_at_default(cfg), "not set") | stored
-    free = (*_MAY_CHANGE_WITH_OUT, "data") if cfg.accept_changed_data else _MAY_CHANGE_WITH_OUT
+    free = (*_MAY_CHANGE_WITH_OUT, *(("data", "lr_data") if cfg.accept_changed_data else ()))
     return [
         f"{flag(name)} was {stored[name]} and is now {value}"
         for name, value in options_as_dict(cfg, shaping_only=True).items()

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from data.images import write_frames as write_frames
     from data.video.dataset import ClipData as ClipData
+    from data.video.options import AugmentationOptions as AugmentationOptions
+    from data.video.options import LowResOptions as LowResOptions
     from data.video.sources import Window as Window
     from data.video.sources import WindowSpec as WindowSpec
     from data.video.synthetic import MovingDigits as MovingDigits
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "write_frames": "..images",
     "ClipData": ".dataset",
+    "AugmentationOptions": ".options",
+    "LowResOptions": ".options",
     "Window": ".sources",
     "WindowSpec": ".sources",
     "MovingDigits": ".synthetic",

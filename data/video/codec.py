@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -251,11 +252,8 @@ class VideoWriter:
 
     def write(self, pixels: np.ndarray, timestamp: int, duration: int = 1) -> None:
         """Encode a frame, with times in units of the time base. Odd sides are edge-padded."""
-        odd = [side % 2 for side in pixels.shape[:2]]
-        if any(odd):
-            pixels = np.pad(pixels, [(0, odd[0]), (0, odd[1]), (0, 0)], mode="edge")
         frame = self._converter.reformat(
-            av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"),
+            _even_sided(pixels),
             format="yuv420p",
             dst_colorspace=self._matrix,
             dst_color_range=ColorRange.MPEG,
@@ -294,3 +292,40 @@ def write_video(
         for pixels, number in zip(chain([first], frames), numbers or count(), strict=False):
             writer.write(pixels, number)
         writer.finish()
+
+
+def round_trip(frames: Iterable[np.ndarray], crf: int) -> Iterator[np.ndarray]:
+    """Yield RGB frames as they decode after compression by x264, at FFmpeg's default settings."""
+    frames = iter(frames)
+    first = next(frames)
+    height, width = first.shape[:2]
+    encoder, decoder = av.CodecContext.create("libx264", "w"), av.CodecContext.create("h264", "r")
+    assert isinstance(encoder, av.VideoCodecContext) and isinstance(decoder, av.VideoCodecContext)
+    encoder.height, encoder.width = height + height % 2, width + width % 2
+    encoder.pix_fmt, encoder.time_base, encoder.framerate = "yuv420p", Fraction(1, 25), Fraction(25)
+    # The result must not depend on the number of cores, or on the processor.
+    encoder.thread_count = decoder.thread_count = 1
+    encoder.options = {"crf": str(crf), "x264-params": "cpu-independent=1"}
+    to_yuv, to_rgb = (
+        partial(VideoReformatter().reformat, format=x, interpolation=_EXACT_CONVERSION, threads=1)
+        for x in ("yuv420p", "rgb24")
+    )
+
+    def packets() -> Iterator[av.Packet | None]:
+        for number, pixels in enumerate(chain([first], frames)):
+            frame = to_yuv(_even_sided(pixels))
+            frame.pts = number
+            yield from encoder.encode(frame)
+        yield from [*encoder.encode(None), None]  # None flushes a codec
+
+    for packet in packets():
+        for frame in decoder.decode(packet):
+            yield to_rgb(frame).to_ndarray()[:height, :width]
+
+
+def _even_sided(pixels: np.ndarray) -> av.VideoFrame:
+    """Make a frame of RGB pixels. An odd side is edge-padded, since 4:2:0 needs even ones."""
+    odd = [side % 2 for side in pixels.shape[:2]]
+    if any(odd):
+        pixels = np.pad(pixels, [(0, odd[0]), (0, odd[1]), (0, 0)], mode="edge")
+    return av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")

@@ -100,7 +100,7 @@ def find_in_files(
     if val:  # without a validation split, `train` is more likely to be videos of trains
         unused = [entry.name for entry in usable if entry not in train + val]
         if unused:
-            log.info(f"{path} has its own split; not used: {', '.join(unused)}")
+            log.info(f"{path} has its own split; not used as clips: {', '.join(unused)}")
         return partial(_collect_videos, train, time_axis), partial(_collect_videos, val, time_axis)
     if len(usable) == 1 and not _frame_sequences(entries):  # a folder that only wraps the data
         return find_in_files(usable[0], side, time_axis)
@@ -109,6 +109,15 @@ def find_in_files(
 
 def _words(path: Path) -> list[str]:
     return re.findall(r"[^\W_]+", (path.stem if _is_data_file(path) else path.name).lower())
+
+
+def content_words(path: Path) -> tuple[str, ...]:
+    """The words of a name, less those such as `hr`, `bicubic` or `x4` that only say which copy."""
+    return tuple(
+        re.sub(r"(?<=\d)x[2348]$", "", word)  # as in 0001x4
+        for word in _words(path)
+        if not (_NEUTRAL_WORD.fullmatch(word) or _DERIVED_WORD.fullmatch(word))
+    )
 
 
 def _is_data_file(path: Path) -> bool:
@@ -177,13 +186,25 @@ def sources_at(path: Path, time_axis: int | None = None) -> list[VideoSource]:
     if derived:
         more = f" and {len(derived) - 3:,} more" if len(derived) > 3 else ""
         log.warning(
-            f"not used, being named like low-resolution copies or masks of the videos beside them: "
-            f"{', '.join(map(str, derived[:3]))}{more}. To use one, name it or rename it."
+            "not used as clips, being named like low-resolution copies or masks of the videos "
+            f"beside them: {', '.join(map(str, derived[:3]))}{more}. "
+            "To use one, name it or rename it."
         )
     if sources and unknown_files:
         count = counted(len(unknown_files), "file")
         log.info(f"ignored {count} of other kinds, such as {unknown_files[0]}")
     return sources
+
+
+def still_images(path: Path) -> list[VideoSource]:
+    """A source for each image, if `path` is one, or a folder of them with no numbered sequence."""
+    entries = list_folder(path) if path.is_dir() else [path] * path.is_file()
+    images = [entry for entry in entries if _is_image(entry)]
+    others = [entry for entry in entries if entry.is_dir() or _is_data_file(entry)]
+    if len(others) > len(images) or _frame_sequences(images):
+        return []
+    copies = _derived_copies(images)
+    return [frames_source(str(file), [file]) for file in images if file not in copies]
 
 
 def single_source(path: Path) -> VideoSource:

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -24,12 +24,13 @@ from common.logging import progress_bar
 from common.safe_load import read_json
 from common.sampling import keyed_seed
 from data.cache import load_or_build
+from data.video.shots import ShotDetector
 from data.video.sources import FrameReader, VideoCollection, VideoScan, VideoSource
 
 if TYPE_CHECKING:
     from data.video.codec import NumberedFrame, VideoFile
 
-_INDEX_VERSION = 2  # part of the cache key: increase it when a file would give a different index
+_INDEX_VERSION = 3  # part of the cache key: increase it when a file would give a different index
 
 
 @dataclass
@@ -38,17 +39,19 @@ class KeyFrameIndex(VideoScan):
 
     keys: list[list[int]] = field(default_factory=list)
     """[frame number, timestamp] of each key frame that can be identified by its timestamp."""
+    cuts: list[int] = field(default_factory=list, kw_only=True)
+    """The number of the first frame of each shot but the first."""
 
 
 def _build_index(source: VideoSource) -> KeyFrameIndex:
-    """Decode a source to its end, and record its readable frames and key frames."""
-    index = KeyFrameIndex(caveats=source.caveats())
+    """Decode a source to its end, and record its readable frames, key frames and cuts."""
+    index, shots = KeyFrameIndex(caveats=source.caveats()), ShotDetector()
     try:
         content = source.content()
         if isinstance(content, list):
-            for _ in index.watch(source.frames()):
-                pass
-            return index
+            for pixels in index.watch(source.frames()):
+                shots.add(index.pieces[-1][1] - 1, pixels)
+            return replace(index, cuts=shots.cuts())
 
         from data.video.codec import VideoFile, quarter_turns
 
@@ -59,6 +62,7 @@ def _build_index(source: VideoSource) -> KeyFrameIndex:
                     continue
                 size = (frame.height, frame.width)
                 index.note(number, size[::-1] if quarter_turns(frame) % 2 else size)
+                shots.add(number, video.pixels(frame))
                 if frame.key_frame and frame.pts is not None:
                     index.keys.append([number, frame.pts])
     except UserError as error:
@@ -66,7 +70,7 @@ def _build_index(source: VideoSource) -> KeyFrameIndex:
         index.problems.append(str(error))
     if len({timestamp for _, timestamp in index.keys}) < len(index.keys):
         index.keys = []  # timestamps repeat, as in concatenated recordings, so seeking is unsafe
-    return index
+    return replace(index, cuts=shots.cuts())
 
 
 def key_frame_index(source: VideoSource) -> KeyFrameIndex:
@@ -79,15 +83,14 @@ def key_frame_index(source: VideoSource) -> KeyFrameIndex:
     )
 
 
-def scan_videos(footage: VideoCollection) -> list[VideoScan]:
+def scan_videos(footage: VideoCollection) -> list[KeyFrameIndex]:
     """Index the sources in parallel and return their scans.
 
     The key frames stay on disk, so that memory use does not grow with them.
     """
 
-    def scan(source: VideoSource) -> VideoScan:
-        index = key_frame_index(source)
-        return VideoScan(index.pieces, index.problems, caveats=index.caveats)
+    def scan(source: VideoSource) -> KeyFrameIndex:
+        return replace(key_frame_index(source), keys=[])
 
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:

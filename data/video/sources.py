@@ -328,6 +328,14 @@ class WindowSpec:
     """Flip a window horizontally with probability 0.5."""
     reverse: bool = False
     """Reverse a window in time with probability 0.5."""
+    turn: bool = field(default=False, kw_only=True)
+    """Flip a window vertically with probability 0.5, and likewise transpose a square one."""
+    zoom: tuple[float, ...] = field(default=(), kw_only=True)
+    """Rescale a window by a log-uniform factor in this range, as far as the crop still fits."""
+    pan: float = field(default=0.0, kw_only=True)
+    """The standard deviation of a crop's constant velocity, in its own pixels a frame."""
+    within_shots: bool = field(default=False, kw_only=True)
+    """Leave out the windows that span a shot change."""
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """The (height, width) that frames of `size` have after resizing."""
@@ -345,3 +353,13 @@ class Window(NamedTuple):
     """Index of the video in the dataset's `videos`."""
     first: int
     """Number of the window's first frame in that video."""
+
+
+class PairedWindow(NamedTuple):
+    """A `Window` that brings its own LR frames: read from files, or degraded by the loader."""
+
+    frames: Tensor
+    low_res: Tensor
+    """RGB frames as uint8, of shape (time, 3, height // scale, width // scale)."""
+    video: int
+    first: int

@@ -1,168 +1,45 @@
-"""Datasets of full-resolution windows for super-resolution.
+"""The training and validation sets for super-resolution, and where their LR frames come from."""
 
-A window is a few nearby frames of one video. Windows are read directly from compressed videos or
-frame folders, with no cache of decoded frames.
-"""
-
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
+import xxhash
+from torch import Tensor
 
-from common.errors import UserError
-from common.sampling import BlockShuffle
-from data.files import OpenFiles
-from data.images import resize
-from data.splits import ConcatIndex, Divided, SplitPolicy, Splits
-from data.video.discover import find_videos
-from data.video.seek import VideoCursor, scan_videos
+from common.errors import UserError, did_you_mean
+from common.flags import reading_options
+from common.logging import log
+from common.sampling import BlockShuffle, SeededDataset, keyed_seed
+from data.array_cache import ArrayCache
+from data.splits import Divided, SplitPolicy, Splits
+from data.video.degrade import Degradation, DegradedWindows, check_crf
+from data.video.discover import find_videos, still_images
+from data.video.paired import PairedCollection, is_vid4, matching_pairs, official_low_res, pair_up
+from data.video.seek import scan_videos
 from data.video.sources import (
     UsableVideo,
     VideoCollection,
-    Window,
     WindowSpec,
-    describe_videos,
-    drop_empty_videos,
-    drop_short_segments,
-    middle_files,
     readable_videos,
     split_videos,
 )
 from data.video.synthetic import DigitPool, MovingTextures
+from data.video.whole_clips import clips_of_textures, clips_of_videos
+from data.video.window_dataset import WindowDataset
 
-_MIN_FRAME_SIZE = (36, 36)  # the smallest frame that fits an SSIM window inside a 12-pixel border
 _BUILT_IN_SIZE = (128, 128)
-_DECODER_BYTES = 18  # for each pixel of a frame, as measured for H.264
-_CURSORS_BYTES = 2**28
-_Source = VideoCollection | DigitPool | None  # None stands for the built-in textures
-
-
-class WindowDataset:
-    """A dataset of every window of some videos. At most `cursors` windows are held in memory.
-
-    A sample does not depend on the order of access. Consecutive indices, which `runs` asks the
-    training order to keep together, cost only one decoded frame each.
-    """
-
-    def __init__(
-        self,
-        footage: VideoCollection,
-        videos: list[UsableVideo],
-        cut: WindowSpec,
-        runs: BlockShuffle,
-        cursors: int = 1,
-    ) -> None:
-        self._collection, self._spec = footage, cut
-        self.runs = runs
-        self._span = (cut.frames - 1) * cut.stride + 1
-        what, advice = f"clips of {footage.origin}", "Lower --frames or --frame-stride"
-        self.videos = self._drop_small_segments(
-            drop_short_segments(videos, self._span, what, advice)
-        )
-
-        self.files = middle_files(footage, self.videos)
-
-        # For each segment: the index of its video, and the start frames of its windows.
-        self._segments = [
-            (number, frames[: len(frames) - self._span + 1 : cut.step])
-            for number, video in enumerate(self.videos)
-            for frames, _ in video.pieces
-        ]
-        self._index = ConcatIndex(len(starts) for _, starts in self._segments)
-        self.whole_runs = self._prefers_whole_runs(cursors)
-        """Whether the loader should read each run of windows at once, which takes one decoder."""
-        self._cursors = OpenFiles(1 if self.whole_runs else cursors, VideoCursor.close)
-
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def __str__(self) -> str:
-        return describe_videos(len(self), "window", self.videos, self._collection.origin)
-
-    def sizes(self) -> set[tuple[int, int]]:
-        """The set of (height, width) sizes that the samples have."""
-        segments = (segment for video in self.videos for segment in video.pieces)
-        return {self._spec.crop or self._spec.resized(segment.size) for segment in segments}
-
-    def name(self, index: int) -> str:
-        """Name a window by its video and first frame."""
-        video, first = self._locate(index)
-        return f"{self.videos[video].name} at frame {first}"
-
-    def sample(self, index: int, rng: np.random.Generator) -> Window:
-        """Read a window, with its random crop and flips sampled from `rng`."""
-        spec = self._spec
-        video, first = self._locate(index)
-        numbers = range(first, first + self._span, spec.stride)
-        frames = self._cursor(video, first).window(numbers, spec.step)
-        if spec.crop:
-            margin = np.subtract(frames[0].shape[:2], spec.crop)
-            top, left = rng.integers(margin + 1) if spec.crop_at == "random" else margin // 2
-            frames = [f[top : top + spec.crop[0], left : left + spec.crop[1]] for f in frames]
-        flip, reverse = (rng.random(2) < 0.5) & [spec.flip, spec.reverse]
-        if flip:
-            frames = [frame[:, ::-1] for frame in frames]
-        if reverse:
-            frames = frames[::-1]
-        window = np.stack(frames)
-        return Window(torch.from_numpy(window).permute(0, 3, 1, 2), video, first)
-
-    def _prefers_whole_runs(self, cursors: int) -> bool:
-        """Whether a cursor for each run takes much memory, and more than a run's samples do."""
-        pixels = max(math.prod(piece.size) for video in self.videos for piece in video.pieces)
-        cursor_bytes = (_DECODER_BYTES + 3 * self._span) * pixels
-        run_bytes = self.runs.length * self._spec.frames * 3 * max(map(math.prod, self.sizes()))
-        return cursors > 1 and cursors * cursor_bytes > _CURSORS_BYTES and run_bytes < cursor_bytes
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        """Map a sample index to the index of its video and the number of its first frame."""
-        segment, offset = self._index.locate(index)
-        video, starts = self._segments[segment]
-        return video, starts[offset]
-
-    def _cursor(self, video: int, first: int) -> VideoCursor:
-        """Return a cursor that this window continues, or else replace the least recently used."""
-        source = self._collection.sources[self.videos[video].source]
-        cursors = list(self._cursors)  # the least recently used comes first
-        reusable = [
-            c for c in cursors if c.source is source and 0 <= first - c.first <= self._spec.step
-        ]
-        if len(cursors) == self._cursors.limit and cursors[0].source is source:
-            reusable.append(cursors[0])  # it is next to be evicted, and has the right file open
-        cursor = reusable[0] if reusable else VideoCursor(source, self._prepare)
-        return self._cursors.get(cursor, lambda: cursor)
-
-    def _prepare(self, frame: np.ndarray) -> np.ndarray:
-        return resize(frame, self._spec.resized((frame.shape[0], frame.shape[1])), 3)
-
-    def _drop_small_segments(self, videos: list[UsableVideo]) -> list[UsableVideo]:
-        """Keep only the segments whose resized frames are large enough for a sample."""
-        min_size = self._spec.crop or _MIN_FRAME_SIZE
-        height, width = min_size
-
-        def fits(size: tuple[int, int]) -> bool:
-            return bool(np.greater_equal(self._spec.resized(size), min_size).all())
-
-        kept = [v._replace(pieces=[p for p in v.pieces if fits(p.size)]) for v in videos]
-        if not any(video.pieces for video in kept):
-            rows, columns = self._spec.resized(videos[0].pieces[0].size)
-            raise UserError(
-                f"the frames of {self._collection.origin} are too small: {videos[0].name} has "
-                f"{columns}x{rows}, and a sample needs {width}x{height}. "
-                f"{'Lower --crop, or use' if self._spec.crop else 'Use'} the high-resolution "
-                "originals: training downsamples them itself."
-            )
-        return drop_empty_videos(kept, f"smaller than {width}x{height}")
+_BUILT_IN_CLIP = 12  # frames of a whole built-in clip, and the number of such clips
+_Source = VideoCollection | None  # None stands for the built-in textures
 
 
 class FullFrameWindows(WindowDataset):
     """Uncropped windows for validation. They may differ in size, so a batch is a list."""
 
-    def collate(self, samples: list[Window]) -> list[Window]:
+    def collate(self, samples: list[Any]) -> list[Any]:
         """Return the samples as a list, without stacking them."""
         return samples
 
@@ -173,20 +50,12 @@ class FullFrameTextures(MovingTextures):
     collate = FullFrameWindows.collate
 
 
-def _scan_collection(
-    found: VideoCollection | DigitPool,
-) -> tuple[VideoCollection, list[UsableVideo]]:
-    """Scan a collection, and return it with its readable videos."""
-    if isinstance(found, DigitPool):
-        raise UserError(f"{found.origin} holds digits. Super-resolution needs videos or frames.")
-    return found, readable_videos(found, scan_videos(found))
-
-
 @dataclass
-class WindowData(SplitPolicy[_Source, WindowDataset | MovingTextures]):
+class WindowData(SplitPolicy[_Source, SeededDataset]):
     """Training and validation windows for super-resolution. `train` and `val` open on first use.
 
-    Validation windows are never cropped, flipped or reversed.
+    Validation windows are never cropped or augmented. A sample is a `Window` of HR frames, or a
+    `PairedWindow` if it has LR copies or is degraded.
     """
 
     data: str | None
@@ -198,51 +67,186 @@ class WindowData(SplitPolicy[_Source, WindowDataset | MovingTextures]):
     cursors: int
     """Number of runs of windows that one loader process reads side by side."""
     columns: Sequence[str] = ()
+    _: KW_ONLY
+    scale: int = 4
+    lr_data: str | None = "none"
+    """The folder of the LR copies of `data`. None takes a benchmark's own, and "none" none."""
+    val_lr_data: str | None = "none"
+    """The same for `val_data`."""
+    val_scenes: Sequence[str] = ()
+    """Names of the clips of `data` to hold out, in place of its own validation split."""
+    degradation: Degradation | None = None
+    """Makes the LR frames of training windows that have no LR copies."""
+    val_crf: int | None = None
+    """Compress the LR frames of validation samples that have no LR copies."""
+    whole_clips: bool = False
+    """Validate on `WholeClip`s instead of windows. A folder of still images will do too."""
+    is_test: bool = False
+    """Whether `data` is only to be scored, so that a test set such as Vid4 is not divided."""
+    cache_bytes: float = 0
+    """How much of the disk the training set's decoded frames may take."""
+
+    def __post_init__(self) -> None:
+        check_crf("--val-crf", [self.val_crf or 0])
+        if self.cut.resize and not (self.data or self.val_data):
+            raise UserError(
+                "--resize goes with --data: the built-in frames are generated at the crop size."
+            )
+        if self.val_scenes and (self.val_data or not self.data):
+            raise UserError("--val-scenes names clips of --data, and does not go with --val-data.")
+        for prefix, folder, data, is_made in [
+            ("", self.lr_data, self.data, self.degradation),
+            ("val-", self.val_lr_data, self.val_data, self.val_crf is not None),
+        ]:
+            if folder not in (None, "none") and not data:
+                raise UserError(f"--{prefix}lr-data needs the HR videos too, as --{prefix}data.")
+            if folder not in (None, "none") and (is_made or self.cut.resize):
+                raise UserError(
+                    f"--{prefix}lr-data gives the LR frames as they are, so it does not go with "
+                    f"--resize or {'--val-crf' if prefix else '--degrade'}."
+                )
+
+    def with_cached_flow(
+        self, flow_of: Callable[[Any], Tensor], key: str
+    ) -> Callable[[Any], Tensor]:
+        """Keep the (T-1, 2, H, W) flow of each training window on the disk, if windows recur."""
+        cut = self.cut
+        is_random = cut.crop and (cut.crop_at == "random" or cut.zoom or cut.pan)
+        if is_random or self.degradation or not self.data:
+            return flow_of
+        cache = ArrayCache(keyed_seed("flow", self.data, str(cut), key), self.cache_bytes)
+        return partial(_cached_flow, flow_of, cache)
 
     def _find_data(self) -> Splits[_Source]:
-        return (lambda: None, lambda: None) if self.data is None else self._find(self.data)
+        if self.data is None:
+            return lambda: None, lambda: None
+        train, val = self._find(self.data, self.lr_data)
+        if self.val_scenes:
+            collection = train()
+            train, val = (partial(self._named, collection, wanted) for wanted in (False, True))
+        return train, val
 
     def _find_val_data(self) -> Splits[_Source] | None:
-        return self._find(self.val_data) if self.val_data else None
+        return self._find(self.val_data, self.val_lr_data) if self.val_data else None
 
-    def _find(self, spec: str) -> Splits[_Source]:
-        return find_videos(spec, side=128, columns=self.columns)
+    def _find(self, spec: str, lr_data: str | None) -> Splits[VideoCollection]:
+        stills = still_images(Path(spec).expanduser()) if self.whole_clips else []
+        train, val = (
+            (partial(VideoCollection, spec, stills), None)
+            if stills
+            else find_videos(spec, side=128, columns=self.columns)
+        )
+        load = partial(self._load, Path(spec).expanduser(), lr_data)
+        return partial(load, train), partial(load, val) if val else None
 
-    def _open(self, source: _Source, training: bool) -> WindowDataset | MovingTextures:
+    def _load(
+        self, root: Path, lr_data: str | None, load: Callable[[], VideoCollection | DigitPool]
+    ) -> VideoCollection:
+        """List one split's videos, with their LR copies if there are any."""
+        found = load()
+        if isinstance(found, DigitPool):
+            raise UserError(
+                f"{found.origin} holds digits. Super-resolution needs videos or frames."
+            )
+        folder = Path(lr_data).expanduser() if lr_data and lr_data != "none" else None
+        are_made = self.degradation or self.val_crf is not None or self.cut.resize
+        if lr_data is None and not (are_made or self.lr_data == "none" or reading_options().legacy):
+            folder = official_low_res(root, found, self.scale)
+        return pair_up(found, folder, self.scale) if folder else found
+
+    def _named(self, collection: VideoCollection, wanted: bool) -> VideoCollection:
+        """The videos that `val_scenes` names or, if they are not `wanted`, the others."""
+        paths = [Path(source.name) for source in collection.sources]
+        names = [{path.name, path.stem, "/".join(path.parts[-2:])} for path in paths]
+        for name in set(self.val_scenes).difference(*names):
+            hint = did_you_mean(name, [path.stem for path in paths])
+            raise UserError(f"--val-scenes names {name}, but {self.data} has no such clip.{hint}")
+        kept = [i for i, x in enumerate(names) if x.isdisjoint(self.val_scenes) != wanted]
+        if not kept:
+            raise UserError(f"--val-scenes names every clip of {self.data}: leave one to train on.")
+        lists = [name for name in ("sources", "low_res") if hasattr(collection, name)]
+        chosen: dict[str, Any] = {x: [getattr(collection, x)[i] for i in kept] for x in lists}
+        return replace(collection, **chosen)
+
+    def _open(self, source: _Source, training: bool) -> SeededDataset:
         if source is not None:
-            make_windows = self._training_windows if training else self._val_windows
-            return make_windows(*_scan_collection(source))
+            make_samples = self._training_windows if training else self._val_samples
+            return make_samples(source, _usable_videos(source))
         if training:
-            return MovingTextures("train", 4096, self.cut, self.cut.crop or _BUILT_IN_SIZE)
-        return FullFrameTextures("val", 240, self._val_spec, _BUILT_IN_SIZE)
+            size = self.cut.crop or _BUILT_IN_SIZE
+            return _degraded(MovingTextures("train", 4096, self.cut, size), self.degradation)
+        if self.whole_clips:
+            spec = WindowSpec(_BUILT_IN_CLIP)
+            textures = MovingTextures("val", _BUILT_IN_CLIP, spec, _BUILT_IN_SIZE)
+            return clips_of_textures(textures, self._val_degradation)
+        return self._compressed(FullFrameTextures("val", 240, self._val_spec, _BUILT_IN_SIZE))
 
-    def _divide(self, source: _Source) -> Divided[WindowDataset | MovingTextures]:
+    def _divide(self, source: _Source) -> Divided[SeededDataset]:
         assert source is not None  # the built-in textures have both splits
-        collection, videos = _scan_collection(source)
-        train_videos, val_videos = split_videos(videos)
-        return (
-            partial(self._training_windows, collection, train_videos),
-            partial(self._val_windows, collection, val_videos),
+        videos = _usable_videos(source)
+        train, val = split_videos(videos)
+        are_stills = all(len(x.frames) == 1 for video in videos for x in video.pieces)
+        if self.is_test and (is_vid4(source.sources) or are_stills):
+            val = videos
+        return partial(self._training_windows, source, train), partial(
+            self._val_samples, source, val
         )
 
-    def _files(self, dataset: WindowDataset | MovingTextures) -> list[Path]:
-        return dataset.files if isinstance(dataset, WindowDataset) else []
+    def _files(self, dataset: SeededDataset) -> list[Path]:
+        return getattr(dataset, "files", [])
 
     def _training_windows(
         self, collection: VideoCollection, videos: list[UsableVideo]
-    ) -> WindowDataset:
-        windows = WindowDataset(collection, videos, self.cut, self.runs, self.cursors)
+    ) -> SeededDataset:
+        if is_vid4(collection.sources):
+            log.warning("Vid4 is a test set: after training on it, its scores mean nothing")
+        spec = replace(self.cut, within_shots=False) if reading_options().legacy else self.cut
+        windows = WindowDataset(collection, videos, spec, self.runs, self.cursors, self.cache_bytes)
         sizes = sorted(windows.sizes())
         if len(sizes) > 1:
             listed = ", ".join(f"{width}x{height}" for height, width in sizes[:5])
             raise UserError(
                 f"{collection.origin} has frames of {listed}. Give a --crop or a --resize."
             )
-        return windows
+        is_paired = isinstance(collection, PairedCollection)
+        return windows if is_paired else _degraded(windows, self.degradation)
 
-    def _val_windows(self, collection: VideoCollection, videos: list[UsableVideo]) -> WindowDataset:
-        return FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
+    def _val_samples(self, collection: VideoCollection, videos: list[UsableVideo]) -> SeededDataset:
+        if self.whole_clips:
+            return clips_of_videos(collection, videos, self.cut, self._val_degradation)
+        windows = FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
+        return windows if isinstance(collection, PairedCollection) else self._compressed(windows)
+
+    def _compressed(self, windows: SeededDataset) -> SeededDataset:
+        return _degraded(windows, None if self.val_crf is None else self._val_degradation)
+
+    @property
+    def _val_degradation(self) -> Degradation:
+        return Degradation(self.scale, crf=() if self.val_crf is None else (self.val_crf,))
 
     @property
     def _val_spec(self) -> WindowSpec:
-        return replace(self.cut, crop=None, flip=False, reverse=False)
+        return WindowSpec(self.cut.frames, self.cut.stride, self.cut.step, self.cut.resize)
+
+
+def _cached_flow(flow_of: Callable[[Any], Tensor], cache: ArrayCache, window: Any) -> Tensor:
+    count, _, height, width = window.frames.shape
+    digest = xxhash.xxh3_128()
+    for frames in filter(torch.is_tensor, window):
+        digest.update(frames.contiguous().numpy().data)
+    flow = torch.empty(count - 1, 2, height, width)
+    if not cache.read(digest.hexdigest(), flow.flatten(0, 1).numpy(), height):
+        flow = flow_of(window)
+        cache.write(digest.hexdigest(), flow.numpy())
+    return flow
+
+
+def _usable_videos(collection: VideoCollection) -> list[UsableVideo]:
+    videos = readable_videos(collection, scan_videos(collection))
+    return (
+        matching_pairs(collection, videos) if isinstance(collection, PairedCollection) else videos
+    )
+
+
+def _degraded(windows: SeededDataset, degradation: Degradation | None) -> SeededDataset:
+    return DegradedWindows(windows, degradation) if degradation else windows

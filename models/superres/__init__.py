@@ -1,16 +1,25 @@
-"""Video super-resolution: VSRNet, its optical flow, and resampling."""
+"""Video super-resolution: VSRNet, a recurrent network, optical flow, and resampling."""
 
-from models.superres.convert import check_flow_unit, import_flownet, import_vsrnet, load_vsrnet
+from models.superres.convert import (
+    check_flow_unit,
+    import_flownet,
+    import_vsrnet,
+    load_upscaler,
+    load_vsrnet,
+)
 from models.superres.flow import dis_flow
+from models.superres.recurrent import RecurrentVSR, RecurrentVSRConfig
 from models.superres.resampling import (
     SCALE,
     Downsampling,
+    Scale,
     crop_border,
     downsample,
     luma,
     upscale,
     warp,
 )
+from models.superres.streaming import Upscaler
 from models.superres.vsrnet import Flow, Head, VSRNet, VSRNetConfig
 
 __all__ = [
@@ -18,6 +27,10 @@ __all__ = [
     "Downsampling",
     "Flow",
     "Head",
+    "RecurrentVSR",
+    "RecurrentVSRConfig",
+    "Scale",
+    "Upscaler",
     "VSRNet",
     "VSRNetConfig",
     "check_flow_unit",
@@ -26,6 +39,7 @@ __all__ = [
     "downsample",
     "import_flownet",
     "import_vsrnet",
+    "load_upscaler",
     "load_vsrnet",
     "luma",
     "upscale",

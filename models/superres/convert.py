@@ -9,8 +9,15 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.logging import log
-from models.pretrained import check_state_dict, checkpoint_importer, read_state_dict, rename_keys
+from models.pretrained import (
+    check_state_dict,
+    checkpoint_importer,
+    read_state_dict,
+    rename_keys,
+    stored_model_name,
+)
 from models.superres.flow import PretrainedFlow
+from models.superres.recurrent import RecurrentVSR
 from models.superres.vsrnet import VSRNet, VSRNetConfig
 
 _FLOW_PREFIX = "FlowNetSD_network."
@@ -33,6 +40,12 @@ _FUSION_RENAMES = [
     (r"^conv3", "to_luma"),
 ]
 _TEST_SHIFT = 2  # pixels
+
+
+def load_upscaler(path: Path) -> VSRNet | RecurrentVSR:
+    """Load a recurrent model's folder or run folder, or else whatever `load_vsrnet` takes."""
+    is_recurrent = not path.is_file() and stored_model_name(path) == RecurrentVSR.__name__
+    return RecurrentVSR.from_pretrained(path) if is_recurrent else load_vsrnet(path)
 
 
 def load_vsrnet(path: Path) -> VSRNet:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.superres.flownet import SIZE_MULTIPLE, FlowNetSD
-from models.superres.resampling import crop_border, luma, pad_edges, upscale, warp
+from models.superres.lucas_kanade import lucas_kanade
+from models.superres.resampling import SCALE, crop_border, luma, pad_edges, upscale, warp
 
 
 def centre_and_neighbours(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,6 +110,16 @@ class DISFlow(nn.Module):
         return _cropped(flow, windows).unflatten(0, (len(windows), -1))  # (B, T-1, 2, H, W)
 
 
-def dis_flow(windows: Tensor) -> Tensor:
+class LucasKanadeFlow(nn.Module):
+    """`lucas_kanade` at half of the frames' size. It needs no weights, and runs on any device."""
+
+    def forward(self, windows: Tensor) -> Tensor:
+        half = F.avg_pool2d(windows.flatten(0, 1), 2, ceil_mode=True).unflatten(
+            0, windows.shape[:2]
+        )
+        return _cropped(2 * upscale(lucas_kanade(*centre_and_neighbours(half)), factor=2), windows)
+
+
+def dis_flow(windows: Tensor, scale: int = SCALE) -> Tensor:
     """The flow that a VSRNet with `flow="dis"` would compute for (B, T, 3, h, w) LR windows."""
-    return DISFlow()(upscale(windows))
+    return DISFlow()(upscale(windows, factor=scale))

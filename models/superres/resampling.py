@@ -1,5 +1,6 @@
 """Downsampling, upscaling and warping of (..., C, H, W) images with values in 0..1."""
 
+from itertools import product
 from typing import Literal
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 SCALE = 4
-"""The super-resolution factor: an HR frame's side over an LR frame's."""
+"""The default super-resolution factor: an HR frame's side over an LR frame's."""
 
+Scale = Literal[2, 3, 4]
 Downsampling = Literal["block", "bicubic"]
 
 
@@ -19,13 +21,15 @@ def luma(rgb: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def downsample(x: Tensor, kind: Downsampling = "block", rounded: bool = False) -> Tensor:
-    """Downsample 4x, by block means or antialiased bicubic. `rounded` quantises to 8 bits."""
+def downsample(
+    x: Tensor, kind: Downsampling = "block", rounded: bool = False, scale: int = SCALE
+) -> Tensor:
+    """Downsample by block means or antialiased bicubic. `rounded` quantises to 8 bits."""
     images = x.flatten(0, -4)
     if kind == "block":
-        lr = F.avg_pool2d(images, SCALE)
+        lr = F.avg_pool2d(images, scale)
     else:
-        lr = F.interpolate(images, scale_factor=1 / SCALE, mode="bicubic", antialias=True)
+        lr = F.interpolate(images, scale_factor=1 / scale, mode="bicubic", antialias=True)
     lr = lr.unflatten(0, x.shape[:-3])
     return (lr.clamp(0, 1) * 255).round() / 255 if rounded else lr
 
@@ -36,18 +40,20 @@ def upscale(x: Tensor, mode: str = "bilinear", factor: int = SCALE) -> Tensor:
     return upscaled.unflatten(0, x.shape[:-3])
 
 
-def warp(x: Tensor, flow: Tensor) -> Tensor:
-    """Backward-warp `x` bilinearly by `flow`: (..., 2, H, W) offsets in pixels, right then down."""
+def warp(x: Tensor, flow: Tensor, mode: Literal["bilinear", "bicubic"] = "bilinear") -> Tensor:
+    """Backward-warp `x` by `flow`: (..., 2, H, W) offsets in pixels, right then down."""
     height, width = x.shape[-2:]
     right, down = flow.flatten(0, -4).unbind(dim=1)  # (N, H, W) each
     columns = right + torch.arange(width, device=x.device)
     rows = down + torch.arange(height, device=x.device)[:, None]
     is_trained = torch.is_grad_enabled() and (x.requires_grad or flow.requires_grad)
     if x.is_mps or (is_trained and not x.is_cpu and torch.are_deterministic_algorithms_enabled()):
-        return _sample_by_gather(x.flatten(0, -4), rows, columns).view_as(x)
-    grid = torch.stack([columns * (2 / (width - 1)) - 1, rows * (2 / (height - 1)) - 1], dim=-1)
+        sample = _sample_by_gather if mode == "bilinear" else _sample_cubic_by_gather
+        return sample(x.flatten(0, -4), rows, columns).view_as(x)
+    across, along = 2 / max(1, width - 1), 2 / max(1, height - 1)
+    grid = torch.stack([columns * across - 1, rows * along - 1], dim=-1)
     # The grid puts -1 and 1 at the centres of the edge pixels, so it needs align_corners=True.
-    warped = F.grid_sample(x.flatten(0, -4), grid, padding_mode="border", align_corners=True)
+    warped = F.grid_sample(x.flatten(0, -4), grid, mode, "border", align_corners=True)
     return warped.view_as(x)
 
 
@@ -62,6 +68,26 @@ def _sample_by_gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     a, b, c, d = (x.flatten(2).gather(2, corner + n).view_as(x) for n in (0, 1, width, width + 1))
     across, down = (columns - left).to(x.dtype), (rows - top).to(x.dtype)
     return a.lerp(b, across).lerp(c.lerp(d, across), down)
+
+
+def _sample_cubic_by_gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """The same for bicubic `grid_sample`, whose cubic has a = -0.75."""
+
+    def taps(at: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
+        start, found = at.detach().nan_to_num().floor(), []
+        for offset in (-1, 0, 1, 2):
+            t = (at - start - offset).abs()
+            near, far = (1.25 * t - 2.25) * t * t + 1, -0.75 * (((t - 5) * t + 8) * t - 4)
+            index = (start + offset).clamp(0, size - 1).long().flatten(1)[:, None]
+            found.append((index, (near if offset in (0, 1) else far)[:, None]))
+        return found
+
+    height, width = x.shape[-2:]
+    total = torch.zeros_like(x)
+    for (row, down), (column, across) in product(taps(rows, height), taps(columns, width)):
+        index = (row * width + column).expand(-1, x.shape[1], -1)
+        total = total + down * across * x.flatten(2).gather(2, index).view_as(x)
+    return total
 
 
 def pad_edges(x: Tensor, left: int, right: int, top: int, bottom: int) -> Tensor:

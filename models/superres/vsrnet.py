@@ -1,14 +1,15 @@
-"""VSRNet (Makansi et al., GCPR 2017) upscales video 4x by fusing motion-compensated frames.
+"""VSRNet (Makansi et al., GCPR 2017) upscales video by fusing motion-compensated frames.
 
 The paper is "End-to-End Learning of Video Super-Resolution with Motion Compensation", by Makansi,
 Ilg and Brox. In the shape comments, B is the batch size, T the number of frames in a window, (h, w)
-the low-resolution (LR) size, and (H, W) = (4h, 4w) the high-resolution (HR) size.
+the low-resolution (LR) size, and (H, W) the high-resolution (HR) size, `scale` times that.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise, product
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal, NamedTuple
 
 import torch
@@ -17,23 +18,22 @@ from torch.nn import functional as F
 
 from common.errors import UserError
 from common.private_apis import has_hooks
-from common.sampling import to_float_images
 from models.layers import Input, SyncedBatchNorm, check_inputs
 from models.pretrained import Pretrained
-from models.superres.flow import DISFlow, PretrainedFlow, SelfSupervisedFlow, centre_and_neighbours
-from models.superres.resampling import (
-    SCALE,
-    Downsampling,
-    luma,
-    pad_edges,
-    upscale,
-    warp,
+from models.superres.flow import (
+    DISFlow,
+    LucasKanadeFlow,
+    PretrainedFlow,
+    SelfSupervisedFlow,
+    centre_and_neighbours,
 )
+from models.superres.resampling import Downsampling, Scale, luma, upscale, warp
+from models.superres.tiling import crop_tile, split_axis, to_hr
 
 Head = Literal["residual", "sigmoid"]
-Flow = Literal["none", "dis", "self-supervised", "flownet"]
+Flow = Literal["none", "dis", "lucas-kanade", "self-supervised", "flownet"]
 
-_RADIUS = 2  # radius of the three convolutions' receptive field, in LR pixels
+_RADIUS = 8  # radius of the three convolutions' receptive field, in HR pixels
 _FRAME = (3, "height", "width")  # the shape of an input frame
 
 
@@ -57,6 +57,8 @@ class VSRNetConfig:
     """How the HR frames were downsampled in training. The network itself does not use this."""
     rounded: bool = False
     """Whether the LR frames were rounded to 8 bits in training. The network does not use this."""
+    scale: Scale = field(default=4, kw_only=True)
+    """The super-resolution factor."""
 
     def __post_init__(self) -> None:
         if self.frames < 1 or self.frames % 2 == 0:
@@ -101,6 +103,8 @@ class VSRNet(Pretrained):
         self.flow: nn.Module | None = None
         if config.frames > 1 and config.flow == "dis":
             self.flow = DISFlow()
+        elif config.frames > 1 and config.flow == "lucas-kanade":
+            self.flow = LucasKanadeFlow()
         elif config.frames > 1 and config.flow == "self-supervised":
             self.flow = SelfSupervisedFlow(config.flow_width)
         elif config.frames > 1 and config.flow == "flownet":
@@ -123,7 +127,7 @@ class VSRNet(Pretrained):
             )  # (B, T, 1, H, W)
             flow_loss = None
             if flow_pairs is not None and isinstance(self.flow, SelfSupervisedFlow):
-                flow_loss = self.flow.loss(upscale(flow_pairs))
+                flow_loss = self.flow.loss(self._interpolate(flow_pairs))
 
         # Feature extraction and fusion.
         x = self._fuse_frames(aligned.unbind(1))  # (B, widths[1], H, W)
@@ -133,18 +137,18 @@ class VSRNet(Pretrained):
         x = self.to_luma(x).float()  # (B, 1, H, W)
         if self.config.head == "sigmoid":
             return VSRNetOutput(x.sigmoid(), flow_loss)
-        bicubic = upscale(luma(_centre(windows)), "bicubic")
+        bicubic = self._interpolate(luma(_centre(windows)), "bicubic")
         return VSRNetOutput(bicubic + 0.1 * x, flow_loss)
 
     def align(self, windows: Tensor, flow: Tensor | None = None) -> Tensor:
         """Upscale each frame's luma bilinearly, and warp it onto the centre frame."""
         check_inputs(self, Input("windows", windows, ("batch", "frames", *_FRAME), "floats"))
-        upscaled = upscale(luma(windows))  # (B, T, 1, H, W)
+        upscaled = self._interpolate(luma(windows))  # (B, T, 1, H, W)
         if flow is None:
             if self.flow is None:
                 return upscaled
             with torch.no_grad():  # the flow learns from its own loss alone
-                flow = self.flow(upscale(windows))  # (B, T-1, 2, H, W)
+                flow = self.flow(self._interpolate(windows))  # (B, T-1, 2, H, W)
         _, neighbours = centre_and_neighbours(upscaled)  # (B, T-1, 1, H, W)
         shape = *neighbours.shape[:2], 2, *neighbours.shape[3:]
         check_inputs(self, Input("flow", flow, shape, "floats"))
@@ -163,23 +167,25 @@ class VSRNet(Pretrained):
         A batch holds up to `tiles_at_once` tiles of each window.
         """
         self._check_input(windows)
-        result = windows.new_empty(len(windows), 1, *(SCALE * x for x in windows.shape[-2:]))
+        scale = self.config.scale
+        result = windows.new_empty(len(windows), 1, *(scale * x for x in windows.shape[-2:]))
         for rows, columns, hr in self._luma_tiles(windows, tile, tiles_at_once):
-            result[..., _to_hr(rows), _to_hr(columns)] = hr
+            result[..., to_hr(rows, scale), to_hr(columns, scale)] = hr
         return result  # (B, 1, H, W)
 
     @torch.no_grad()
     def upscale_bytes(self, windows: Tensor, tile: int = 256, tiles_at_once: int = 1) -> Tensor:
         """`upscale` from uint8 to uint8 (B, H, W, 3). Only the tiles are ever held as floats."""
-        result = windows.new_empty(len(windows), *(SCALE * x for x in windows.shape[-2:]), 3)
+        scale = self.config.scale
+        result = windows.new_empty(len(windows), *(scale * x for x in windows.shape[-2:]), 3)
         for rows, columns, hr in self._luma_tiles(windows, tile, tiles_at_once):
             # The chroma needs a margin for bicubic interpolation, which is then cut off.
             down, across = (slice(max(0, x.start - 2), x.stop + 2) for x in (rows, columns))
             lr = _centre(windows)[..., down, across] / 255
-            rgb = upscale(lr, self._chroma_mode)
-            rgb = rgb[..., _to_hr(rows, down.start), _to_hr(columns, across.start)]
+            rgb = self._interpolate(lr, self._chroma_mode)
+            rgb = rgb[..., to_hr(rows, scale, down.start), to_hr(columns, scale, across.start)]
             pixels = _with_luma(rgb, hr).mul_(255).round_().movedim(1, -1)
-            result[:, _to_hr(rows), _to_hr(columns)] = pixels
+            result[:, to_hr(rows, scale), to_hr(columns, scale)] = pixels
         return result
 
     def _luma_tiles(
@@ -188,19 +194,25 @@ class VSRNet(Pretrained):
         """Yield each tile's LR rows and columns, and its HR luma."""
         # Without flow, this overlap makes tiling exact. No overlap does so with flow, which has no
         # fixed receptive field, so it gets a wider one.
-        overlap = _RADIUS + 2 if self.flow is None else 16
+        scale = self.config.scale
+        rim = math.ceil(_RADIUS / scale)
+        overlap = rim + 2 if self.flow is None else 16
         by_size = defaultdict(list)
-        for pair in product(*(_tiles(side, tile, overlap) for side in windows.shape[-2:])):
+        for pair in product(*(split_axis(side, tile, overlap, rim) for side in windows.shape[-2:])):
             by_size[tuple(read.stop - read.start for _, read in pair)].append(pair)
         for tiles in by_size.values():
             for start in range(0, len(tiles), tiles_at_once):
                 chosen = tiles[start : start + tiles_at_once]
-                inputs = [_crop(windows, down[1], across[1]) for down, across in chosen]
+                inputs = [crop_tile(windows, down[1], across[1]) for down, across in chosen]
                 outputs = self(torch.cat(inputs)).luma.chunk(len(inputs))
                 for hr, ((rows, in_rows), (columns, in_columns)) in zip(
                     outputs, chosen, strict=True
                 ):
-                    kept = hr[..., _to_hr(rows, in_rows.start), _to_hr(columns, in_columns.start)]
+                    kept = hr[
+                        ...,
+                        to_hr(rows, scale, in_rows.start),
+                        to_hr(columns, scale, in_columns.start),
+                    ]
                     yield rows, columns, kept
 
     def in_colour(self, windows: Tensor, brightness: Tensor) -> Tensor:
@@ -210,7 +222,10 @@ class VSRNet(Pretrained):
             Input("windows", windows, ("batch", "frames", *_FRAME), "images"),
             Input("brightness", brightness, ("...", "height", "width")),
         )
-        return _with_luma(upscale(_centre(windows), self._chroma_mode), brightness)
+        return _with_luma(self._interpolate(_centre(windows), self._chroma_mode), brightness)
+
+    def _interpolate(self, x: Tensor, mode: str = "bilinear") -> Tensor:
+        return upscale(x, mode, self.config.scale)
 
     @property
     def _chroma_mode(self) -> str:
@@ -254,34 +269,3 @@ def _channels_last(frame: Tensor) -> Tensor:
     With one channel both layouts have the same bytes, and only the strides tell them apart.
     """
     return frame[:, 0].contiguous()[..., None].movedim(-1, 1)
-
-
-def _tiles(length: int, tile: int, overlap: int) -> list[tuple[slice, slice]]:
-    """Split an axis into nearly equal tiles. Each is (its slice, the slice that is read for it).
-
-    What is read overlaps the next tiles, and reaches `_RADIUS` pixels beyond the frame.
-    """
-    padded = length + 2 * _RADIUS
-    count = -(-padded // tile)  # rounded up
-    edges = [i * padded // count - _RADIUS for i in range(count + 1)]
-    return [
-        (
-            slice(max(0, a), min(length, b)),
-            slice(max(-_RADIUS, a - overlap), min(length + _RADIUS, b + overlap)),
-        )
-        for a, b in pairwise(edges)
-        if b > 0 and a < length
-    ]
-
-
-def _crop(windows: Tensor, rows: slice, columns: slice) -> Tensor:
-    """Crop as floats. Edge pixels are replicated, as zero padding would leave a visible rim."""
-    height, width = windows.shape[-2:]
-    inside = windows[..., max(0, rows.start) : rows.stop, max(0, columns.start) : columns.stop]
-    beyond = -columns.start, columns.stop - width, -rows.start, rows.stop - height
-    return pad_edges(to_float_images(inside), *(max(0, x) for x in beyond))
-
-
-def _to_hr(part: slice, origin: int = 0) -> slice:
-    """Convert a slice of LR pixels to HR pixels, counted from the LR position `origin`."""
-    return slice(SCALE * (part.start - origin), SCALE * (part.stop - origin))

@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator
 
 from data.pairs.hdf5 import write_pairs
-from data.video import WindowData, WindowSpec, arrays, windows
+from data.video import WindowData, WindowSpec, arrays, window_dataset
 from data.video.seek import VideoCursor
 from tests import scaling
 from tests.support import limits, media, posed, rasters
@@ -123,7 +123,7 @@ def test_large_frames_are_read_by_one_decoder_into_the_same_batches(workers, tmp
     monkeypatch.setattr(VideoCursor, "_read", lambda *x: decoded.append(x[1]) or read(*x))
 
     def batches(budget):
-        monkeypatch.setattr(windows, "_CURSORS_BYTES", budget)
+        monkeypatch.setattr(window_dataset, "_CURSORS_BYTES", budget)
         spec, order = WindowSpec(3, crop=(16, 16), flip=True), BlockShuffle(8, 8)
         samples, cfg = WindowData(str(video), None, spec, order, 9).train, Options(batch_size=4)
         cfg.workers = workers
@@ -131,7 +131,7 @@ def test_large_frames_are_read_by_one_decoder_into_the_same_batches(workers, tmp
         steps = load_steps(Accelerator(cpu=True), cfg, samples, range(3, 60), 60)
         found = [step.micro_batches[0].data for step in steps]
         torch.testing.assert_close(first_batch(samples), first_batch(samples))
-        return found, len([*samples._cursors]), len(decoded)
+        return found, len([*samples._reader._cursors]), len(decoded)
 
     (expected, _, frames), (found, cursors, frames_now) = batches(2**40), batches(0)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -186,7 +186,7 @@ def test_open_files_and_kept_frames_do_not_grow_with_the_data(tmp_path, monkeypa
     windows = windows_of(tmp_path / "videos", WindowSpec(3), cursors=2)
     samples = [windows.sample(i, keyed_rng(0)) for i in range(0, len(windows), 5)]
     assert len({sample.video for sample in samples}) == 12
-    assert [len(cursor._kept) for cursor in windows._cursors] == [3, 3]
+    assert [len(cursor._kept) for cursor in windows._reader._cursors] == [3, 3]
     assert sum(file.stat().st_size for file in tmp_path.glob("cache/*/*")) < 12 * 200
 
     copy = pickle.loads(pickle.dumps(windows))  # as a spawned worker gets it
