@@ -345,6 +345,8 @@ def build_model(cfg: Config) -> tuple[Config, Upscaler]:
         if "flow" in cfg.given and cfg.flow != "none":
             raise UserError("one frame has no neighbours to align: leave --flow out.")
         cfg = replace(cfg, flow="none")
+    if max(cfg.rgb_weight, cfg.lr_decay) > 1:
+        raise UserError("--rgb-weight and --lr-decay are fractions, of at most 1.")
     if cfg.degrade:
         cfg = replace(cfg, shrink="bicubic", rounded=True)
     if "crop" not in cfg.given and not cfg.eval_only:  # a preset's crop is for a scale of 4

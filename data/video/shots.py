@@ -34,7 +34,8 @@ class ShotDetector:
         others = [self._changes[n] for n in around if n != number and n in self._changes]
         if len(others) < 2:
             return False
-        motion = np.sort(others, axis=0)[-2]  # the largest may be another cut
+        # The largest may be another cut. Near a video's ends, there are too few to leave it out.
+        motion = np.sort(others, axis=0)[-2 if len(others) == 2 * _RADIUS else -1]
         return bool(
             (self._changes[number] > np.maximum(_LEAST_CHANGE, _LEAST_RATIO * motion)).any()
         )

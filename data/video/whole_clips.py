@@ -110,11 +110,16 @@ def clips_of_textures(textures: MovingTextures, made: Degradation) -> WholeClips
     return WholeClips(clips, f"built-in moving textures, with {made}", [])
 
 
+def are_stills(source: VideoSource, video: UsableVideo) -> bool:
+    """Whether a source is one image, or numbered images of several sizes such as Set5's."""
+    sizes = {piece.size for piece in video.pieces}
+    return video.length == 1 or (len(source.files) > 1 and len(sizes) > 1)
+
+
 def _named_segments(source: VideoSource, video: UsableVideo) -> Iterator[tuple[str, Segment]]:
-    """A video's segments. Numbered images of several sizes, such as Set5's, are stills."""
-    are_stills = len(source.files) > 1 and len({piece.size for piece in video.pieces}) > 1
+    """A video's segments, or else each of its still images."""
     for frames, size in video.pieces:
-        if are_stills:
+        if len(source.files) > 1 and are_stills(source, video):
             yield from ((str(source.files[n]), Segment(range(n, n + 1), size)) for n in frames)
         else:
             yield (

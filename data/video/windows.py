@@ -28,7 +28,7 @@ from data.video.sources import (
     split_videos,
 )
 from data.video.synthetic import DigitPool, MovingTextures
-from data.video.whole_clips import clips_of_textures, clips_of_videos
+from data.video.whole_clips import are_stills, clips_of_textures, clips_of_videos
 from data.video.window_dataset import WindowDataset
 
 _BUILT_IN_SIZE = (128, 128)
@@ -185,8 +185,8 @@ class WindowData(SplitPolicy[_Source, SeededDataset]):
         assert source is not None  # the built-in textures have both splits
         videos = _usable_videos(source)
         train, val = split_videos(videos)
-        are_stills = all(len(x.frames) == 1 for video in videos for x in video.pieces)
-        if self.is_test and (is_vid4(source.sources) or are_stills):
+        only_stills = all(are_stills(source.sources[x.source], x) for x in videos)
+        if self.is_test and (is_vid4(source.sources) or (self.whole_clips and only_stills)):
             val = videos
         return partial(self._training_windows, source, train), partial(
             self._val_samples, source, val

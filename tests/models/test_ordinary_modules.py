@@ -51,6 +51,7 @@ CASES = {
         (torch.rand(1, 3, 3, 16, 16), noise),
     ),
     "vsrnet": lambda: (build("VSRNet", widths=(4, 4)), (torch.rand(2, 3, 3, 4, 4),)),
+    "recurrent": lambda: (build("RecurrentVSR", width=4, blocks=1), (torch.rand(2, 3, 3, 4, 4),)),
     "sganet": lambda: (build("SGANet", width=8, depth=1, clusters=4), (torch.randn(2, 48, 4),)),
     "spade": lambda: (models.SPADE(FUSION), (layers(),)),
     "discriminator": lambda: (Discriminator(FUSION, 4, 1), (layers(), torch.rand(2, 3, 8, 8))),

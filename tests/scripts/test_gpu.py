@@ -63,7 +63,7 @@ def train(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-@pytest.mark.parametrize("command", MODELS)
+@pytest.mark.parametrize("command", [*MODELS, "train_superres --arch recurrent"])
 def test_it_trains_as_on_a_cpu_resumes_and_predicts(command, precision, train, tmp_path, capsys):
     if command == "train_matching":  # with 64 matches, pruning a few others moves a loss by 7%
         command += " --matches 1024"
@@ -109,6 +109,7 @@ def test_a_prediction_in_batches_is_that_of_the_cpu(command, suffix, train, tmp_
     [
         *MODELS,
         "train_superres --flow self-supervised",
+        "train_superres --arch recurrent",
         "train_views --encoder tower",
         "train_views --encoder pool",
         "train_gan --inputs dem labels --original-padding",
@@ -127,6 +128,8 @@ def test_a_deterministic_run_resumes_bit_for_bit(command, train):
     [
         *((command, precision) for command in MODELS for precision in ("no", "fp16")),
         ("train_superres --flow self-supervised", "no"),
+        ("train_superres --flow lucas-kanade", "no"),
+        ("train_superres --arch recurrent --muon-lr 0", "no"),
         ("train_vae --grad-accum 2 --clip-grad-norm 1 --activation-checkpointing", "bf16"),
     ],
 )
