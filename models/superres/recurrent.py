@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -24,7 +25,7 @@ from models.fast_paths import Conv2d, weights_copied_once
 from models.layers import Input, check_inputs
 from models.pretrained import Pretrained
 from models.superres.lucas_kanade import lucas_kanade
-from models.superres.resampling import Downsampling, Scale, luma, upscale, warp
+from models.superres.resampling import Downsampling, Scale, bicubic_subpixels, luma, upscale, warp
 
 _MEAN, _STD = 0.45, 0.25  # of natural images in 0..1
 _Flows = list[Tensor | None]
@@ -87,8 +88,9 @@ class PropagationCell(nn.Module):
                 state = F.pixel_unshuffle(warp(fine, 2 * upscale(flow, factor=2)), 2)
         # A soft RMS normalisation: however long the video, the state cannot blow up.
         state = state * (4 * state.square().mean(dim=1, keepdim=True) + 1).rsqrt()
-        x = torch.cat([state, inputs], dim=1).contiguous(memory_format=torch.channels_last)
-        return self.blocks(self.merge(x))  # (B, C, h, w)
+        return self.blocks(
+            self.merge(torch.cat([_channels_last(state), inputs], dim=1))
+        )  # (B, C, h, w)
 
 
 class Past(NamedTuple):
@@ -163,7 +165,7 @@ class RecurrentVSR(Pretrained):
         self, clips: Tensor, past: Past | None, burn_in: int = 0
     ) -> Iterator[tuple[Past, Tensor]]:
         """Yield each frame's `Past`, and its states of both directions, (B, 2C, h, w)."""
-        inputs = ((clips - _MEAN) / _STD).unbind(1)
+        inputs = [_channels_last((frame - _MEAN) / _STD) for frame in clips.unbind(1)]
         to_previous, to_next = self._flows(clips, past)
         from_future = [*self._scan(self.backward_cell, inputs[::-1], to_next[::-1], None, burn_in)]
         from_future.reverse()
@@ -204,7 +206,13 @@ class RecurrentVSR(Pretrained):
 
     def _reconstruct(self, frames: Tensor, features: Tensor) -> Tensor:
         """Add the detail that (N, 2C, h, w) `features` hold to the frames' bicubic upscaling."""
-        features = features.contiguous(memory_format=torch.channels_last)
-        detail = self.to_pixels(F.relu(self.fuse(features), inplace=True))  # (N, 3 scale², h, w)
-        detail = F.pixel_shuffle(detail, self.config.scale)  # (N, 3, H, W)
-        return upscale(frames, "bicubic", self.config.scale).add_(detail, alpha=_STD)
+        fused = F.relu(self.fuse(_channels_last(features)), inplace=True)
+        detail = self.to_pixels(fused)  # (N, 3 scale², h, w)
+        scale = self.config.scale
+        subpixels = bicubic_subpixels(frames, scale).add_(detail, alpha=_STD)
+        # The pixel shuffle. On a CPU, this copy is three times as fast as `F.pixel_shuffle`.
+        return rearrange(subpixels, "n (c i j) h w -> n c (h i) (w j)", i=scale, j=scale)
+
+
+def _channels_last(maps: Tensor) -> Tensor:
+    return maps.contiguous(memory_format=torch.channels_last)

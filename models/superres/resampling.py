@@ -40,6 +40,20 @@ def upscale(x: Tensor, mode: str = "bilinear", factor: int = SCALE) -> Tensor:
     return upscaled.unflatten(0, x.shape[:-3])
 
 
+def bicubic_subpixels(x: Tensor, factor: int) -> Tensor:
+    """`pixel_unshuffle(upscale(x, "bicubic"))` of (N, C, h, w) images, in a tenth of the time.
+
+    Each subpixel is a fixed filter of 5x5 LR pixels, whose weights are the responses to impulses.
+    """
+    channels, centre = x.shape[1], slice(2 * factor, 3 * factor)
+    with torch.autocast(x.device.type, enabled=False):
+        impulses = torch.eye(25, device=x.device, dtype=x.dtype).view(25, 1, 5, 5)
+        responses = upscale(impulses, "bicubic", factor)[..., centre, centre]
+        filters = responses.flatten(1).T.reshape(-1, 1, 5, 5).repeat(channels, 1, 1, 1)
+        padded = pad_edges(x, 2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+        return F.conv2d(padded, filters, groups=channels)
+
+
 def warp(x: Tensor, flow: Tensor, mode: Literal["bilinear", "bicubic"] = "bilinear") -> Tensor:
     """Backward-warp `x` by `flow`: (..., 2, H, W) offsets in pixels, right then down."""
     height, width = x.shape[-2:]
