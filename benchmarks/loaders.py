@@ -2,7 +2,8 @@
 
     python -m benchmarks.loaders superres --preset paper --data my_videos/
 
-Everything after the task goes to its script.
+Everything after the task goes to its script. With `--epochs 2`, the timing starts after the first
+epoch, which fills the caches.
 """
 
 import sys
@@ -35,8 +36,9 @@ def _time_loader(accelerator: Accelerator, cfg: Options, model: Any, samples: An
     if isinstance(cfg, train_superres.Config):
         transform = train_superres.flow_in_loader(cfg, train_superres.open_windows(cfg, 1))
     steps = load_steps(accelerator, cfg, as_seeded(samples), range(1, 10**6), 10**6, transform)
+    earlier = max(0, (cfg.epochs or 1) - 1) if "epochs" in cfg.given else 0
     with closing(steps):
-        for _step in range(_WARM_UP_STEPS):
+        for _step in range(_WARM_UP_STEPS + int(earlier * len(samples) / cfg.batch_size)):
             next(steps)
         count, start = 0, time.perf_counter()
         while time.perf_counter() - start < _SECONDS:
