@@ -36,7 +36,7 @@ from inference import (
     tiles_per_batch,
 )
 from models.superres.recurrent import RecurrentVSR
-from models.superres.streaming import Upscaler, default_tile, upscale_frames
+from models.superres.streaming import TILE, Upscaler, upscale_frames
 from models.superres.vsrnet import VSRNet
 
 _VIDEO_OUTPUTS = (".mp4", ".mov", ".mkv", ".webm")
@@ -54,9 +54,8 @@ class Options(DeviceOptions):
     out: Path
     """Output video (.mp4, .mov, .mkv, .webm), image, or new folder.
     A folder receives the frames as PNGs under their own names, or a result for each input."""
-    tile: PositiveInt | None = None
-    """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory.
-    By default it is 256 for VSRNet, and 512 for a recurrent model."""
+    tile: PositiveInt = TILE
+    """Side, in input pixels, of the tiles that are upscaled. Smaller uses less memory."""
     crf: NonNegativeInt = 16
     """Constant rate factor of an output video, 0 to 51. Lower is higher quality and larger."""
     fps: PositiveInt = 25
@@ -222,7 +221,7 @@ def _upscale_frames(
 ) -> Iterator[np.ndarray]:
     """Yield one HR frame per LR frame."""
     first = next(frames)
-    size, tile = first.shape[:2], options.tile or default_tile(model)
+    size, tile = first.shape[:2], options.tile
 
     def tensors() -> Iterator[torch.Tensor]:
         for number, frame in enumerate(chain([first], frames)):

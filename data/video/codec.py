@@ -27,7 +27,9 @@ KeyFrame = Sequence[int]
 NumberedFrame = tuple[int, av.VideoFrame | UserError]
 """A frame's number, and the frame or the error that takes its place."""
 
-_X264, _VP9 = ("libx264", {"preset": "fast"}), ("libvpx-vp9", {"b": "0", "cpu-used": "4"})
+# Each frame of x264's look-ahead, which is 30 by default, takes 15 MB at 1080p.
+_X264 = "libx264", {"preset": "fast", "rc-lookahead": "8"}
+_VP9 = "libvpx-vp9", {"b": "0", "cpu-used": "4"}
 ENCODERS = {".mp4": _X264, ".mov": _X264, ".mkv": _X264, ".webm": _VP9}
 
 # The YUV conversion matrix for each value of a stream's colour tag (ITU-T H.273).

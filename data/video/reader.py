@@ -48,7 +48,8 @@ class WindowReader:
         columns = slice(box.left, box.left + box.width)
         rows = np.empty((len(numbers), 3, box.height, size[1]), np.uint8)
         if all(self._cache.read(x, rows[t], size[0], box.top) for t, x in enumerate(names)):
-            return torch.from_numpy(np.ascontiguousarray(rows[..., columns]))
+            is_narrow = 2 * box.width < size[1]  # a view of it would keep much memory in use
+            return torch.from_numpy(rows[..., columns].copy() if is_narrow else rows[..., columns])
 
         frames = self._cursor(source, numbers[0]).window(numbers, self._spec.step)
         window = np.empty((len(numbers), 3, box.height, box.width), np.uint8)

@@ -15,6 +15,9 @@ from models.superres.recurrent import Past, RecurrentVSR
 from models.superres.tiling import crop_tile, split_axis, to_hr
 from models.superres.vsrnet import VSRNet
 
+TILE = 256
+"""The default side of a tile, in LR pixels."""
+
 _PART, _LOOK_AHEAD = 12, 4  # frames that a recurrent model upscales at a time, and sees beyond
 _OVERLAP = 16  # LR pixels by which a recurrent model's tiles overlap
 
@@ -22,20 +25,15 @@ Upscaler = VSRNet | RecurrentVSR
 
 
 def upscale_frames(
-    model: Upscaler, frames: Iterable[Tensor], tile: int | None = None, batch: int = 1
+    model: Upscaler, frames: Iterable[Tensor], tile: int = TILE, batch: int = 1
 ) -> Iterator[Tensor]:
     """Yield an HR frame for each LR frame. `tile` is the side of a tile, in LR pixels.
 
     VSRNet takes `batch` tiles or small frames at once.
     """
     if isinstance(model, RecurrentVSR):
-        return _in_parts(model, iter(frames), tile or default_tile(model))
-    return _in_windows(model, iter(frames), tile or default_tile(model), batch)
-
-
-def default_tile(model: Upscaler) -> int:
-    """The side of a tile in LR pixels. VSRNet's are smaller, since it works at HR."""
-    return 512 if isinstance(model, RecurrentVSR) else 256
+        return _in_parts(model, iter(frames), tile)
+    return _in_windows(model, iter(frames), tile, batch)
 
 
 def _in_parts(model: RecurrentVSR, frames: Iterator[Tensor], tile: int) -> Iterator[Tensor]:
@@ -47,18 +45,21 @@ def _in_parts(model: RecurrentVSR, frames: Iterator[Tensor], tile: int) -> Itera
     while waiting:
         clip = torch.stack(waiting).to(device)[None]  # (1, T, 3, h, w)
         count = length if len(waiting) == length + ahead else len(waiting)
-        result = clip.new_empty(count, *(scale * x for x in clip.shape[-2:]), 3, device="cpu")
-        result = result.movedim(-1, 1)  # (count, 3, H, W), laid out as images are
-        tiles = product(*(split_axis(side, tile, _OVERLAP) for side in clip.shape[-2:]))
+        tiles = [*product(*(split_axis(side, tile, _OVERLAP) for side in clip.shape[-2:]))]
+        shape = scale * clip.shape[-2], scale * clip.shape[-1], 3  # laid out as images are
+        results: dict[int, Tensor] = {}  # by frame, until its last tile is done
         for number, ((rows, in_rows), (columns, in_columns)) in enumerate(tiles):
             part = model.upscale_part(
                 crop_tile(clip, in_rows, in_columns), count, pasts.get(number)
             )
-            for out, (hr, pasts[number]) in zip(result, part, strict=True):
+            for time, (hr, pasts[number]) in enumerate(part):
+                if number == 0:
+                    results[time] = clip.new_empty(shape, device="cpu").movedim(-1, 0)
                 kept = hr[0, :, to_hr(rows, scale, in_rows.start)]
-                kept = kept[..., to_hr(columns, scale, in_columns.start)]
-                out[:, to_hr(rows, scale), to_hr(columns, scale)] = _to_bytes(kept).cpu()
-        yield from result
+                kept = kept[..., to_hr(columns, scale, in_columns.start)].mul_(255).round_()
+                results[time][:, to_hr(rows, scale), to_hr(columns, scale)] = kept.byte().cpu()
+                if number == len(tiles) - 1:
+                    yield results.pop(time)
         waiting = [*waiting[count:], *islice(frames, length + ahead - len(waiting[count:]))]
 
 

@@ -58,6 +58,14 @@ def test_the_bicubic_warp_by_gather_is_grid_samples():
 
 
 @pytest.mark.parametrize("scale", [2, 3, 4])
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (9, 6)])
+def test_bicubic_subpixels_are_the_plain_upscaling(scale, size):
+    x = torch.rand(2, 3, *size)
+    found = F.pixel_shuffle(resampling.bicubic_subpixels(x, scale), scale)
+    torch.testing.assert_close(found, upscale(x, "bicubic", scale))
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
 def test_an_untrained_model_is_bicubic(scale):
     model = RecurrentVSR(RecurrentVSRConfig(width=4, blocks=1, scale=scale))
     torch.testing.assert_close(model(clip(3)[None]), upscale(clip(3)[None], "bicubic", scale))
@@ -103,7 +111,7 @@ def test_parts_and_tiles_come_close_to_the_whole_clip():
     model, frames = network(), as_bytes(clip(40, 50))
     whole = as_bytes(model(frames[None] / 255)[0]).float()
     assert (whole - upscale(frames.float(), "bicubic")).abs().mean() > 2
-    for tile in (None, 20):
+    for tile in (256, 20):
         assert (torch.stack([*upscale_frames(model, frames, tile)]) - whole).abs().mean() < 0.1
 
 
