@@ -48,15 +48,17 @@ def test_a_reader_survives_its_machine(read, small_disk, tmp_path, caplog, capfd
     assert {file.relative_to(whole).parts[0] for file in files} <= CACHE_FOLDERS.keys()
 
     # The cache's disk is full: at once, half way, and at the very end.
-    pages = sum(-(-file.stat().st_size // 4096) for file in files)
-    for left in sorted({0, pages // 2, pages - 1}) if files else ():
+    # Decoded frames are cached only where there is room, so a run does not need any for them.
+    needed = [file for file in files if not file.is_relative_to(whole / "frames")]
+    pages = sum(-(-file.stat().st_size // 4096) for file in needed)
+    for left in sorted({0, pages // 2, pages - 1}) if needed else ():
         shutil.rmtree(cache := small_disk / "cache", ignore_errors=True)
         gc.collect()  # a file that is still mapped would free its space later
         limits.fill(small_disk, 4096 * left)
         with pytest.raises(FatalError, match="No space left"):
             read(cache)
         assert not [*cache.rglob(".partial*")]
-    if files:
+    if needed:
         (small_disk / "ballast").unlink()
         same(read(cache))
 
