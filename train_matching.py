@@ -4,7 +4,7 @@ accelerate launch train_matching.py                    # built-in synthetic pair
 accelerate launch train_matching.py --data my_scenes/  # COLMAP reconstructions, or OANet's files
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -14,14 +14,15 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from data.pairs import Augmentation, Pair, PairData, PairSelection, SiftConfig, TrainingPairs
-from data.pairs import essential_from_pose, example_inputs, stack_pairs, virtual_matches
+from data.pairs import Generator, essential_from_pose, example_inputs, stack_pairs, virtual_matches
 from evaluation.matching import PoseScorer
-from models.matching import InlierLogits, SGANet, SGANetConfig, SGANetOutput, SideInputUse
-from models.matching import PoseRecovery, epipolar_distance, full_precision, load_sganet
+from models.matching import ExtendedSGANetConfig, InlierLogits, SGANet, SGANetConfig, SGANetOutput
+from models.matching import PoseRecovery, SideInputUse, epipolar_distance, full_precision
+from models.matching import load_sganet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, load_init_from, min_across_ranks, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
-from training import Best, evaluate, evaluate_saved_model, print_next_command
+from training import Best, Muon, evaluate, evaluate_saved_model, print_next_command
 from training import UserError, exit_on_user_error, log, run_while_others_wait
 
 
@@ -35,13 +36,15 @@ class PairOptions:
     """Maximum number of overlapping training pairs from a scene that has no pair list."""
     ignore_pair_lists: bool = False
     """Choose the training pairs by overlap even in scenes that have a pair list."""
+    ignore_match_files: bool = field(default=False, kw_only=True)
+    """Match with SIFT even in scenes that have hloc's or LightGlue's files of matches."""
     keypoints: PositiveInt = 2000
     """Number of SIFT keypoints in each image."""
     max_side: PositiveInt = 2048
     """Downsample images to at most this many pixels on a side before SIFT."""
     matches: PositiveInt | None = 256
     """Maximum number of matches in a training pair, which are sampled at random.
-    Built-in pairs have exactly this many."""
+    Simple built-in pairs have exactly this many."""
     flip: bool = False
     """Flip half of the pairs horizontally."""
     roll: NonNegativeFloat = 0.0
@@ -51,6 +54,15 @@ class PairOptions:
     spoil: NonNegativeFloat = 0.0
     """Augmentation that imitates less overlap between the views:
     up to this fraction of the matches, those beyond a random line, become outliers."""
+    drop_ratios: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Fraction of the pairs whose ratios are hidden from a model with --ratio auto,
+    so that it learns to do without them. Half of those also lose their mutual flags."""
+    generator: Generator = field(default="simple", kw_only=True)
+    """The built-in pairs. realistic: imitations of SIFT's matches, with clusters, planes, repeated
+    structure and ratios. simple: uniform keypoints on one smooth surface."""
+    synthetic_fraction: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """With --data, the fraction of the training pairs that are realistic built-in ones instead.
+    A few scenes alone are soon overfitted."""
 
 
 @dataclass
@@ -71,22 +83,28 @@ class ModelOptions:
     keep_share: NonNegativeFloat = 0.5
     """Fraction of its matches that each of the two pruning stages keeps."""
     ratio: SideInputUse = "none"
-    """How Lowe's ratio is used: as a filter before the network, as an input to it, or both."""
+    """How Lowe's ratio is used: as a filter before the network, as an input to it, or both.
+    auto: as an input, wherever the matches have ratios."""
     max_ratio: NonNegativeFloat = 0.8
     """Threshold of the ratio test, when --ratio filters the matches."""
     mutual: SideInputUse = "none"
     """How the mutual nearest-neighbour check is used:
-    as a filter before the network, as an input to it, or both."""
+    as a filter before the network, as an input to it, or both.
+    auto: as a filter, wherever the matches have the flags."""
     fundamental: bool = False
     """Estimate a fundamental matrix from pixel coordinates instead of an essential matrix."""
     original_fusion: bool = False
     """Reproduce the original's feature fusion, which mixes features of unrelated matches.
     Imported weights need it."""
+    hartley: bool = field(default=False, kw_only=True)
+    """Centre and scale each image's keypoints before the network and its eight-point fit."""
+    consistency: bool = field(default=False, kw_only=True)
+    """Give the network each match's agreement with a local affine map of its neighbours."""
 
 
 @dataclass
 class OptimiserOptions:
-    """Adam on five inlier classification losses and, later, an essential-matrix loss."""
+    """The optimiser, five inlier classification losses and, later, an essential-matrix loss."""
 
     reference_batch: PositiveInt = 8
     """The batch size for which --lr and --essential-after are stated.
@@ -102,10 +120,13 @@ class OptimiserOptions:
     inlier_threshold: NonNegativeFloat = 1e-4
     """A match is a ground-truth inlier if its squared symmetric epipolar distance is below this."""
     weight_decay: NonNegativeFloat = 0.0
-    """Adam's weight decay, an L2 penalty."""
+    """Adam's weight decay, an L2 penalty.
+    With --muon-lr, it is instead a decoupled decay of the weights that Muon trains."""
     lr_decay: NonNegativeFloat = 0.5
     """Fraction of the run, at its end, over which the learning rate decays linearly to 0.
     The original has no decay."""
+    muon_lr: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Learning rate of Muon for the hidden layers, whatever the batch. 0 leaves them to Adam."""
 
 
 @dataclass
@@ -114,6 +135,8 @@ class PoseOptions(PoseRecovery, MayChangeOnResume):
 
     val_pairs_per_scene: PositiveInt = 100
     """Maximum number of overlapping validation pairs from a scene that has no pair list."""
+    compete: bool = field(default=False, kw_only=True)
+    """Score the better supported of the network's pose and the baseline's, as predict.py does."""
 
 
 @dataclass
@@ -129,18 +152,24 @@ class Config(Options, PairOptions, ModelOptions, OptimiserOptions, PoseOptions, 
     """Train SGA-Net to tell inlier matches from outliers, and to estimate an essential matrix."""
 
     task = "matching"
+    presets_version = 2
 
 
 # fmt: off
-SMALL = Config(steps=2000, batch_size=8, lr=2e-3, val_samples=64, log_every=200, eval_every=1000,
-               save_every=500)
-TINY = replace(SMALL, steps=8, width=8, depth=1, clusters=4, matches=64, essential_after=1,
-               val_samples=5, log_every=1)
+TINY = Config(steps=8, batch_size=8, lr=2e-3, width=8, depth=1, clusters=4, matches=64,
+              essential_after=1, val_samples=5, log_every=1, eval_every=1000, save_every=500)
+SMALL = Config(steps=1600, batch_size=4, reference_batch=4, lr=5e-3, muon_lr=0.02,
+               width=48, depth=1, ratio="auto", mutual="auto", hartley=True, consistency=True,
+               generator="realistic", synthetic_fraction=0.5, ignore_pair_lists=True, matches=512,
+               flip=True, roll=180, tilt=15, spoil=0.5, drop_ratios=0.1, inlier_threshold=2e-5,
+               compete=True, val_samples=100, log_every=200, eval_every=800, save_every=400)
+MEDIUM = replace(SMALL, steps=8000, width=64, depth=2, clusters=32, weight_decay=0.02,
+                 log_every=500, eval_every=2000, save_every=1000)
 PAPER = Config(epochs=29, batch_size=32, lr=1e-3, pairs_per_scene=10_000, matches=None,
                **asdict(SGANetConfig()), reference_batch=32, essential_after=20_000, lr_decay=0,
                candidates="residual", val_samples=0)
 # fmt: on
-PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
+PRESETS = {"tiny": TINY, "small": SMALL, "medium": MEDIUM, "paper": PAPER}
 BEST = Best("val/auc20_ransac", higher_is_better=True)
 
 
@@ -182,7 +211,8 @@ def train_step(
     """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, weight = learning_rate(step, cfg), essential_weight(step, cfg)
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        is_muon = group.get("matrices")
+        group["lr"] = cfg.muon_lr * linear_decay(step, cfg.lr_decay) if is_muon else lr
     # Pairs differ in their number of matches, so all are subsampled to the global batch's fewest.
     shortest = min_across_ranks(
         min(len(pair.matches) for batch in step.micro_batches for pair in batch.data)
@@ -216,15 +246,18 @@ def build_model(cfg: Config) -> tuple[Config, SGANet]:
     initial = load_init_from(cfg, load_sganet)
     if initial:
         may_differ = ["keep_share", "max_ratio", "fundamental", "original_fusion"]
-        cfg = adopt_options(cfg, asdict(initial.config), may_differ)
-    model = SGANet(pick_options(SGANetConfig, cfg))
+        stored = ExtendedSGANetConfig(**asdict(initial.config))
+        cfg = adopt_options(cfg, asdict(stored), may_differ)
+    model = SGANet(pick_options(ExtendedSGANetConfig, cfg))
     if initial:
         model.load_state_dict(initial.state_dict())
     fewest = model.config.fewest_matches
     if cfg.matches and cfg.matches < fewest:
         raise UserError(f"--matches is {cfg.matches}, but this model needs {fewest}.")
-    if cfg.spoil > 1 or not cfg.inlier_threshold:
-        raise UserError("--spoil goes up to 1, and --inlier-threshold must be above 0.")
+    if max(cfg.spoil, cfg.drop_ratios, cfg.synthetic_fraction) > 1:
+        raise UserError("each of --spoil, --drop-ratios and --synthetic-fraction goes up to 1.")
+    if not cfg.inlier_threshold:
+        raise UserError("--inlier-threshold must be above 0.")
     log.info(f"SGA-Net with {model.parameter_count:,} parameters")
     return cfg, model
 
@@ -235,13 +268,24 @@ def open_pairs(cfg: Config, model: SGANetConfig) -> PairData:
         cfg.data,
         cfg.val_data,
         cfg.val_scenes,
-        PairSelection(cfg.pairs_per_scene, cfg.ignore_pair_lists),
-        PairSelection(cfg.val_pairs_per_scene),
+        PairSelection(cfg.pairs_per_scene, cfg.ignore_pair_lists, cfg.ignore_match_files),
+        PairSelection(cfg.val_pairs_per_scene, ignore_match_files=cfg.ignore_match_files),
         SiftConfig(cfg.keypoints, cfg.max_side),
         cfg.matches or cfg.keypoints,
         cfg.columns,
         model.needs,
+        cfg.generator,
     )
+
+
+def make_optimizer(model: SGANet, cfg: Config) -> Optimizer:
+    """Adam, with Muon for the hidden layers' weights if --muon-lr is set."""
+    if not cfg.muon_lr:
+        return fused_adam(model.parameters(), weight_decay=cfg.weight_decay)
+    hidden = [x for x in model.parameters() if x.ndim == 2 and min(x.shape) >= 16]
+    others = [x for x in model.parameters() if x.ndim != 2 or min(x.shape) < 16]
+    matrices = {"params": hidden, "matrices": True, "weight_decay": cfg.weight_decay}
+    return Muon([{"params": others}, matrices])
 
 
 def main(cfg: Config) -> None:
@@ -262,14 +306,15 @@ def main(cfg: Config) -> None:
         evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
+    drop_ratios = 0 if sganet.config.needs else cfg.drop_ratios
     train = TrainingPairs(
         data.train.parts,
         sganet.config.admitted,
         sganet.config.fewest_matches,
-        Augmentation(cfg.flip, cfg.roll, cfg.tilt, cfg.spoil),
+        Augmentation(cfg.flip, cfg.roll, cfg.tilt, cfg.spoil, drop_ratios),
+        synthetic_fraction=cfg.synthetic_fraction if cfg.data else 0,
     )
-    optimizer = fused_adam(sganet.parameters(), weight_decay=cfg.weight_decay)
-    model, optimizer = accelerator.prepare(sganet, optimizer)
+    model, optimizer = accelerator.prepare(sganet, make_optimizer(sganet, cfg))
 
     with Run(accelerator, cfg, sganet, train, data.val, BEST) as run:  # resumes, if it can
         for step in run.steps():

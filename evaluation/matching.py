@@ -1,4 +1,4 @@
-"""Evaluation of two-view matching: pose errors and inlier metrics, against a RANSAC baseline."""
+"""Evaluation of two-view matching: pose errors and inlier metrics, beside the estimator alone."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from data.pairs.base import Pair, PairDataset
 from data.pairs.drawing import blank_views, draw_matches, image_grid
 from data.pairs.sift import read_photograph
 from evaluation import metric_key
-from models.matching.pose import Pose, PoseRecovery, pose_errors, robust_pose
+from models.matching.estimators import Pose
+from models.matching.pose import PoseRecovery, plain_rows, pose_errors
 from models.matching.sganet import Estimate, SGANet
 
-_MAX_RATIO = 0.8  # Lowe's ratio test for the baseline, independent of the model's settings
 _FAILURE_ERROR = 180.0  # pose error, in degrees, when no pose is found
 _THRESHOLDS = (5, 10, 20)  # pose error thresholds of AUC and mAP, in degrees
 
@@ -67,9 +67,7 @@ class PoseScorer:
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Return per-pair metrics. `batch.data` is a list, as the number of matches varies."""
-        rows = [
-            self._baseline(pair) | self.judge(pair, self._estimate(pair)) for pair in batch.data
-        ]
+        rows = [self.judge(pair, self._estimate(pair)) for pair in batch.data]
         return {  # each (B,)
             key: torch.tensor([row[key] for row in rows], dtype=torch.float64) for key in rows[0]
         }
@@ -79,11 +77,14 @@ class PoseScorer:
         matches = pair.matches.cpu().numpy()  # (N, 4)
         true_inliers = self._inlier_mask(pair.distances)  # (N,)
         rotation, translation = _capped_errors(self.recovery.pose_alone(matches, estimate), pair)
-        refined = self.recovery.pose_refined(matches, estimate)
+        plain = self.recovery.pose_plain(matches, pair.ratios, pair.mutuals)
+        refined = self.recovery.pose_refined(matches, estimate, pair.mutuals)
+        refined = self.recovery.winner(matches, pair.mutuals, refined, plain)
         logits = estimate.logits.cpu().numpy()
         survived = np.isfinite(logits)  # filtered and pruned matches have a logit of -inf
         by_logit = precision_recall_f(logits[survived] > 0, true_inliers[survived])
         return {
+            **self._baseline(pair, plain),
             "error": max(rotation, translation),
             "rotation_error": rotation,
             "translation_error": translation,
@@ -105,17 +106,18 @@ class PoseScorer:
         return {metric_key(name): value for name, value in metrics.items()}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """Draw one row per pair: RANSAC's input matches, without and with the network."""
+        """Draw one row per pair: the estimator's input matches, without and with the network."""
         rows = zip(batch.data, batch.indices, strict=True)
         return [image_grid([self._draw_pair(pair, index) for pair, index in rows])]
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
         """Plot the cumulative pose error curves, whose areas are the AUCs."""
         degrees = np.linspace(0, max(_THRESHOLDS), 201)
+        estimator = self.recovery.estimator.upper().replace("POSELIB", "PoseLib")
         columns = {
-            f"network + {self.recovery.estimator.upper()}": "error_ransac",
+            f"network + {estimator}": "error_ransac",
             "network alone": "error",
-            "baseline RANSAC": "baseline_error",
+            f"{estimator} alone": "baseline_error",
         }
         curves = {k: 100 * (table[c][:, None] <= degrees).mean(axis=0) for k, c in columns.items()}
         return {"errors": line_plot(degrees, curves, "pose error, degrees", "pairs within it, %")}
@@ -128,11 +130,10 @@ class PoseScorer:
         infinite = torch.full_like(pair.distances, torch.inf)
         return Estimate(torch.zeros(3, 3), infinite, -infinite)
 
-    def _baseline(self, pair: Pair) -> dict[str, float]:
-        """Return the metrics of RANSAC on the matches that pass the ratio test."""
+    def _baseline(self, pair: Pair, pose: Pose | None) -> dict[str, float]:
+        """Return the metrics of the pose that was estimated without the network."""
         matches, true_inliers = pair.matches.cpu().double(), self._inlier_mask(pair.distances)
         inliers = np.zeros_like(true_inliers)
-        pose = robust_pose(matches.numpy()[_ratio_test(pair)])
         if pose:
             essential = essential_from_pose(*map(torch.from_numpy, pose))
             inliers = self._inlier_mask(epipolar_distance(matches, essential))
@@ -151,7 +152,7 @@ class PoseScorer:
             keypoints = first.camera.project(matches[:, :2]), second.camera.project(matches[:, 2:])
             pixels = np.hstack(keypoints)
         subsets = {
-            "all matches" if pair.ratios is None else "ratio test": _ratio_test(pair),
+            "without the network": plain_rows(len(matches), pair.ratios, pair.mutuals),
             "network": self.recovery.chosen(self._estimate(pair)),
         }
         return [
@@ -167,13 +168,6 @@ class PoseScorer:
 
     def _inlier_mask(self, distances: Tensor) -> np.ndarray:
         return distances.cpu().numpy() < self.inlier_threshold
-
-
-def _ratio_test(pair: Pair) -> np.ndarray:
-    """Return the indices of the matches that pass Lowe's ratio test, or all without ratios."""
-    if pair.ratios is None:
-        return np.arange(len(pair.matches))
-    return np.flatnonzero(pair.ratios.cpu().numpy() < _MAX_RATIO)
 
 
 def _capped_errors(pose: Pose | None, pair: Pair) -> list[float]:

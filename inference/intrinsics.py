@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image
 
 from common.errors import UserError
 from common.logging import log
+from data.cache import file_stamp
 from data.cameras import Camera, View
 from data.colmap import find_reconstructions, read_reconstruction, reconstructions_containing
 from data.images import read_image
@@ -77,8 +79,7 @@ def calibrate_image(
         stored, camera = read_photograph(view)
         pixels = read_image(path)
         if not np.array_equal(stored, pixels):
-            with Image.open(path) as image:  # COLMAP ignores the EXIF orientation
-                camera = camera.turned(*_ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]])
+            camera = camera.turned(*orientation_of(path))  # COLMAP ignores the EXIF orientation
         return CalibratedImage(camera, source, pixels)
     pixels = read_image(path)
     focal = _exif_focal(path)
@@ -103,6 +104,31 @@ def _guess_camera(pixels: np.ndarray, option: str, why: str, other: str = "") ->
     return camera_from_flag([focal], option, pixels)._replace(source="guess")
 
 
+def turn_pixels(path: Path, pixels: np.ndarray, size: np.ndarray, upright: bool) -> np.ndarray:
+    """Map (n, 2) stored pixels of an image to upright ones, or back. `size` is the upright one."""
+    swap, *mirror = orientation_of(path)
+    order = slice(None, None, -1 if swap else 1)
+    if upright:
+        return np.where(mirror, size - 1 - pixels[:, order], pixels[:, order])
+    return np.where(mirror, size - 1 - pixels, pixels)[:, order]
+
+
+def orientation_of(path: Path) -> tuple[int, int, int]:
+    """Whether an image is turned upright by swapping x and y, then mirroring x, and then y."""
+    with Image.open(path) as image:
+        return _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), (0, 0, 0))
+
+
+def _stamps(model: Path) -> tuple[str, ...]:
+    return tuple(map(file_stamp, [*model.glob("cameras.*"), *model.glob("images.*")]))
+
+
+@lru_cache(8)
+def _views_of(model: Path, stamps: tuple[str, ...]) -> list[View]:
+    """Read a reconstruction once for all of its images. `stamps` change when its files do."""
+    return read_reconstruction(model)
+
+
 def _find_colmap_view(path: Path, colmap: Path | None) -> View | None:
     """Look the image up in the reconstruction `colmap`, or else in the one that contains it."""
     models = find_reconstructions(colmap) if colmap else reconstructions_containing(path)
@@ -110,7 +136,7 @@ def _find_colmap_view(path: Path, colmap: Path | None) -> View | None:
         if colmap:
             raise UserError(f"--colmap {colmap} has no cameras.txt or cameras.bin, nor in sparse/.")
         return None
-    views = [view for model in models for view in read_reconstruction(model)]
+    views = [view for model in models for view in _views_of(model, _stamps(model))]
     folder, full_path = models[0], path.absolute().as_posix()
     matching = [view for view in views if full_path.endswith(f"/{view.name}")]
     if not matching and colmap:  # it may be a copy, or another image from the same camera

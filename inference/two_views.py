@@ -1,5 +1,6 @@
-"""The relative motion of two views, with checks for pure rotation, planar scenes and chance."""
+"""The relative motion of two views, with checks for pure rotation, planes, rivals and chance."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,11 +9,24 @@ import torch
 
 from common.epipolar import epipolar_distance, essential_from_pose
 from common.errors import UserError
-from models.matching.pose import Pose, rotation_angle
+from models.matching.estimators import (
+    Pose,
+    noise_threshold,
+    refine_pose,
+    robust_pose,
+    sampson_distances,
+    support,
+)
+from models.matching.pose import pose_errors, rotation_angle
+
+LOW_CONFIDENCE = 0.6
+"""A pose with less confidence than this gets a warning."""
 
 _TOLERANCE = 2e-3  # inlier distance in normalised coordinates: about two pixels
-_DEGENERATE_FRACTION = 0.9  # fraction of a pose's inliers that a rival homography must explain
-_CHANCE_INLIERS = 20  # distinct inliers that a pose can have between unrelated images
+_DEGENERATE_FRACTION = 0.95  # fraction of a pose's inliers that a rival homography must explain
+_CHANCE_INLIERS = 12  # distinct inliers that a pose can have between unrelated images
+_CHANCE_FRACTION = 0.01  # of the outliers, which lie near their epipolar lines by chance
+_RIVAL_DEGREES = 10  # a pose that differs by more than this is another solution
 
 
 class Motion(NamedTuple):
@@ -26,14 +40,50 @@ class Motion(NamedTuple):
     warnings: list[str]
 
 
-def best_pose(matches: np.ndarray, poses: Sequence[Pose | None]) -> Pose | None:
-    """Return the pose with the most distinct inliers, or None if there is no pose."""
+class Trust(NamedTuple):
+    """How far a pose can be trusted."""
 
-    def support(pose: Pose) -> int:
-        distances, _ = _distances_and_essential(matches, pose)
-        return _count_distinct(matches[distances < 2 * _TOLERANCE**2])
+    confidence: float
+    """An estimate of the probability that the pose is within 10 degrees of the truth."""
+    warnings: list[str]
 
-    return max(filter(None, poses), key=support, default=None)
+
+def assess_pose(
+    matches: np.ndarray, beliefs: np.ndarray, pose: Pose, others: Sequence[Pose | None]
+) -> Trust:
+    """Weigh a pose against its rivals: `others`, and those that a search finds.
+
+    `beliefs` has the network's inlier probability for each match, and 0 where it was pruned.
+    """
+    threshold = noise_threshold(matches, pose)
+    distances = sampson_distances(matches, pose)
+    # The best pose for the matches that are left over shows how much support chance, or repeated
+    # structure, can give. And two poses fit any plane.
+    order = np.argsort(-beliefs, kind="stable")[: np.count_nonzero(beliefs)]
+    left_over = robust_pose(matches[order[distances[order] > 2 * threshold]], "poselib", threshold)
+    found = filter(None, [left_over, *_poses_of_plane(matches[distances < threshold])])
+    rivals = [
+        (support(matches, rival), angle)
+        for rival in [*filter(None, others), *(refine_pose(matches, x) for x in found)]
+        for angle in [max(pose_errors(rival, pose))]
+        if angle > _RIVAL_DEGREES
+    ]
+    own, (second, angle) = support(matches, pose), max(rivals, default=(0.0, 0.0))
+    lead = max(0.0, own - max(second, 5))  # any five matches fit some pose
+    believed = beliefs[distances < threshold].sum() / max(beliefs.sum(), 1e-9)
+    # A logistic regression, fitted to pairs of Strecha's courtyard scenes and to built-in ones.
+    confidence = 1 / (1 + math.exp(3.56 - 1.12 * math.log1p(lead) - 5.06 * believed))
+
+    if second >= _CHANCE_INLIERS and lead < 0.5 * math.sqrt(own):
+        warning = (
+            f"another pose, {angle:.0f} degrees away, fits the matches nearly as well: "
+            "the scene may be flat, or have repeated structure"
+        )
+        return Trust(min(confidence, 0.5), [warning])
+    if confidence < LOW_CONFIDENCE:
+        warning = f"the confidence is only {confidence:.2f}: the pose may be chance"
+        return Trust(confidence, [warning])
+    return Trust(confidence, [])
 
 
 def find_motion(
@@ -47,14 +97,14 @@ def find_motion(
     distances, essential = np.full(len(matches), np.inf), None
     if pose:
         distances, essential = _distances_and_essential(matches, pose)
-    # Among thousands of matches, many lie near an epipolar line by chance, so count only those
-    # that survived the network's pruning. If too few survived, count all of them.
-    considered = survivors | (survivors.sum() < 5 * _CHANCE_INLIERS)
-    explained = _count_distinct(matches[considered & (distances < 2 * _TOLERANCE**2)])
-    planar = _homography_inliers(matches, considered)
+    close = distances < 2 * _TOLERANCE**2
+    explained = _count_distinct(matches[close])
+    on_a_plane = (_homography_inliers(matches, among) for among in (close, survivors))
+    planar = max(on_a_plane, key=lambda mask: _count_distinct(matches[mask]))
+    flat = _DEGENERATE_FRACTION * (explained - _CHANCE_FRACTION * np.count_nonzero(~close))
 
     # If a homography explains the matches, test whether it is a pure rotation.
-    if _count_distinct(matches[planar]) >= max(8, _DEGENERATE_FRACTION * explained):
+    if _count_distinct(matches[planar]) >= max(8, flat):
         rotation = _best_rotation(matches[planar])
         rotated = _rays(matches[:, :2]) @ rotation.T
         residuals = np.linalg.norm(rotated - _rays(matches[:, 2:]), axis=1)
@@ -71,7 +121,7 @@ def find_motion(
     warnings = []
     if explained < _CHANCE_INLIERS:
         warnings.append(f"only {explained} distinct matches fit closely: the pose may be chance")
-    elif _count_distinct(matches[planar]) >= _DEGENERATE_FRACTION * explained:
+    elif _count_distinct(matches[planar]) >= max(_CHANCE_INLIERS, flat):
         warnings.append(
             "one homography explains the matches: the scene is flat, or the camera only turned "
             "and the intrinsics are off. Another pose may fit as well"
@@ -91,15 +141,37 @@ def _count_distinct(matches: np.ndarray) -> int:
 
 
 def _homography_inliers(matches: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Fit a homography to the matches in the mask `among`, and return its inlier mask."""
+    """Fit a homography to the matches in the mask `among`. Return its inlier mask over all."""
+    homography = _fit_homography(matches[among])
+    if homography is None:
+        return np.zeros(len(matches), bool)
+    mapped = _rays(matches[:, :2]) @ homography.T
+    errors = np.linalg.norm(mapped[:, :2] - matches[:, 2:] * mapped[:, 2:], axis=1)
+    return errors < _TOLERANCE * np.abs(mapped[:, 2])
+
+
+def _fit_homography(matches: np.ndarray) -> np.ndarray | None:
     import cv2
 
-    first, second = np.array(matches[among, :2]), np.array(matches[among, 2:])
-    homography, inliers = cv2.findHomography(first, second, cv2.USAC_DEFAULT, _TOLERANCE)
-    mask = np.zeros(len(matches), bool)
-    if homography is not None:
-        mask[among] = inliers.ravel() > 0
-    return mask
+    if len(matches) < 4:
+        return None
+    first, second = np.array(matches[:, :2], float), np.array(matches[:, 2:], float)
+    return cv2.findHomography(first, second, cv2.USAC_DEFAULT, _TOLERANCE)[0]
+
+
+def _poses_of_plane(matches: np.ndarray) -> list[Pose]:
+    """Return the poses that fit the plane on which the most matches lie."""
+    import cv2
+
+    homography = _fit_homography(matches)
+    if homography is None:
+        return []
+    _, rotations, translations, _ = cv2.decomposeHomographyMat(homography, np.eye(3))
+    return [
+        Pose(np.asarray(rotation), np.ravel(translation) / np.linalg.norm(translation))
+        for rotation, translation in zip(rotations, translations, strict=True)
+        if np.isfinite(rotation).all() and np.linalg.norm(translation) > 0
+    ]
 
 
 def _rays(points: np.ndarray) -> np.ndarray:

@@ -15,9 +15,16 @@ import tyro
 from common.errors import UserError, did_you_mean
 from common.flags import check_bounds, flag
 from common.model_folder import find_model_folder
+from common.safe_load import read_yaml
 from training.distributed import refuse_sharding
-from training.options import C, Options, fields_by_group, options_as_dict
-from training.run_folder import CONFIG_FILE, is_run_folder, read_config
+from training.options import C, Options, declared_defaults, fields_by_group, options_as_dict
+from training.run_folder import (
+    CONFIG_FILE,
+    is_run_folder,
+    presets_version_of,
+    read_config,
+    stored_presets_version,
+)
 
 _PATH_OPTIONS = ("data", "val_data", "init_from", "out")
 _LR_OPTIONS = ("lr_data", "val_lr_data")  # super-resolution's paths, which may also be "none"
@@ -51,9 +58,8 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
             raise UserError(f"{flag(key)} is empty.")
     given |= {key: _absolute(given[key]) for key in paths if given.get(key)}
 
-    values = _override(
-        _options_of_evaluated_run(small, given) if given.get("eval_only") else {}, given
-    )
+    stored = _options_of_evaluated_run if given.get("eval_only") else _options_of_earlier_run
+    values = _override(stored(small, given), given)
     preset = values.get("preset", "small")
     if preset not in presets:
         raise UserError(f"this script has no --preset {preset}. It has: {', '.join(presets)}.")
@@ -120,6 +126,15 @@ def _override(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return below | length | above
 
 
+def _options_of_earlier_run(small: Options, given: dict[str, Any]) -> dict[str, Any]:
+    """The stored options of the run in `--out`, if the presets have changed since it started."""
+    out = given.get("out")
+    if not out or stored_presets_version(out, small) >= small.presets_version:
+        return {}
+    stored = _from_file(small, out / CONFIG_FILE)
+    return stored if given.get("preset", stored.get("preset")) == stored.get("preset") else {}
+
+
 def _options_of_evaluated_run(small: Options, given: dict[str, Any]) -> dict[str, Any]:
     """The stored options of the run that `--eval-only` names, with `out` and `init_from` set."""
     out, model = given.pop("out", None), given.pop("init_from", None)
@@ -152,6 +167,10 @@ def _from_file(small: Options, path: Path) -> dict[str, Any]:
     """The options in a YAML file, checked and converted just as flags are."""
     known, hints = options_as_dict(small), get_type_hints(type(small))
     argv, unset = [], dict[str, Any]()
+    if presets_version_of(path, small) < small.presets_version:
+        # The options that its run does not know get the behaviour from before they were added.
+        new = known.keys() - read_yaml(path).keys()
+        unset = {name: value for name, value in declared_defaults(small).items() if name in new}
     for name, value in read_config(path, small.task, as_text=True).items():
         if name not in known:
             raise UserError(f"{path}: there is no option {name}.{did_you_mean(name, known)}")

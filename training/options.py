@@ -161,6 +161,9 @@ class Options(
 
     task: ClassVar[str]
     """The task's name, with which the run folder's name starts."""
+    presets_version: ClassVar[int] = 1
+    """Raise this when a preset changes, so that the runs started before keep their own options.
+    For those runs, a new option has the default that its dataclass declares."""
     given: frozenset[str] = frozenset()
     """The names of the options that the user set, by a flag or in a file."""
 
@@ -213,14 +216,17 @@ def options_as_dict(cfg: Options, shaping_only: bool = False) -> dict[str, Any]:
     }
 
 
+def declared_defaults(cfg: Options) -> dict[str, Any]:
+    """The defaults that the options' dataclasses declare, which a preset may override."""
+    return {
+        x.name: x.default if x.default_factory is MISSING else x.default_factory()
+        for x in fields(cfg)
+    }
+
+
 def options_at_default(cfg: Options) -> set[str]:
     """The names of the options whose values are those that their dataclasses declare."""
-    return {
-        x.name
-        for x in fields(cfg)
-        if getattr(cfg, x.name)
-        == (x.default if x.default_factory is MISSING else x.default_factory())
-    }
+    return {name for name, value in declared_defaults(cfg).items() if getattr(cfg, name) == value}
 
 
 def _as_yaml(value: Any) -> Any:

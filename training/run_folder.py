@@ -37,11 +37,15 @@ _SET_ASIDE = ("final-step-", "best-step-", "damaged-best")
 _MAY_CHANGE_WITH_OUT = ("steps", "epochs", "lr")  # they are part of the default name
 
 
+_NOT_OPTIONS = ("format_version", "reading_version", "presets_version", "task", "versions")
 _PER_LAUNCH = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
 _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
 
 # The options that were added to our groups after the names of earlier releases' runs were made.
-_NEVER_IN_EARLIER_NAME = {"clip_grad_norm", "bits", "ignore", "palette", "nodata"}
+_NEVER_IN_EARLIER_NAME = {"clip_grad_norm", "bits", "ignore", "palette", "nodata"} | {
+    *("drop_ratios", "generator", "synthetic_fraction", "hartley", "consistency"),
+    "ignore_match_files",
+}
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending
 
@@ -129,6 +133,36 @@ def _is_legacy_run(folder: Path) -> bool:
         and _has_saved(folder)
         and "reading_version" not in read_yaml(folder / CONFIG_FILE)
     )
+
+
+def presets_version_of(path: Path, cfg: Options) -> int:
+    """The `presets_version` in a run's `config.yaml`. For a user's own file, it is `cfg`'s."""
+    content = read_yaml(path)
+    stored = content.get("presets_version", 1 if "format_version" in content else None)
+    return stored if isinstance(stored, int) else cfg.presets_version
+
+
+def stored_presets_version(folder: Path, cfg: Options) -> int:
+    """The `presets_version` under which the run in `folder` started, or else that of `cfg`."""
+    has_run = is_run_folder(folder) and _has_saved(folder)
+    return presets_version_of(folder / CONFIG_FILE, cfg) if has_run else cfg.presets_version
+
+
+def name_earlier_runs(cfg: Options) -> None:
+    """Tell of unfinished runs that this command would have continued before its preset changed."""
+    options = options_as_dict(cfg, shaping_only=True)
+    chosen = options.keys() & {*cfg.given, "data", "init_from"}
+    for folder in sorted(Path("runs").glob(f"{_default_prefix(cfg)}*")):
+        if (folder / "final").exists():
+            continue
+        if stored_presets_version(folder, cfg) < cfg.presets_version:
+            stored = read_yaml(folder / CONFIG_FILE)
+            if all(name in stored and stored[name] == options[name] for name in chosen):
+                log.warning(
+                    f"--preset {cfg.preset} has changed since the unfinished run {folder} started, "
+                    f"so this is another run. To continue that one, add "
+                    f"{shell_command(['--out', folder])}."
+                )
 
 
 def continues_legacy_run(cfg: Options) -> bool:
@@ -241,8 +275,10 @@ def check_folder(folder: Path, cfg: Options) -> None:
 
 def write_config(folder: Path, cfg: Options) -> None:
     """Record every resolved option, the format version and the libraries' versions."""
+    presets = stored_presets_version(folder, cfg)
     content = {
         "format_version": FORMAT_VERSION,
+        **({"presets_version": presets} if presets > 1 else {}),
         **({} if reading_options().legacy else {"reading_version": _READING_VERSION}),
         "task": cfg.task,
         **options_as_dict(cfg),
@@ -259,7 +295,7 @@ def read_config(path: Path, task: str, as_text: bool = False) -> dict[str, Any]:
         check_format(path, content["format_version"], FORMAT_VERSION)
         if content.get("task") != task:
             raise UserError(f"{path} belongs to a {content.get('task')} run, not a {task} run.")
-        for key in ("format_version", "reading_version", "task", "versions", *_PER_LAUNCH):
+        for key in (*_NOT_OPTIONS, *_PER_LAUNCH):
             options.pop(key, None)
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in options.items()}
 

@@ -60,6 +60,7 @@ from training.run_folder import (
     continues_legacy_run,
     display_path,
     init_from_path,
+    name_earlier_runs,
     run_folder,
     write_config,
 )
@@ -212,6 +213,8 @@ def choose_folder(cfg: Options, code: CodeSnapshot) -> Path:
         return run in changed
 
     folder = run_folder(cfg, is_outdated)
+    if not (cfg.out or folder.exists()):
+        name_earlier_runs(cfg)
     if changed and not folder.exists():
         log.warning(f"{describe_code_changes(*changed.popitem())} A new run starts.")
     return folder

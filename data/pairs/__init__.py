@@ -5,9 +5,11 @@ from data.pairs.base import Pair, stack_pairs
 from data.pairs.dataset import Augmentation, PairData, TrainingPairs, example_inputs
 from data.pairs.pairing import PairSelection
 from data.pairs.sift import SiftConfig
+from data.pairs.synthetic import Generator
 
 __all__ = [
     "Augmentation",
+    "Generator",
     "Pair",
     "PairData",
     "PairSelection",

@@ -85,6 +85,9 @@ def stack_pairs(pairs: Sequence[Pair], size: int, rng: Callable[[], np.random.Ge
     index = upload(torch.from_numpy(np.stack(rows)), pairs[0].matches.device)
 
     def stack(name: str, column: tuple[Any, ...]) -> Tensor | None:
+        if name == "ratios" and any(x is not None for x in column):  # NaN stands for unknown
+            unknown = (torch.full_like(pair.distances, torch.nan) for pair in pairs)
+            column = tuple(nan if x is None else x for x, nan in zip(column, unknown, strict=True))
         if any(x is None for x in column):
             return None
         if is_cut and name in _PER_MATCH_FIELDS:

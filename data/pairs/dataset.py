@@ -22,11 +22,12 @@ from data.pairs.base import Pair, PairDataset, PairSubset, label_pair
 from data.pairs.discover import PairScene, find_pair_scenes, sibling_split_files
 from data.pairs.pairing import PairSelection
 from data.pairs.sift import SiftConfig
-from data.pairs.synthetic import SyntheticPairs
+from data.pairs.synthetic import Generator, RealisticPairs, SyntheticPairs
 from data.splits import Divided, SplitPolicy, Splits, as_splits, every_ninth, split_by_name
 from data.transforms import transforms_view
 
 _BUILT_IN = {"train": 100_000, "val": 256}  # number of synthetic pairs in each split
+_MIXED_IN = RealisticPairs("train", 10**9, SiftConfig().keypoints)
 _OUTLIER_DISTANCE = 1e-3  # a match with a larger squared epipolar distance is clearly an outlier
 _MAX_TRIES = 1000  # pairs to try in search of one with enough matches
 
@@ -60,12 +61,16 @@ class Augmentation(NamedTuple):
     """Maximum rotation of each camera about its x and y axes, in degrees."""
     spoil: float = 0.0
     """Maximum fraction of the matches to replace with outliers, as if the views overlapped less."""
+    drop_ratios: float = 0.0
+    """Probability of hiding a pair's ratios. Half of those pairs lose their mutual flags too."""
 
     def apply(self, pair: Pair, rng: np.random.Generator) -> Pair:
         """Return the augmented pair, with its pose and epipolar distances recomputed."""
         if not any(self):
             return pair
         pair = _add_outliers(pair, self.spoil * rng.random(), rng)
+        if self.drop_ratios and rng.random() < self.drop_ratios:
+            pair = pair._replace(ratios=None, mutuals=pair.mutuals if rng.random() < 0.5 else None)
         mirror = torch.tensor([-1.0 if self.flip and rng.random() < 0.5 else 1.0, 1, 1])
         # One transform per camera. The matches and the pose are both mapped through them.
         first, second = (self._random_rotation(rng) * mirror for _ in range(2))
@@ -104,11 +109,16 @@ class TrainingPairs(PairDataset):
     """Minimum number of matches that the model needs."""
     augmentation: Augmentation = Augmentation()
     _skipped: set[int] = field(default_factory=set)
+    synthetic_fraction: float = 0.0
+    """Probability that a realistic built-in pair takes a sample's place."""
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> Pair:
         for tried in range(index, index + min(_MAX_TRIES, len(self))):
             tried %= len(self)
-            pair = super().sample(tried)
+            if self.synthetic_fraction and rng and rng.random() < self.synthetic_fraction:
+                pair = _MIXED_IN.pair(int(rng.integers(len(_MIXED_IN))))
+            else:
+                pair = super().sample(tried)
             augmented = pair if rng is None else self.augmentation.apply(pair, rng)
             for candidate in (augmented, pair):  # augmentation may have dropped too many matches
                 rows = self.admitted(*candidate.inputs[:3])
@@ -190,10 +200,12 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
     """How the pairs of each validation scene are selected."""
     sift: SiftConfig = SiftConfig()
     built_in_matches: int = 2000
-    """Number of matches in each built-in pair."""
+    """Number of matches in each simple built-in pair. A realistic one has one a keypoint."""
     columns: Sequence[str] = ()
     needs: Sequence[str] = ()
     """Which of `ratios` and `mutuals` the pairs must have."""
+    generator: Generator = "simple"
+    """Which kind of built-in pairs to use."""
 
     def export(self, folder: Path) -> None:
         """Write both splits in OANet's layout, as `pairs-train.hdf5` and `pairs-val.hdf5`."""
@@ -274,7 +286,11 @@ class PairData(SplitPolicy[list[PairScene], PairDataset]):
         if self.val_scenes:
             raise UserError("--val-scenes goes with --data: the built-in pairs have no scenes.")
         source = SyntheticPairs(split, _BUILT_IN[split], self.built_in_matches)
-        pairs = PairSubset("the built-in surfaces", source, range(len(source)))
+        label = "the built-in surfaces"
+        if self.generator == "realistic":
+            source = RealisticPairs(split, _BUILT_IN[split], self.sift.keypoints)
+            label = "the built-in scenes"
+        pairs = PairSubset(label, source, range(len(source)))
         return [PairScene(pairs.label, split, split, lambda *_: pairs)]
 
     def _checked_dataset(self, parts: Iterable[PairSubset], purpose: str) -> PairDataset:

@@ -16,10 +16,9 @@ from data.pairs.base import PairSubset
 from data.pairs.oanet import find_published_pairs, is_oanet_scene, oanet_pairing
 from data.pairs.pairing import Pairing, PairSelection, colmap_pairing, transforms_pairing
 from data.pairs.sift import SiftConfig
+from data.pairs.stored import HDF5_SUFFIXES
 from data.splits import canonical_split, split_word
 from data.transforms import nerf_scene_folder, transforms_files
-
-_HDF5_SUFFIXES = (".hdf5", ".h5")
 
 
 class PairScene(NamedTuple):
@@ -85,7 +84,7 @@ def _scenes_under(root: Path) -> Iterator[PairScene]:
     problems = []
     for path, entries in walk(root):
         if entries is None:  # a file
-            if path.suffix.lower() in _HDF5_SUFFIXES:
+            if path.suffix.lower() in HDF5_SUFFIXES:
                 from data.pairs.hdf5 import is_hdf5_without_pairs
 
                 if is_hdf5_without_pairs(path):

@@ -28,6 +28,7 @@ from data.pairs.base import OANET_FIELDS, REQUIRED_FIELDS, Pair, from_record, la
 from data.pairs.pairing import Pairing
 from data.pairs.sift import (
     Features,
+    Matches,
     SiftConfig,
     find_features,
     match_features,
@@ -127,19 +128,21 @@ class MatchedScene(PairFile):
         index = read_json(folder / "index.json")
         self.skipped: list[str] = index["skipped"]
         self._label, self._views = label, [(views[a], views[b]) for a, b in index["pairs"]]
+        self._has_images = any(view.path.exists() for view in views)  # stored matches need none
 
     def name(self, index: int) -> str:
         first, second = self._views[index]
         return f"{self._label}: {first.name} {second.name}"
 
-    def views(self, index: int) -> tuple[View, View]:
-        return self._views[index]
+    def views(self, index: int) -> tuple[View, View] | None:
+        return self._views[index] if self._has_images else None
 
 
 def _overlaps(pair: Pair) -> bool:
     """Whether a pair has enough mutual inliers to show that its images overlap."""
-    assert pair.mutuals is not None
-    return bool(pair.mutuals[pair.distances < _INLIER_DISTANCE].sum() >= _MIN_MUTUAL_INLIERS)
+    inliers = pair.distances < _INLIER_DISTANCE
+    mutuals = inliers if pair.mutuals is None else pair.mutuals[inliers]
+    return bool(mutuals.sum() >= _MIN_MUTUAL_INLIERS)
 
 
 def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
@@ -157,18 +160,45 @@ def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
             return None
         return find_features(photograph.pixels, sift), photograph.camera
 
+    def with_sift(a: int, b: int) -> tuple[Matches, Camera, Camera] | None:
+        first, second = features_and_camera(a), features_and_camera(b)
+        return first and second and (match_features(first[0], second[0]), first[1], second[1])
+
+    @cache
+    def stored_camera(number: int) -> Camera:
+        """The camera of the pixels in which an image's stored keypoints are."""
+        view = pairing.views[number]
+        size = pairing.stored and pairing.stored.image_size(view.name)
+        if not size:
+            return read_photograph(view).camera if view.path.exists() else view.camera
+        camera = view.camera.resized(*size)
+        if camera is None:
+            raise UserError(
+                f"the keypoints of {view.name} are for {size[0]}x{size[1]} pixels, but its camera "
+                f"is {view.camera.width}x{view.camera.height}."
+            )
+        return camera
+
+    def from_files(a: int, b: int) -> tuple[Matches, Camera, Camera] | None:
+        assert pairing.stored
+        try:
+            matches = pairing.stored.read(pairing.views[a].name, pairing.views[b].name)
+            return matches, stored_camera(a), stored_camera(b)
+        except UserError as error:
+            raise_if_fatal(error)
+            skipped.append(str(error))
+            return None
+
     def pairs() -> Iterator[Pair]:
         for a, b in progress_bar(pairing.pairs, "matching", len(pairing.pairs)):
             view_a, view_b = pairing.views[a], pairing.views[b]
-            first, second = features_and_camera(a), features_and_camera(b)
+            found = from_files(a, b) if pairing.stored else with_sift(a, b)
             rotation = torch.from_numpy(view_b.rotation @ view_a.rotation.T)
             translation = torch.from_numpy(view_b.rotation @ (view_a.centre - view_b.centre))
             if not translation.norm() > 1e-5:  # without a baseline there is no epipolar geometry
                 skipped.append(f"{view_a.name} and {view_b.name} were taken from one spot.")
-            elif first and second:
-                (features_a, camera_a), (features_b, camera_b) = first, second
-                matches = match_features(features_a, features_b)
-                cameras = (camera_a, camera_b)
+            elif found:
+                matches, cameras = found[0], found[1:]
                 pair = label_pair(
                     normalise_matches(matches.pixels, *cameras),
                     rotation,
@@ -185,16 +215,21 @@ def _build(pairing: Pairing, sift: SiftConfig, folder: Path) -> None:
 
     folder.mkdir()
     write_pairs(folder / "pairs.hdf5", pairs())
-    (folder / "index.json").write_text(json.dumps({"pairs": kept, "skipped": skipped}))
+    (folder / "index.json").write_text(
+        json.dumps({"pairs": kept, "skipped": list(dict.fromkeys(skipped))})
+    )
 
 
 def match_scene(label: str, pairing: Pairing, sift: SiftConfig) -> MatchedScene:
-    """Load a scene's SIFT matches from the cache, computing them first if they are not there."""
+    """Load a scene's matches from the cache, computing them first if they are not there."""
     stamps = (
         f"{file_stamp(v.path)} {v.camera} {v.rotation.tolist()} {v.translation.tolist()}"
         for v in pairing.views
     )
-    reading = () if reading_options().legacy else (str(reading_options()),)
+    reading: tuple[str, ...] = () if reading_options().legacy else (str(reading_options()),)
+    if pairing.stored:
+        log.info(f"the matches of {label} come from {pairing.stored}, and not from SIFT")
+        reading += tuple(map(file_stamp, pairing.stored.files))
     key = keyed_seed(_VERSION, *sift, str(pairing.pairs), str(pairing.wanted), *reading, *stamps)
     folder = cache_root() / "pairs" / f"{key:016x}"
 

@@ -87,7 +87,7 @@ def matches_from_table(table: np.ndarray, name: str) -> Matches:
     return Matches(table[:, :4], *side_inputs)
 
 
-def _keypoints(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
+def keypoint_positions(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
     """The (n, 2) positions in an array of keypoints. Any scale or angle follows them."""
     stored = arrays[key]
     points = stored.squeeze() if stored.ndim > 2 and stored.size > _MAX_COLUMNS else stored
@@ -102,7 +102,7 @@ def _keypoints(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
     return points[:, 1:3] if points.shape[1] > 2 and _has_row_numbers(points) else points[:, :2]
 
 
-def _index_pairs(stored: np.ndarray, keypoints: int) -> np.ndarray:
+def index_pairs(stored: np.ndarray, keypoints: int) -> np.ndarray:
     """The (n, 2) indices of the matched keypoints, of which the first image has `keypoints`."""
     indices = stored[0] if stored.ndim > 1 and len(stored) == 1 else stored
     if indices.shape in ((keypoints,), (keypoints, 1)):
@@ -130,13 +130,13 @@ def _from_archive(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     stored = next((arrays[key] for key in ("matches", "matches0") if key in arrays), None)
     has_coordinates = stored is not None and stored.ndim == 2 and 4 <= stored.shape[1] <= 6
     if detected and stored is not None and not has_coordinates:
-        first, second = (_keypoints(arrays, key) for key in detected)
-        indices = _index_pairs(stored, len(first))
+        first, second = (keypoint_positions(arrays, key) for key in detected)
+        indices = index_pairs(stored, len(first))
         kept = (indices >= 0).all(axis=-1)
         table = np.hstack([first[indices[kept, 0]], second[indices[kept, 1]]])
     elif matched or (detected and stored is None):
         keys = matched or _KEYPOINT_KEYS
-        first, second = (_keypoints(arrays, key) for key in keys)
+        first, second = (keypoint_positions(arrays, key) for key in keys)
         if len(first) != len(second) or (not matched and "descriptors0" in arrays):
             raise ValueError(
                 f"its {' and '.join(keys)} have {len(first)} and {len(second)} rows, and no array "

@@ -4,9 +4,17 @@ from common.epipolar import epipolar_distance
 from common.precision import full_precision
 from models.matching.convert import import_sganet, load_sganet
 from models.matching.pose import PoseRecovery
-from models.matching.sganet import InlierLogits, SGANet, SGANetConfig, SGANetOutput, SideInputUse
+from models.matching.sganet import (
+    ExtendedSGANetConfig,
+    InlierLogits,
+    SGANet,
+    SGANetConfig,
+    SGANetOutput,
+    SideInputUse,
+)
 
 __all__ = [
+    "ExtendedSGANetConfig",
     "InlierLogits",
     "PoseRecovery",
     "SGANet",

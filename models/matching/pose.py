@@ -1,82 +1,28 @@
-"""Recovers the relative pose of two cameras with OpenCV, and measures its error.
+"""Recovers a relative pose from SGA-Net's estimate, or without it, and measures a pose's error.
 
 Matches are (n, 4) arrays in normalised camera coordinates.
 """
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
+from torch import Tensor
 
-from common.flags import NonNegativeFloat, PositiveInt
+from common.flags import NonNegativeFloat, NonNegativeInt, PositiveInt
+from models.matching.estimators import (
+    SIFT_THRESHOLD,
+    Estimator,
+    Pose,
+    best_pose,
+    recover_pose,
+    refine_pose,
+    robust_pose,
+)
 from models.matching.sganet import Estimate
 
-Estimator = Literal["ransac", "magsac", "prosac"]
-
-_MIN_MATCHES = 5  # what the five-point solver needs
-
-
-class Pose(NamedTuple):
-    """A relative pose: X2 = rotation @ X1 + translation. The translation has unit length."""
-
-    rotation: np.ndarray
-    translation: np.ndarray
-
-
-def _split_views(matches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Split matches into each image's (n, 2) points, as contiguous float64 arrays for OpenCV."""
-    return np.array(matches[:, :2], float, order="C"), np.array(matches[:, 2:], float, order="C")
-
-
-def _best_pose(matrices: list[np.ndarray], matches: np.ndarray) -> Pose | None:
-    """Among all the matrices' poses, find the one with most matches in front of both cameras."""
-    import cv2
-
-    if not len(matches):
-        return None
-    best, most_votes = None, 0
-    for matrix in matrices:
-        if np.isfinite(matrix).all():
-            # Points more than 50 baselines away do not count, as in the published results.
-            points = _split_views(matches)
-            votes, rotation, translation, _ = cv2.recoverPose(matrix.astype(float), *points)
-            if votes > most_votes:
-                best, most_votes = Pose(rotation, translation[:, 0]), votes
-    return best
-
-
-def recover_pose(essential: np.ndarray, voters: np.ndarray) -> Pose | None:
-    """Decompose an essential matrix into a pose, or return None if no match supports one.
-
-    The cheirality check picks among the four solutions: the winner puts the most of the matches
-    `voters` in front of both cameras.
-    """
-    return _best_pose([essential], voters)
-
-
-def robust_pose(
-    matches: np.ndarray, estimator: Estimator = "ransac", threshold: float = 1e-3
-) -> Pose | None:
-    """Estimate a pose with the five-point solver inside a robust estimator; None if that fails.
-
-    PROSAC expects the matches to be sorted with the likeliest inliers first.
-    """
-    import cv2
-
-    if len(matches) < _MIN_MATCHES:
-        return None
-    # Without this jitter, OpenCV 5 fails an assertion on matches that share a keypoint.
-    matches = matches + 1e-6 * np.random.RandomState(0).randn(*matches.shape)
-    method = {"ransac": cv2.RANSAC, "magsac": cv2.USAC_MAGSAC, "prosac": cv2.USAC_PROSAC}[estimator]
-    try:
-        essentials, inliers = cv2.findEssentialMat(
-            *_split_views(matches), np.eye(3), method=method, prob=0.99999, threshold=threshold
-        )
-    except cv2.error:  # matches so degenerate that the jitter is no help
-        return None
-    if essentials is None:
-        return None
-    return _best_pose(list(essentials.reshape(-1, 3, 3)), matches[inliers[:, 0] > 0])
+_MAX_RATIO = 0.8  # Lowe's ratio test without the network, whatever the model's settings
+_OPENCV_THRESHOLD = 1e-3  # as in the published results
 
 
 def pose_errors(pose: Pose | None, truth: Pose) -> tuple[float, float]:
@@ -96,35 +42,94 @@ def rotation_angle(rotation: np.ndarray) -> float:
     return float(np.degrees(np.arccos(np.clip((np.trace(rotation) - 1) / 2, -1, 1))))
 
 
+def mutual_rows(count: int, mutuals: Tensor | None) -> np.ndarray:
+    """Return the indices of the matches that pass the mutual check, or all without the flags."""
+    return np.arange(count) if mutuals is None else np.flatnonzero(mutuals.cpu().numpy())
+
+
+def plain_rows(count: int, ratios: Tensor | None, mutuals: Tensor | None) -> np.ndarray:
+    """Return the indices of the matches that pass the ratio test and the mutual check, best first.
+
+    A test is left out where its values are missing or NaN.
+    """
+    rows = mutual_rows(count, mutuals)
+    if ratios is None:
+        return rows
+    values = ratios.cpu().numpy()
+    rows = rows[~(values[rows] >= _MAX_RATIO)]
+    return rows[values[rows].argsort(kind="stable")]
+
+
 @dataclass
 class PoseRecovery:
     """Options for recovering a relative pose from SGA-Net's estimate."""
 
-    estimator: Estimator = "ransac"
-    """Robust estimator to run on the matches that the network selects."""
-    candidates: Literal["residual", "logit"] = "logit"
-    """Matches to give the robust estimator. residual: all those within --pose-threshold of the
-    network's fit, as in the original. logit: those that survive pruning with a positive logit."""
+    estimator: Estimator = "poselib"
+    """Robust estimator. poselib samples the most confident matches first, and its pose is refined
+    on all the matches that fit it. The others are OpenCV's, and are not refined."""
+    candidates: Literal["survivors", "logit", "residual"] = "survivors"
+    """Matches to give the robust estimator. survivors: all those that survive pruning. logit: those
+    of them with a positive logit. residual: all those within --pose-threshold of the network's fit,
+    as in the original."""
     top_k: PositiveInt | None = None
     """Give the robust estimator at most this many of the best candidate matches."""
     pose_threshold: NonNegativeFloat = 3e-5
     """Squared epipolar distance below which a match counts as an inlier of the network's fit, and
     so helps to choose among its four possible poses."""
+    compete: bool = field(default=True, kw_only=True)
+    """Also estimate a pose without the network, after the ratio test and the mutual check,
+    and keep whichever of the two poses more matches fit."""
+    estimator_threshold: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Inlier threshold of the robust estimator, in pixels divided by the focal length.
+    0 stands for 7e-4 with PoseLib, and for 1e-3 with OpenCV."""
+    estimator_seed: NonNegativeInt = field(default=0, kw_only=True)
+    """Random seed of PoseLib's sampling."""
+
+    @property
+    def threshold(self) -> float:
+        """The robust estimator's threshold."""
+        default = SIFT_THRESHOLD if self.estimator == "poselib" else _OPENCV_THRESHOLD
+        return self.estimator_threshold or default
 
     def pose_alone(self, matches: np.ndarray, estimate: Estimate) -> Pose | None:
         """Recover the pose from the network's own essential matrix, with no robust estimator."""
         inliers = matches[estimate.residuals.cpu().numpy() < self.pose_threshold]
         return recover_pose(estimate.essential.cpu().numpy(), inliers)
 
-    def pose_refined(self, matches: np.ndarray, estimate: Estimate) -> Pose | None:
+    def pose_refined(
+        self, matches: np.ndarray, estimate: Estimate, mutuals: Tensor | None = None
+    ) -> Pose | None:
         """Recover the pose by running the robust estimator on the candidate matches."""
-        return robust_pose(matches[self.chosen(estimate)], self.estimator)
+        return self.pose_from_rows(matches, self.chosen(estimate), mutuals)
+
+    def pose_plain(
+        self, matches: np.ndarray, ratios: Tensor | None, mutuals: Tensor | None
+    ) -> Pose | None:
+        """Recover the pose without the network: the baseline, and the competitor."""
+        return self.pose_from_rows(matches, plain_rows(len(matches), ratios, mutuals), mutuals)
+
+    def pose_from_rows(
+        self, matches: np.ndarray, rows: np.ndarray, mutuals: Tensor | None = None
+    ) -> Pose | None:
+        """Run the estimator on some rows. PoseLib's pose is refined on all the mutual matches."""
+        pose = robust_pose(matches[rows], self.estimator, self.threshold, self.estimator_seed)
+        if pose and self.estimator == "poselib":
+            return refine_pose(matches[mutual_rows(len(matches), mutuals)], pose, self.threshold)
+        return pose
+
+    def winner(
+        self, matches: np.ndarray, mutuals: Tensor | None, network: Pose | None, plain: Pose | None
+    ) -> Pose | None:
+        """Return the network's pose or, if they `compete`, the one with more support."""
+        poses = [network, plain] if self.compete else [network]
+        return best_pose(matches[mutual_rows(len(matches), mutuals)], poses, self.threshold)
 
     def chosen(self, estimate: Estimate) -> np.ndarray:
-        """Return the indices of the candidate matches, best first, as PROSAC needs them."""
-        if self.candidates == "logit":
-            cost, threshold = -estimate.logits.cpu().numpy(), 0.0
-        else:
+        """Return the indices of the candidate matches, best first."""
+        if self.candidates == "residual":
             cost, threshold = estimate.residuals.cpu().numpy(), self.pose_threshold
+        else:  # a match that was pruned has an infinite cost
+            cost = -estimate.logits.cpu().numpy()
+            threshold = 0.0 if self.candidates == "logit" else np.inf
         order = cost.argsort(kind="stable")
         return order[cost[order] < threshold][: self.top_k]

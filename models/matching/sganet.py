@@ -6,7 +6,7 @@ features are (N, B, C).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -28,13 +28,16 @@ from models.matching.blocks import (
     gather_points,
     linear_norm,
 )
+from models.matching.consistency import CONSISTENCY_CHANNELS, local_consistency
 from models.matching.fast_paths import relu
 from models.pretrained import Pretrained
 
-SideInputUse = Literal["none", "filter", "input", "both"]
-"""How a match's Lowe ratio or mutual flag is used: to filter matches, as an input, or both."""
+SideInputUse = Literal["none", "filter", "input", "both", "auto"]
+"""How a match's Lowe ratio or mutual flag is used: to filter matches, as an input, or both.
+With `auto`, the ratio is an input and the flag a filter, and matches may come without either."""
 
 _MIN_FIT_MATCHES = 8  # what the eight-point algorithm needs
+_UNKNOWN_RATIO = 0.5  # the input for a match whose ratio is missing or NaN
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class SGANetConfig:
     """Reproduce the original's indexing bug, which fuses first-stage features of unrelated matches.
     The original's weights need this."""
 
+    # Not fields, since users' scripts pass every field of this class on to their own options.
+    hartley = False
+    consistency = False
+
     def __post_init__(self) -> None:
         if any(count < RING_SIZE or count % RING_SIZE for count in self.neighbours):
             raise UserError(f"--neighbours {self.neighbours} must be multiples of {RING_SIZE}.")
@@ -83,7 +90,7 @@ class SGANetConfig:
     def needs(self) -> list[str]:
         """Names of the side inputs, `ratios` and `mutuals`, that must come with the matches."""
         uses = {"ratios": self.ratio, "mutuals": self.mutual}
-        return [name for name, use in uses.items() if use != "none"]
+        return [name for name, use in uses.items() if use not in ("none", "auto")]
 
     def admitted(self, matches: Tensor, ratios: Tensor | None, mutuals: Tensor | None) -> Tensor:
         """Return the indices of one pair's (N, 4) matches that pass the ratio and mutual tests."""
@@ -92,7 +99,19 @@ class SGANetConfig:
             passes &= _require(ratios, "ratios") < self.max_ratio
         if self.mutual in ("filter", "both"):
             passes &= _require(mutuals, "mutuals") > 0
+        if self.mutual == "auto" and mutuals is not None:
+            passes &= mutuals != 0
         return passes.nonzero()[:, 0]
+
+
+@dataclass(frozen=True)
+class ExtendedSGANetConfig(SGANetConfig):
+    """The architecture with our additions to the paper's, which help a small network."""
+
+    hartley: bool = False
+    """Centre and scale each image's keypoints before the network and its eight-point fit."""
+    consistency: bool = False
+    """Give the network each match's agreement with a local affine map of its neighbours."""
 
 
 class InlierLogits(NamedTuple):
@@ -113,7 +132,7 @@ class SGANetOutput(NamedTuple):
     """The fitted matrix in the network's coordinates, (B, 3, 3), with unit norm and either sign."""
     frames: Tensor
     """The (B, 2, 3, 3) transforms from each camera's normalised coordinates to the network's.
-    They are identities unless the model fits a fundamental matrix."""
+    They are identities unless the model has `hartley` or `fundamental`."""
 
 
 class Estimate(NamedTuple):
@@ -166,13 +185,16 @@ class SGANet(Pretrained):
     """Prunes the matches twice, weights the survivors, and fits an essential matrix to them."""
 
     task = "matching"
-    config_class = SGANetConfig
+    config_class = ExtendedSGANetConfig
     config: SGANetConfig
 
     def __init__(self, config: SGANetConfig) -> None:
         super().__init__()
+        if type(config) is ExtendedSGANetConfig and not (config.hartley or config.consistency):
+            config = SGANetConfig(*astuple(config)[:-2])
         self.config = config
         inputs = 4 + sum(use in ("input", "both") for use in (config.ratio, config.mutual))
+        inputs += (config.ratio == "auto") + config.consistency * CONSISTENCY_CHANNELS
         self.first = PruningStage(inputs, config.neighbours[0], config)
         self.second = PruningStage(inputs + 2, config.neighbours[1], config)
         self.fusion = Fusion()
@@ -194,8 +216,10 @@ class SGANet(Pretrained):
         sides = _optional_inputs(ratios, mutuals, focals)
         check_inputs(self, Input("matches", matches, ("batch", "matches", 4), "floats"), *sides)
         matches, frames = self._normalise(matches, focals)
-        x = torch.cat([matches, *self._side_inputs(ratios, mutuals)], dim=-1)
+        x = torch.cat([matches, *self._side_inputs(matches, ratios, mutuals)], dim=-1)
         x = x.transpose(0, 1)  # (N, B, inputs)
+        if self.config.consistency:
+            x = torch.cat([x, local_consistency(_hartley(matches)[0].transpose(0, 1))], dim=-1)
         all_indices = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2])  # (N, B)
 
         # The first pruning stage.
@@ -264,28 +288,38 @@ class SGANet(Pretrained):
         count = int(len(logits) * self.config.keep_share + 1e-9)
         return logits[..., 1].topk(count, dim=0).indices
 
-    def _side_inputs(self, ratios: Tensor | None, mutuals: Tensor | None) -> list[Tensor]:
+    def _side_inputs(
+        self, matches: Tensor, ratios: Tensor | None, mutuals: Tensor | None
+    ) -> list[Tensor]:
         """Return the side inputs that the network takes as channels, each (B, N, 1)."""
         sides = [(self.config.ratio, ratios, "ratios"), (self.config.mutual, mutuals, "mutuals")]
-        return [_require(x, name)[..., None] for use, x, name in sides if use in ("input", "both")]
+        inputs = [_require(x, name) for use, x, name in sides if use in ("input", "both")]
+        if self.config.ratio == "auto":
+            known = torch.full_like(matches[..., 0], math.nan) if ratios is None else ratios
+            inputs.insert(0, known.where(known.isfinite(), _UNKNOWN_RATIO))
+        return [x[..., None] for x in inputs]
 
     def _normalise(self, matches: Tensor, focals: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the matches in the network's coordinates, and the transforms that lead there.
+        """Return the matches in the network's coordinates, and the transforms that lead there."""
+        if self.config.fundamental or self.config.hartley:
+            return _hartley(matches, focals if self.config.fundamental else None)
+        return matches, torch.eye(3, device=matches.device).repeat(len(matches), 2, 1, 1)
 
-        For a fundamental matrix this is Hartley normalisation: each image's pixel coordinates are
-        centred, and scaled to a mean radius of sqrt(2). Otherwise the matches are unchanged.
-        """
-        frames = torch.eye(3, device=matches.device).repeat(len(matches), 2, 1, 1)
-        if not self.config.fundamental:
-            return matches, frames
-        points = matches.unflatten(-1, (2, 2))  # (B, N, view, xy)
-        centre = points.mean(dim=1, keepdim=True)  # (B, 1, view, xy)
-        focals = torch.ones_like(centre) if focals is None else focals[:, None]
-        radius = ((points - centre) * focals).norm(dim=-1, keepdim=True).mean(dim=1, keepdim=True)
-        scale = focals * math.sqrt(2) / radius.clamp(min=1e-6)  # (B, 1, view, xy)
-        frames[..., :2, :2] = scale[:, 0].diag_embed()
-        frames[..., :2, 2] = -(scale * centre)[:, 0]
-        return ((points - centre) * scale).flatten(-2), frames
+
+def _hartley(matches: Tensor, focals: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Hartley normalisation of (B, N, 4) matches. Return them, and the (B, 2, 3, 3) transforms.
+
+    Each image's points, or with `focals` its pixels, get a mean of 0 and a mean radius of sqrt(2).
+    """
+    frames = torch.eye(3, device=matches.device).repeat(len(matches), 2, 1, 1)
+    points = matches.unflatten(-1, (2, 2))  # (B, N, view, xy)
+    centre = points.mean(dim=1, keepdim=True)  # (B, 1, view, xy)
+    focals = torch.ones_like(centre) if focals is None else focals[:, None]
+    radius = ((points - centre) * focals).norm(dim=-1, keepdim=True).mean(dim=1, keepdim=True)
+    scale = focals * math.sqrt(2) / radius.clamp(min=1e-6)  # (B, 1, view, xy)
+    frames[..., :2, :2] = scale[:, 0].diag_embed()
+    frames[..., :2, 2] = -(scale * centre)[:, 0]
+    return ((points - centre) * scale).flatten(-2), frames
 
 
 def _optional_inputs(*values: Tensor | None) -> list[Input]:
