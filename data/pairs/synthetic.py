@@ -127,6 +127,7 @@ class RealisticPairs(SyntheticPairs):
             *map(torch.from_numpy, (matches[rows], scene.rotation, scene.translation)),
             ratios=torch.from_numpy(ratios[rows]).float(),
             mutuals=torch.from_numpy(mutuals[rows]).float(),
+            intrinsics=torch.tensor([[1.0, 1, 0, 0]] * 2),
         )
 
 

@@ -167,6 +167,7 @@ def test_help_is_grouped_and_loads_no_format_library_and_no_other_task(script):
     assert "--stop-at" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert not imported & {"av", "h5py", "datasets", "matplotlib", "tensorboard", "cv2", "rasterio"}
+    assert "poselib" not in imported
     assert "torch._dynamo" not in imported  # it alone would take a third of the time
     task = script.name.removeprefix("train_")
     own = {task, *{"gan": ["segment"]}.get(task, [])}  # a U-Net scores the GAN

@@ -9,6 +9,8 @@ import numpy as np
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from models.matching.estimators import Pose
+
 WIDTH, HEIGHT, FOCAL = 320, 240, 300.0
 PINHOLE = ("PINHOLE", [FOCAL, FOCAL, WIDTH / 2, HEIGHT / 2])
 NUMBERS = {"SIMPLE_PINHOLE": 0, "PINHOLE": 1, "SIMPLE_RADIAL": 2, "RADIAL": 3, "OPENCV": 4}
@@ -95,3 +97,14 @@ def raw_scene(folder, visibility):
     for name, pattern in lists.items():
         (folder / f"{name}.txt").write_text("\n".join(map(pattern.format, range(len(names)))))
     return folder
+
+
+TRUE_POSE = Pose(Rotation.from_rotvec([0, 0.3, 0]).as_matrix(), np.array([-0.96, 0, 0.28]))
+
+
+def exact_matches(count, relief=1.0, noise=0.0, pose=TRUE_POSE, seed=0):
+    """Normalised matches of points near a plane, with Gaussian noise."""
+    rng = np.random.default_rng(seed)
+    points = rng.uniform(-1, 1, (count, 3)) * (1.5, 1.5, relief) + (0, 0, 4)
+    views = points, points @ pose.rotation.T + pose.translation
+    return np.hstack([x[:, :2] / x[:, 2:] for x in views]) + rng.normal(0, noise, (count, 4))

@@ -194,7 +194,7 @@ def test_the_collapsed_fusion_equals_its_layers():
     torch.testing.assert_close(fusion.eval()(maps), fusion._mix(maps))
 
 
-@pytest.mark.parametrize("estimator", ["ransac", "magsac", "prosac"])
+@pytest.mark.parametrize("estimator", ["poselib", "ransac", "magsac", "prosac"])
 def test_an_estimator_copes_with_shared_keypoints_and_degenerate_input(estimator):
     matches = PAIR.matches[PAIR.distances.argsort()].double().numpy()[:60]
     matches[40:, 2:] = matches[:20, 2:]
