@@ -65,13 +65,14 @@ def read_pair_list(path: Path, images: Mapping[str, Path], owner: str) -> list[t
         names = [(" ".join(first), " ".join(second)) for first, second in candidates]
         for separator in ",;\t ":  # as a spreadsheet saves them
             cells = next(csv.reader([line.replace("\\", "/")[:10_000]], delimiter=separator))
-            names += [(cells[0].strip(), cells[1].strip())] if cells[1:] else []
+            cells = [cell.strip() for cell in cells if cell.strip()]
+            names += [(cells[0], cells[1])] if cells[1:] else []
         known = [(numbers[a], numbers[b]) for a, b in names if {a, b} <= numbers.keys()]
         if known:
             pairs[known[0]] = None
         else:
             words = re.split(r"[\s,;]+", " ".join(words).strip(",;"))
-            if len(words) < 2:
+            if len(words) < 2 and words[0] in numbers:  # any other word may be a title
                 raise UserError(f"{path}, line {number}: expected two names.")
             unknown_name = next((word for word in words if word not in numbers), line)
             unknown.append((number, unknown_name))

@@ -1,7 +1,7 @@
 """Optional inputs that say how well each match agrees with its neighbours, whatever their rotation.
 
 Inliers that lie close together are related by nearly one affine map, which classical filters such
-as AdaLAM (Cavalli et al., 2020) rely on. A small network is slow to learn that from coordinates.
+as AdaLAM rely on. A small network is slow to learn that from coordinates.
 """
 
 import torch

@@ -121,7 +121,7 @@ def test_a_folder_gives_each_pair_the_pose_that_it_has_alone(run, model, scene, 
     [
         "2.png 0.png\n",
         "first,second\r\n2.png,0.png\r\n,\r\n",
-        '"2.png";"0.png"',
+        'pairs\n"2.png";;"0.png"',
         "images/2.png\timages/0.png\t0.9",
     ],
 )

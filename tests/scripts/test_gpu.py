@@ -115,6 +115,7 @@ def test_a_prediction_in_batches_is_that_of_the_cpu(command, suffix, train, tmp_
         "train_gan --inputs dem labels --original-padding",
         "train_segment --loss sigmoid",
         "train_matching --fundamental",
+        "train_matching --preset small --width 16 --keypoints 400",
     ],
 )
 def test_a_deterministic_run_resumes_bit_for_bit(command, train):
