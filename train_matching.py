@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 from data.pairs import Augmentation, Pair, PairData, PairSelection, SiftConfig, TrainingPairs
 from data.pairs import Generator, essential_from_pose, example_inputs, stack_pairs, virtual_matches
 from evaluation.matching import PoseScorer
-from models.matching import ExtendedSGANetConfig, InlierLogits, SGANet, SGANetConfig, SGANetOutput
-from models.matching import PoseRecovery, SideInputUse, epipolar_distance, full_precision
-from models.matching import load_sganet
+from models.matching import ExtendedConfig, SGANet, SGANetConfig, SGANetOutput, full_precision
+from models.matching import InlierLogits, PoseRecovery, SideInputUse, epipolar_distance, load_sganet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, load_init_from, min_across_ranks, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
@@ -246,9 +245,9 @@ def build_model(cfg: Config) -> tuple[Config, SGANet]:
     initial = load_init_from(cfg, load_sganet)
     if initial:
         may_differ = ["keep_share", "max_ratio", "fundamental", "original_fusion"]
-        stored = ExtendedSGANetConfig(**asdict(initial.config))
+        stored = ExtendedConfig(**asdict(initial.config))
         cfg = adopt_options(cfg, asdict(stored), may_differ)
-    model = SGANet(pick_options(ExtendedSGANetConfig, cfg))
+    model = SGANet(pick_options(ExtendedConfig, cfg))
     if initial:
         model.load_state_dict(initial.state_dict())
     fewest = model.config.fewest_matches

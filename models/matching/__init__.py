@@ -5,7 +5,7 @@ from common.precision import full_precision
 from models.matching.convert import import_sganet, load_sganet
 from models.matching.pose import PoseRecovery
 from models.matching.sganet import (
-    ExtendedSGANetConfig,
+    ExtendedConfig,
     InlierLogits,
     SGANet,
     SGANetConfig,
@@ -14,7 +14,7 @@ from models.matching.sganet import (
 )
 
 __all__ = [
-    "ExtendedSGANetConfig",
+    "ExtendedConfig",
     "InlierLogits",
     "PoseRecovery",
     "SGANet",

@@ -105,7 +105,7 @@ class SGANetConfig:
 
 
 @dataclass(frozen=True)
-class ExtendedSGANetConfig(SGANetConfig):
+class ExtendedConfig(SGANetConfig):
     """The architecture with our additions to the paper's, which help a small network."""
 
     hartley: bool = False
@@ -185,12 +185,12 @@ class SGANet(Pretrained):
     """Prunes the matches twice, weights the survivors, and fits an essential matrix to them."""
 
     task = "matching"
-    config_class = ExtendedSGANetConfig
+    config_class = ExtendedConfig
     config: SGANetConfig
 
     def __init__(self, config: SGANetConfig) -> None:
         super().__init__()
-        if type(config) is ExtendedSGANetConfig and not (config.hartley or config.consistency):
+        if type(config) is ExtendedConfig and not (config.hartley or config.consistency):
             config = SGANetConfig(*astuple(config)[:-2])
         self.config = config
         inputs = 4 + sum(use in ("input", "both") for use in (config.ratio, config.mutual))

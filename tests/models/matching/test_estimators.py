@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from data.pairs.base import stack_pairs
 from data.pairs.synthetic import RealisticPairs
 from evaluation.matching import PoseScorer
-from models.matching import ExtendedSGANetConfig, SGANet, SGANetConfig
+from models.matching import ExtendedConfig, SGANet, SGANetConfig
 from models.matching.consistency import local_consistency
 from models.matching.estimators import (
     SIFT_THRESHOLD,
@@ -25,7 +25,7 @@ from models.matching.sganet import Estimate
 from tests.support.scenes import TRUE_POSE, exact_matches
 
 PAIRS = RealisticPairs("test", 40, 2000)
-AUTO = ExtendedSGANetConfig(8, 1, 4, ratio="auto", mutual="auto", hartley=True, consistency=True)
+AUTO = ExtendedConfig(8, 1, 4, ratio="auto", mutual="auto", hartley=True, consistency=True)
 
 
 def test_the_plain_matches_pass_both_tests_and_come_best_first():
