@@ -135,7 +135,7 @@ class PoseOptions(PoseRecovery, MayChangeOnResume):
     val_pairs_per_scene: PositiveInt = 100
     """Maximum number of overlapping validation pairs from a scene that has no pair list."""
     compete: bool = field(default=False, kw_only=True)
-    """Score the better supported of the network's pose and the baseline's, as predict.py does."""
+    """Score the better supported of the network's pose and the baseline's."""
 
 
 @dataclass
@@ -169,7 +169,7 @@ PAPER = Config(epochs=29, batch_size=32, lr=1e-3, pairs_per_scene=10_000, matche
                candidates="residual", val_samples=0)
 # fmt: on
 PRESETS = {"tiny": TINY, "small": SMALL, "medium": MEDIUM, "paper": PAPER}
-BEST = Best("val/auc20_ransac", higher_is_better=True)
+BEST = Best("val/auc20_ransac", higher_is_better=True, also_shown=("val/auc[15]*_ransac",))
 
 
 def learning_rate(step: Step, cfg: Config) -> float:

@@ -27,8 +27,8 @@ from inference.pair_inputs import (
     check_inside_images,
     usable_rows,
 )
-from inference.two_views import Motion, Trust, assess_pose, find_motion
-from models.matching.estimators import noise_threshold
+from inference.two_views import Motion, Trust, assess_pose, find_motion, find_rivals
+from models.matching.estimators import best_pose, noise_threshold
 from models.matching.pose import PoseRecovery, mutual_rows
 from models.matching.sganet import Estimate, SGANet
 
@@ -137,18 +137,21 @@ def find_pose(
     else:
         pose = network = settings.pose_alone(points, estimate)
     mutual = mutual_rows(len(points), mutuals)
+    survivors = estimate.logits.isfinite().cpu().numpy()
+    survivors |= not survivors.any()  # if the network was left out
+    beliefs = np.where(survivors, estimate.logits.nan_to_num(neginf=0).sigmoid().cpu(), 0)[mutual]
+    rivals = find_rivals(points[mutual], beliefs, pose) if pose else []
+    if settings.robust and settings.compete and settings.estimator == "poselib":
+        pose = best_pose(points[mutual], [pose, *rivals], settings.threshold)
+
     noise = (
         noise_threshold(points[mutual], pose, settings.threshold) if pose else settings.threshold
     )
     threshold = settings.inlier_threshold or 4 * noise**2  # Sampson's is then within `noise`
-    survivors = estimate.logits.isfinite().cpu().numpy()
-    if not survivors.any():
-        survivors[:] = True
     motion = find_motion(points, pose, survivors, threshold)
     trust = Trust(1.0, [])  # in a pure rotation, whose own warning says what is unknown
     if pose and motion.translation is not None:
-        beliefs = np.where(survivors, estimate.logits.nan_to_num(neginf=0).sigmoid().cpu(), 0)
-        trust = assess_pose(points[mutual], beliefs[mutual], pose, [network, plain])
+        trust = assess_pose(points[mutual], beliefs, pose, [network, plain, *rivals])
 
     all_points = np.full_like(pixels, np.nan)
     all_points[rows] = points

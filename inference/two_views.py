@@ -48,10 +48,8 @@ class Trust(NamedTuple):
     warnings: list[str]
 
 
-def assess_pose(
-    matches: np.ndarray, beliefs: np.ndarray, pose: Pose, others: Sequence[Pose | None]
-) -> Trust:
-    """Weigh a pose against its rivals: `others`, and those that a search finds.
+def find_rivals(matches: np.ndarray, beliefs: np.ndarray, pose: Pose) -> list[Pose]:
+    """Search for other poses that the matches support.
 
     `beliefs` has the network's inlier probability for each match, and 0 where it was pruned.
     """
@@ -62,15 +60,19 @@ def assess_pose(
     order = np.argsort(-beliefs, kind="stable")[: np.count_nonzero(beliefs)]
     left_over = robust_pose(matches[order[distances[order] > 2 * threshold]], "poselib", threshold)
     found = filter(None, [left_over, *_poses_of_plane(matches[distances < threshold])])
-    rivals = [
-        (support(matches, rival), angle)
-        for rival in [*filter(None, others), *(refine_pose(matches, x) for x in found)]
-        for angle in [max(pose_errors(rival, pose))]
-        if angle > _RIVAL_DEGREES
-    ]
+    return [refine_pose(matches, rival) for rival in found]
+
+
+def assess_pose(
+    matches: np.ndarray, beliefs: np.ndarray, pose: Pose, others: Sequence[Pose | None]
+) -> Trust:
+    """Weigh a pose against `others`, and by how many of the believed matches it explains."""
+    angles = ((other, max(pose_errors(other, pose))) for other in others if other)
+    rivals = [(support(matches, x), angle) for x, angle in angles if angle > _RIVAL_DEGREES]
     own, (second, angle) = support(matches, pose), max(rivals, default=(0.0, 0.0))
     lead = max(0.0, own - max(second, 5))  # any five matches fit some pose
-    believed = beliefs[distances < threshold].sum() / max(beliefs.sum(), 1e-9)
+    inliers = sampson_distances(matches, pose) < noise_threshold(matches, pose)
+    believed = beliefs[inliers].sum() / max(beliefs.sum(), 1e-9)
     # A logistic regression, fitted to pairs of Strecha's courtyard scenes and to built-in ones.
     confidence = 1 / (1 + math.exp(3.56 - 1.12 * math.log1p(lead) - 5.06 * believed))
 
