@@ -1,6 +1,6 @@
 """Evaluation of two-view matching: pose errors and inlier metrics, beside the estimator alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -106,7 +106,7 @@ class PoseScorer:
         return {metric_key(name): value for name, value in metrics.items()}
 
     def panel(self, batch: Batch) -> ImageFrames:
-        """Draw one row per pair: the estimator's input matches, without and with the network."""
+        """Draw one row per pair: the plain matches, and those that the network accepts."""
         rows = zip(batch.data, batch.indices, strict=True)
         return [image_grid([self._draw_pair(pair, index) for pair, index in rows])]
 
@@ -151,9 +151,12 @@ class PoseScorer:
             images = [first.pixels, second.pixels]
             keypoints = first.camera.project(matches[:, :2]), second.camera.project(matches[:, 2:])
             pixels = np.hstack(keypoints)
+        shown = self.recovery
+        if shown.candidates == "survivors":  # always a quarter, however few the network believes
+            shown = replace(shown, candidates="logit")
         subsets = {
             "without the network": plain_rows(len(matches), pair.ratios, pair.mutuals),
-            "network": self.recovery.chosen(self._estimate(pair)),
+            "network": shown.chosen(self._estimate(pair)),
         }
         return [
             draw_matches(
