@@ -5,7 +5,8 @@ accelerate launch train_gan.py --data my_tiles/  # images/ and masks/, paired by
 """
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,9 +16,16 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from data.land import LandData, Layer, SceneOptions, Sensor, as_floats
-from evaluation.gan import GeneratorScorer, PretrainedFeatures
+from evaluation.gan import LPIPS, GeneratorScorer, PretrainedFeatures
 from models.gan import SPADE, Discriminator, DiscriminatorOutput, SPADEConfig
-from models.gan import load_discriminator, load_spade, update_ema, use_channels_last
+from models.gan import (
+    VGG16,
+    VGGFeatures,
+    load_discriminator,
+    load_spade,
+    update_ema,
+    use_channels_last,
+)
 from models.segment import load_unet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, init_from_path, load_init_from, parse, pick_options, set_up
@@ -80,6 +88,11 @@ class OptimiserOptions:
     reuse_fake: bool = True
     """Train the discriminator on the fakes from before the generator's update.
     This saves a quarter of the compute."""
+    perceptual_weight: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Weight of SPADE's perceptual loss, an L1 distance in VGG-16's features, which it downloads.
+    Park et al. use 10. The original has no such term."""
+    perceptual_stages: PositiveInt = field(default=5, kw_only=True)
+    """Number of VGG's five stages that the perceptual loss compares. Fewer are faster."""
 
 
 @dataclass
@@ -93,6 +106,13 @@ class MetricOptions(MayChangeOnResume):
     """A run of train_segment.py, whose U-Net gives the paper's mIoU, pixel accuracy and FID."""
     features: str | None = None
     """A pretrained feature extractor, such as facebook/dinov2-small, for a Fréchet distance."""
+    lpips: bool = field(default=False, kw_only=True)
+    """Also report LPIPS, a perceptual distance. It is slow on a CPU, and downloads VGG-16."""
+    lpips_weights: str = field(default=VGG16, kw_only=True)
+    """VGG-16 for --lpips and the perceptual loss: its name on the Hugging Face Hub, or a folder."""
+    panel_bands: tuple[PositiveInt, ...] = field(default=(), kw_only=True)
+    """Bands of the image files that panels show as red, green and blue, counted from 1.
+    By default, the first three that the model has. LPIPS and --features see the same."""
 
 
 @dataclass
@@ -112,9 +132,14 @@ PAPER = Config(epochs=200, batch_size=32, lr=1e-4, crop=(256,), inputs=("dem", "
                colour_weight=0, average=0, reuse_fake=False, val_samples=0, val_stride=0)
 # fmt: on
 PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
-BEST = Best("val/l1", also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"))
+BEST = Best(
+    "val/l1",
+    also_shown=("*_ratio", "*_miou", "*_fid", "val/frechet_*"),
+    baseline="baseline/class_colour_l1",
+)
 # Far above the usual gradient norm. A batch of one class has no variance, and gives a norm of 1e8.
 MAX_GRAD_NORM = 1000.0
+PERCEPTUAL_WEIGHTS = 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1.0
 
 
 def generator_losses(
@@ -132,6 +157,15 @@ def colour_loss(fake: Tensor, real: Tensor, valid: Tensor) -> Tensor:
     return F.avg_pool2d((fake - real) * valid[:, None], 8, ceil_mode=True).square().mean()
 
 
+def perceptual_loss(vgg: VGGFeatures, fake: Tensor, real: Tensor, stages: int) -> Tensor:
+    """L1 at the first layer of each VGG stage, with the weights of Park et al. (2019)."""
+    rgb = torch.arange(3, device=fake.device) % fake.shape[1]  # the first three bands, or repeats
+    layers = zip(
+        *(vgg.features(x[:, rgb], layer=0) for x in (fake, real)), PERCEPTUAL_WEIGHTS, strict=True
+    )
+    return torch.stack([weight * F.l1_loss(a, b) for a, b, weight in islice(layers, stages)]).sum()
+
+
 def hinge_loss(real: DiscriminatorOutput, fake: DiscriminatorOutput) -> Tensor:
     """The discriminator's hinge loss, summed over the scales."""
     pairs = zip(real.logits, fake.logits, strict=True)
@@ -145,6 +179,7 @@ def train_step(
     optimizers: tuple[Optimizer, Optimizer],
     step: Step,
     cfg: Config,
+    vgg: VGGFeatures | None = None,
 ) -> Metrics:
     """Update the generator and then the discriminator. Returns the metrics to log.
 
@@ -155,6 +190,7 @@ def train_step(
     g_optimizer.param_groups[0]["lr"] = cfg.lr * decay
     d_optimizer.param_groups[0]["lr"] = cfg.d_lr * decay
     weights = {"adversarial": 1.0, "feature": cfg.feature_weight, "colour": cfg.colour_weight}
+    weights["perceptual"] = cfg.perceptual_weight
 
     batches = [(as_floats(batch.data), batch.noise) for batch in step.micro_batches]
     metrics, fakes = [], []
@@ -168,6 +204,10 @@ def train_step(
                 on_real = discriminator(layers, real) if cfg.feature_weight else None
             terms = generator_losses(on_fake, on_real)
             terms["colour"] = colour_loss(fake, real, layers["valid"])
+            if vgg:
+                valid, stages = layers["valid"][:, None], cfg.perceptual_stages
+                with accelerator.autocast():
+                    terms["perceptual"] = perceptual_loss(vgg, fake * valid, real * valid, stages)
             g_loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
             accelerator.backward(skip_if_nonfinite(g_loss))
             if accelerator.sync_gradients and not cfg.clip_grad_norm:
@@ -204,7 +244,10 @@ def build_generator(cfg: Config) -> tuple[Config, LandData, SPADE]:
     if not cfg.inputs or len(set(layers)) < len(layers) or cfg.average >= 1:
         raise UserError("--inputs and --output must all differ, and --average must be below 1.")
     data = LandData(cfg.data, cfg.val_data, layers, pick_options(SceneOptions, cfg), cfg.columns)
-    data.check_size(2**cfg.levels, least=2 ** (cfg.d_scales + 1))
+    if cfg.perceptual_stages > len(PERCEPTUAL_WEIGHTS):
+        raise UserError(f"--perceptual-stages is {cfg.perceptual_stages}, but VGG has only five.")
+    uses_vgg = cfg.lpips or cfg.perceptual_weight  # which halves the resolution four times
+    data.check_size(2**cfg.levels, least=max(2 ** (cfg.d_scales + 1), 16 if uses_vgg else 0))
     encoding = data.encoding(initial.config.encoding if initial else None, keep=cfg.eval_only)
     generator = SPADE(pick_options(SPADEConfig, cfg, encoding=encoding))
     if initial:
@@ -239,7 +282,9 @@ def main(cfg: Config) -> None:
     # The EMA is what is evaluated and saved. Without one, that is the generator itself.
     ema = deepcopy(spade) if cfg.average and not cfg.eval_only else spade
     unet = load_unet(cfg.scorer.expanduser()) if cfg.scorer else None
-    scorer = GeneratorScorer(ema, unet, PretrainedFeatures(cfg.features) if cfg.features else None)
+    features = PretrainedFeatures(cfg.features) if cfg.features else None
+    lpips = LPIPS(cfg.lpips_weights) if cfg.lpips else None
+    scorer = GeneratorScorer(ema, unet, features, lpips, cfg.panel_bands)
     data.check_size(unet.config.multiple if unet else 1)
     val = data.val(scorer.encoding, cfg.val_stride)
     if discriminator is None:
@@ -256,10 +301,13 @@ def main(cfg: Config) -> None:
         spade, discriminator, *adams
     )
     optimizers = g_optimizer, d_optimizer
+    vgg = VGGFeatures(cfg.lpips_weights).to(accelerator.device) if cfg.perceptual_weight else None
 
     with Run(accelerator, cfg, ema, data.train(ema.config.encoding), val, BEST) as run:
         for step in run.steps():
-            run.record(train_step(accelerator, generator, discriminator, optimizers, step, cfg))
+            run.record(
+                train_step(accelerator, generator, discriminator, optimizers, step, cfg, vgg)
+            )
             if cfg.average:
                 update_ema(ema, spade, cfg.average, step.number, when=run.updated)
             if run.due(cfg.eval_every):

@@ -75,10 +75,12 @@ class Scaling:
     """Each channel's offset tag. A physical value is the stored value times scale, plus offset."""
     nodata: tuple[float, ...] = ()
     """Stored values that mark no-data where every band has them, even without a tag."""
+    by_class: tuple[tuple[float, ...], ...] = ()
+    """For a generator's output, each class's median training pixel after scaling."""
 
     def check(self) -> None:
         """Raise a `ValueError` if this scaling has uneven lists, or an invalid range or dtype."""
-        optional = self.bands, self.mean, self.names, self.scales
+        optional = self.bands, self.mean, self.names, self.scales, *self.by_class
         counts = {len(self.low), len(self.high), *map(len, filter(None, optional))}
         if len(counts) > 1 or len(self.scales) != len(self.offsets):
             raise ValueError(f"the lists of the {self.layer} scaling need a value for each channel")

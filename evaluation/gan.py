@@ -1,5 +1,6 @@
-"""Evaluation of generated imagery: L1 error, texture, U-Net metrics and Fréchet distances."""
+"""Evaluation of generated imagery: L1, LPIPS, texture, U-Net metrics and Fréchet distances."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -11,11 +12,16 @@ from common.errors import UserError
 from common.land import LandEncoding, Scaling
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from data.land.drawing import add_legend, layer_to_rgb
+from data.land.drawing import add_legend, layer_to_rgb, panel_channels
+from evaluation import metric_key
 from evaluation.class_metrics import class_metrics, confusion_matrix, summed
 from evaluation.frechet import PretrainedFeatures, pool_features, pooled_frechet_distance
+from evaluation.lpips import LPIPS
 from models.gan.spade import SPADE
+from models.segment.resnet import ResNetUNet
 from models.segment.unet import UNet
+
+__all__ = ["LPIPS", "GeneratorScorer", "PretrainedFeatures"]
 
 # The paper's comparisons of label maps, as (prediction, reference). "real" and "fake" are the
 # U-Net's segmentations of the real and the generated image; "labels" is the ground truth.
@@ -32,14 +38,17 @@ class GeneratorScorer:
     """
 
     model: SPADE
-    unet: UNet | None = None
+    unet: UNet | ResNetUNet | None = None
     features: PretrainedFeatures | None = None
+    lpips: LPIPS | None = None
+    panel_bands: Sequence[int] = ()
     pooled: ClassVar = {
         **{f"_{pairing}": summed for pairing in _PAIRINGS},
         **dict.fromkeys(_FEATURE_COLUMNS, pool_features),
     }
 
     def __post_init__(self) -> None:
+        panel_channels(self.panel_bands, self.model.config.encoding)  # a mistake shows at once
         if self.unet is None:
             return
         gan_config, unet_config = self.model.config, self.unet.config
@@ -90,12 +99,21 @@ class GeneratorScorer:
             "texture": _masked_mean_abs(clipped.diff(), both_valid),
             "real_texture": _masked_mean_abs(real.diff(), both_valid),
         }
+        baseline = mean_colour * valid
+        if self._scaling.by_class:  # a stronger baseline: one colour for each class
+            colours = real.new_tensor(self._scaling.by_class)  # (classes, C)
+            baseline = colours[layers["labels"].long() * layers["valid"]].movedim(-1, 1) * valid
+            columns["baseline_class_colour_l1"] = _masked_mean_abs(baseline - real, valid)
+        if self.lpips:
+            lpips, truth = self.lpips.to(real.device), self._as_rgb(real)
+            columns["lpips"] = lpips(self._as_rgb(clipped), truth)
+            columns["baseline_lpips"] = lpips(self._as_rgb(baseline), truth)
         images = {"real": real, "fake": fake}
         if self.unet:
             columns |= self._unet_columns(self.unet, layers, images)
         if self.features:
             for name, image in images.items():
-                rgb = layer_to_rgb(self.model.config.output, image, self.encoding).to(image.device)
+                rgb = self._as_rgb(image)
                 columns[f"_pretrained_{name}"] = self.features.to(image.device)(rgb)  # (B, D)
         has_data = columns["pixels"][:, None] > 0  # (B, 1)
         for name in columns.keys() & _FEATURE_COLUMNS:  # as `pool_features` takes them
@@ -111,6 +129,8 @@ class GeneratorScorer:
             "baseline/l1": weights @ table["baseline_l1"],
             "val/texture_ratio": texture / max(1e-12, real_texture),
         }
+        for name in ("baseline_class_colour_l1", "lpips", "baseline_lpips"):
+            metrics |= {metric_key(name): weights @ table[name]} if name in table else {}
         frechet_names = {}  # from the source of the features to the name of the metric
         if self.unet:
             frechet_names["unet"] = "unet_fid"
@@ -129,11 +149,12 @@ class GeneratorScorer:
     def panel(self, batch: Batch) -> ImageFrames:
         """Draw one row per crop: the inputs, the generated image and the real image."""
         config, layers = self.model.config, batch.data
-        columns = {str(x): layer_to_rgb(x, layers[x], config.encoding) for x in config.inputs}
-        images = {"generated": self.model(layers, batch.noise), "real": layers[config.output]}
-        rgb = {
-            title: layer_to_rgb(config.output, x, config.encoding) for title, x in images.items()
+        columns = {
+            str(x): layer_to_rgb(x, layers[x], config.encoding, self.panel_bands)
+            for x in config.inputs
         }
+        images = {"generated": self.model(layers, batch.noise), "real": layers[config.output]}
+        rgb = {title: self._as_rgb(x) for title, x in images.items()}
         classes = config.encoding.classes if "labels" in config.inputs else ()
         return [add_legend(panel(columns | rgb), classes)]
 
@@ -145,8 +166,13 @@ class GeneratorScorer:
     def _scaling(self) -> Scaling:
         return self.model.config.encoding.by_layer[self.model.config.output]
 
+    def _as_rgb(self, image: Tensor) -> Tensor:
+        """Return a batch of the output layer as a panel shows it."""
+        rgb = layer_to_rgb(self.model.config.output, image, self.encoding, self.panel_bands)
+        return rgb.to(image.device)
+
     def _unet_columns(
-        self, unet: UNet, layers: dict[str, Tensor], images: dict[str, Tensor]
+        self, unet: UNet | ResNetUNet, layers: dict[str, Tensor], images: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """Segment the real and generated images; return U-Net features and confusion matrices.
 

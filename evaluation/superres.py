@@ -23,11 +23,12 @@ from data.images import write_frames
 from data.video.sources import PairedWindow, Window
 from data.video.whole_clips import WholeClip
 from evaluation import metric_key, psnr, ssim
-from evaluation.lpips import LPIPS, VGG16
+from evaluation.lpips import LPIPS
 from models.superres.flow import centre_and_neighbours
 from models.superres.resampling import Downsampling, crop_border, downsample, luma, upscale, warp
 from models.superres.streaming import Upscaler, upscale_frames
 from models.superres.vsrnet import VSRNet
+from models.vgg import VGG16
 
 __all__ = ["LPIPS", "VGG16", "PaperScorer", "SuperResScorer", "write_example"]
 

@@ -19,6 +19,8 @@ _MODULES = {
     "SPADEConfig": ".gan",
     "UNet": ".segment",
     "UNetConfig": ".segment",
+    "ResNetUNet": ".segment",
+    "ResNetUNetConfig": ".segment",
     "GQN": ".views",
     "GQNConfig": ".views",
     "JUMP": ".views",

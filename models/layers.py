@@ -159,8 +159,8 @@ class _SumAcrossRanks(torch.autograd.Function):
 
 
 def sum_across_ranks(x: Tensor) -> Tensor:
-    """Sum `x` over all ranks with a differentiable all-reduce."""
-    total: Tensor = _SumAcrossRanks.apply(x)
+    """Sum `x` over all ranks with a differentiable all-reduce. With one process, return it."""
+    total: Tensor = _SumAcrossRanks.apply(x) if distributed.is_initialized() else x
     return total
 
 

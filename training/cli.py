@@ -37,7 +37,8 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
     """Parse `argv`, by default the command line, into a script's `Config`.
 
     `presets` is that dataclass, or an instance of it, or a table of instances for `--preset`. In a
-    table, a name such as `small/jump` replaces `small` when `--arch` is `jump`.
+    table, a name such as `small/jump` replaces `small` when `--arch` is `jump`, and
+    `small/encoder` does when `--encoder` is given.
     """
     argv = sys.argv[1:] if argv is None else argv
     presets = presets if isinstance(presets, Mapping) else {"small": _as_preset(presets)}
@@ -63,7 +64,8 @@ def parse(presets: Mapping[str, C] | type[C] | C, argv: Sequence[str] | None = N
     preset = values.get("preset", "small")
     if preset not in presets:
         raise UserError(f"this script has no --preset {preset}. It has: {', '.join(presets)}.")
-    base = presets.get(f"{preset}/{values.get('arch')}", presets[preset])
+    variant = values.get("arch") or (values.get("encoder") and "encoder")
+    base = presets.get(f"{preset}/{variant}", presets[preset])
     if is_recorded:  # a CPU run's count of workers must not keep a GPU from its own default
         given = {name: value for name, value in given.items() if name != "workers"}
     cfg = replace(base, **{**values, "preset": preset}, given=frozenset(given))

@@ -189,16 +189,19 @@ class Run:
         if self.due(self._cfg.log_every):
             self._line = self._training_metrics()
 
-    def report(self, report: EvalReport) -> None:
-        """Log an evaluation, and save the model as `best/` if its score is the best so far."""
+    def report(self, report: EvalReport, fuller: EvalReport | None = None) -> None:
+        """Log an evaluation, and save the model as `best/` if its score is the best so far.
+
+        The scores of a `fuller` evaluation are logged in its place, but do not pick `best/`.
+        """
         if self._overflowed:
             return
         self._read_back()
         step, best = self._progress.step, self._best
         if best and not math.isfinite(best.value(report.scores)):
             self._checkpointer.abort(f"{best.score} is not finite at step {step}")
-        self._line |= report.scores
-        self._progress.scores = report.scores
+        self._progress.scores = (fuller or report).scores
+        self._line |= self._progress.scores
         if self._logger:
             paths = [self._logger.picture(step, *named) for named in report.pictures.items()]
             self._progress.pictures = [path.name for path in paths]

@@ -44,7 +44,8 @@ _LIBRARIES = ("torch", "accelerate", "numpy", "safetensors", "pillow")
 # The options that were added to our groups after the names of earlier releases' runs were made.
 _NEVER_IN_EARLIER_NAME = {"clip_grad_norm", "bits", "ignore", "palette", "nodata"} | {
     *("drop_ratios", "generator", "synthetic_fraction", "hartley", "consistency"),
-    "ignore_match_files",
+    *("ignore_match_files", "quarter_turns", "perceptual_weight", "perceptual_stages"),
+    *("encoder_lr", "class_weights", "dice_weight", "colour_jitter"),
 }
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending

@@ -243,8 +243,9 @@ def evaluate(
     """Score the validation set `held_out`, and draw panels of it and of `also_shown`.
 
     All ranks call it. A sample that raises a `UserError` is named and left out, as is one that the
-    dataset's method `usable(index)` refuses, if it has that. If `scorer` is a function, every
-    prepared model is in evaluation mode while it runs.
+    dataset's method `usable(index)` refuses, if it has that. A dataset may name another,
+    `panel_samples`, to be drawn in its place. If `scorer` is a function, every prepared model is in
+    evaluation mode while it runs.
     """
     scorer, held_out = _as_scorer(accelerator, scorer), as_seeded(held_out)
     reader, rows = _HeldOutReader(accelerator.device), _Rows(getattr(scorer, "pooled", {}))
@@ -275,11 +276,11 @@ def evaluate(
         if accelerator.is_main_process and not isinstance(scorer, _FunctionScorer):
             for name, dataset in [("val", held_out), ("train", also_shown)]:
                 if dataset is not None:
-                    samples = as_seeded(dataset)
-                    shown = evenly_spaced(len(samples), min(_PANEL_ROWS, cfg.batch_size))
-                    batch = reader.read(samples, shown)
+                    samples, count = as_seeded(dataset), min(_PANEL_ROWS, cfg.batch_size)
+                    samples = getattr(samples, "panel_samples", samples)
+                    batch = reader.read(samples, evenly_spaced(len(samples), count))
                     if batch is None and name == "val":
-                        batch = reader.read(samples, indices[: len(shown)])
+                        batch = reader.read(held_out, indices[:count])
                     images |= {name: scorer.panel(batch)} if batch else {}
             images |= scorer.plots(table)
         reader.settle()
@@ -307,6 +308,8 @@ class Best:
     higher_is_better: bool = False
     also_shown: tuple[str, ...] = ()
     """Glob patterns of further metrics to print, such as `val/iou/*`."""
+    baseline: str = ""
+    """A stronger baseline to print beside `score`, wherever the evaluation has it."""
 
     def value(self, scores: Mapping[str, float]) -> float:
         """This metric's value in the result of an evaluation."""
@@ -324,6 +327,7 @@ class Best:
         """
         self.value(scores)
         own = self.score.replace("val/", "baseline/")
+        scores = {**scores, own: scores[self.baseline]} if self.baseline in scores else scores
         parts = [] if own in scores else [f"{self.score} {scores[self.score]:.5g}"]
         shared = own.rpartition("_")[0]
         if parts and shared in scores:

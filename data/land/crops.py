@@ -5,7 +5,7 @@ A sample maps each layer's name to its tensor, and `valid` to the mask of pixels
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -15,18 +15,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.errors import UserError
+from common.files import suppress_bad_input
 from common.land import NO_CLASS, LandEncoding
 from common.logging import counted
-from common.sampling import keyed_seed
+from common.sampling import NoiseSource, keyed_seed
 from data.land.classes import ClassLegend
 from data.land.plain_tiff import is_plain_tiff
-from data.land.raster import Box, gdal_env
+from data.land.raster import Box, gdal_env, spread_indices
 from data.land.scaling import read_scaled
 from data.land.scan import RasterInfo, RasterPool
 from data.splits import ConcatIndex
 
 _PIXELS_PER_CROP = 1000 * 1000  # an epoch has one crop per this area, that of a GeoNRW tile
 _CROP_TRIES = 20  # attempts to find a crop that has data in half of its pixels, and some label
+_PANEL_CANDIDATES = 64  # validation crops that are compared, to choose those of a panel
 
 
 class TileRegion(NamedTuple):
@@ -35,6 +38,33 @@ class TileRegion(NamedTuple):
     name: str
     files: dict[str, RasterInfo]
     box: Box
+
+
+def resize_layer(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize a raster, a label map or a mask of valid pixels."""
+    if x.shape[-2:] == size:
+        return x
+    if x.dtype == torch.uint8:
+        return F.interpolate(x[None, None], size, mode="nearest-exact")[0, 0]
+    if x.dtype == torch.bool:  # a pixel is invalid if any invalid pixel contributes to it
+        return resize_layer((~x).float()[None], size)[0] == 0
+    return F.interpolate(x[None], size, mode="bilinear", antialias=True)[0]
+
+
+def jitter_colours(
+    layers: dict[str, Tensor], noise: NoiseSource, amount: float
+) -> dict[str, Tensor]:
+    """Change the brightness, contrast, saturation and colour balance of a batch's `image`."""
+    if not amount or "image" not in layers:
+        return layers
+    image = layers["image"]  # (B, C, H, W), in 0..1
+    factors = (amount * noise((len(image), 3 + image.shape[1], 1, 1))).exp()
+    brightness, contrast, saturation, balance = factors.split([1, 1, 1, image.shape[1]], dim=1)
+    grey = image.mean(dim=1, keepdim=True)
+    has_data = grey > 0  # no-data is 0, and stays so
+    mean = grey.sum((2, 3), keepdim=True) / has_data.sum((2, 3), keepdim=True).clamp(min=1)
+    image = mean.lerp(grey.lerp(image, saturation), contrast) * brightness * balance**0.3
+    return layers | {"image": image.clamp(0, 1) * has_data}
 
 
 @dataclass
@@ -50,7 +80,12 @@ class Crops:
 
     def read(self, place: TileRegion, top: int, left: int) -> dict[str, Tensor]:
         """Read a crop. `labels` is uint8 (height, width); others are (channels, height, width)."""
-        box, sample, masks = Box(top, left, *self.crop), {}, []
+        sample = self.read_box(place, Box(top, left, *self.crop))
+        return {k: resize_layer(x, self.size) for k, x in sample.items()}
+
+    def read_box(self, place: TileRegion, box: Box) -> dict[str, Tensor]:
+        """Read a window of any size, without resizing it."""
+        sample, masks = {}, []
         with nullcontext() if self._is_built_in else gdal_env():
             for layer, info in place.files.items():
                 file = self._pool[info]
@@ -62,9 +97,7 @@ class Crops:
                 sample[layer] = torch.from_numpy(np.ascontiguousarray(values))
                 masks.append(valid)
         sample["valid"] = torch.from_numpy(np.all(masks, axis=0))
-        if self.size == self.crop:
-            return sample
-        return {k: self._resize(x) for k, x in sample.items()}
+        return sample
 
     @cached_property
     def _is_built_in(self) -> bool:
@@ -78,19 +111,13 @@ class Crops:
     def _legend(self) -> ClassLegend:
         return ClassLegend(self.encoding.classes)
 
-    def _resize(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.uint8:
-            return F.interpolate(x[None, None], self.size, mode="nearest-exact")[0, 0]
-        if x.dtype == torch.bool:  # a pixel is invalid if any invalid pixel contributes to it
-            return self._resize((~x).float()[None])[0] == 0
-        return F.interpolate(x[None], self.size, mode="bilinear", antialias=True)[0]
-
 
 @dataclass
 class RandomCrops(Crops):
     """Random crops for training. An epoch has one from each tile, and more from a large one."""
 
     flip: bool
+    quarter_turns: bool = False
 
     def __len__(self) -> int:
         return len(self._index)
@@ -123,7 +150,10 @@ class RandomCrops(Crops):
             if layer in sample and scaling.is_bytes and self.size == self.crop:
                 sample[layer] = torch.from_numpy(np.rint(255 * sample[layer].numpy()).astype("u1"))
         if self.flip and rng.random() < 0.5:
-            return {k: x.flip(-1) for k, x in sample.items()}
+            sample = {k: x.flip(-1) for k, x in sample.items()}
+        if self.quarter_turns:
+            turns = int(rng.integers(4))
+            sample = {k: x.rot90(turns, (-2, -1)) for k, x in sample.items()}
         return sample
 
     def name(self, index: int) -> str:
@@ -159,6 +189,23 @@ class GridCrops(Crops):
         region, top, left = self._corners[index]
         return f"{region.name} at x={left} y={top}"
 
+    @cached_property
+    def panel_samples(self) -> "GridCrops":
+        """The crops for a panel: from each quarter of the set, one with a good mix of classes."""
+
+        def entropy(index: int) -> float:
+            with suppress_bad_input(UserError):  # the evaluation names a damaged file
+                crop = self.sample(index)
+                labels = crop.get("labels", crop["valid"])[crop["valid"]].numpy()
+                fractions = np.unique(labels, return_counts=True)[1] / crop["valid"].numel()
+                return float(fractions.sum() - fractions @ np.log(fractions))
+            return 0.0
+
+        quarters = np.array_split(spread_indices(len(self), _PANEL_CANDIDATES), 4)
+        shown = replace(self)
+        shown._corners = [self._corners[max(x, key=entropy)] for x in quarters if len(x)]
+        return shown
+
     def example(self, layers: Sequence[str]) -> list[str | Path]:
         """The first tile's files, as command-line arguments for `predict.py`."""
         first, *others = sorted(layers, key=lambda layer: layer != "labels")
@@ -178,6 +225,7 @@ class GridCrops(Crops):
         return [
             (region, y, x)
             for region in self.places
+            if region.box.height >= self.crop[0] and region.box.width >= self.crop[1]
             for y in offsets(region.box, 0)
             for x in offsets(region.box, 1)
         ]

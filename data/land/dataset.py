@@ -16,6 +16,7 @@ from common.flags import NonNegativeInt, PositiveInt, height_and_width, reading_
 from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster, Sensor
 from common.logging import counted, log
 from data.land.bands import highest_band, with_bands
+from data.land.class_colours import with_class_colours
 from data.land.classes import (
     ClassLegend,
     class_name,
@@ -25,7 +26,7 @@ from data.land.classes import (
     with_class_frequencies,
     with_ignored,
 )
-from data.land.crops import GridCrops, RandomCrops, TileRegion
+from data.land.crops import Crops, GridCrops, RandomCrops, TileRegion
 from data.land.discover import Tile, TileCollection, find_in_folder
 from data.land.palettes import contradicts, indices_are_classes
 from data.land.regions import (
@@ -70,6 +71,8 @@ class SceneOptions:
     """Fill values that mark no-data in rasters without such a tag, as VALUE or LAYER=VALUE."""
     val_scenes: tuple[str, ...] = ()
     """Validate on the scenes with these names, or in these folders, cities or places."""
+    quarter_turns: bool = field(default=False, kw_only=True)
+    """Rotate each training crop by a random multiple of 90 degrees. It suits views from above."""
 
 
 def _resolved_paths(scene: Tile) -> set[Path]:
@@ -243,7 +246,11 @@ class LandData:
                 "every pixel of the training label maps is void, so none can be learnt."
             )
         zoom = self.size[1] / self.crop[1]
-        return LandEncoding(classes, tuple(scalings), zoom, masks_void, by_index)
+        encoding = LandEncoding(classes, tuple(scalings), zoom, masks_void, by_index)
+        if "labels" not in self.layers[:-1]:
+            return encoding
+        crops = Crops("", for_encoding(regions, encoding), encoding, self.crop, self.size)
+        return with_class_colours(crops, self.layers[-1])
 
     def _with_options(self, stored: LandEncoding) -> LandEncoding:
         """A model's encoding, with what the options say about the files that it is scored on."""
@@ -292,21 +299,35 @@ class LandData:
         """The training set, of random crops."""
         origin = self._collection.origin
         regions = for_encoding(self._train_regions, encoding)
-        return RandomCrops(origin, regions, encoding, self.crop, self.size, self.options.flip)
+        flip, turns = self.options.flip, self.options.quarter_turns
+        if turns and (self.crop[0] != self.crop[1] or self.size[0] != self.size[1]):
+            raise UserError(
+                "--quarter-turns needs square crops: give --crop and --resize one number."
+            )
+        return RandomCrops(origin, regions, encoding, self.crop, self.size, flip, turns)
 
-    def val(self, encoding: LandEncoding, stride: int | None) -> GridCrops:
+    def val(
+        self, encoding: LandEncoding, stride: int | None, keep_small: bool = False
+    ) -> GridCrops:
         """The validation set, of crops that are `stride` pixels apart.
 
-        A `stride` of None means twice the crop size, and 0 means one centre crop per tile.
+        A `stride` of None means twice the crop size, and 0 means one centre crop per tile. With
+        `keep_small`, tiles that are smaller than a crop stay in the set, for `WholeScenes`.
         """
         labels = ["labels"] if encoding.classes else []
         layers = list(dict.fromkeys([*self.layers, *labels]))
         collection = self._val_collection or self._collection
         (crop, size), scenes = self._val_crop_and_size, self._split.val
         named = named_codes(self.options.classes)
+        least = (1, 1) if keep_small and scenes else crop
         regions = open_tiles(
-            collection, scenes or self._split.train, layers, crop, "hold out", named
+            collection, scenes or self._split.train, layers, least, "hold out", named
         )
+        if not any(x.box.height >= crop[0] and x.box.width >= crop[1] for x in regions):
+            raise UserError(
+                f"every held-out scene is smaller than a crop of {crop[1]}x{crop[0]}: see --crop "
+                "and --val-crop."
+            )
         regions = for_encoding(regions, encoding)
         if not scenes:
             regions = [split_region(regions[0], crop)[1]]

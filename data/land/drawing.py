@@ -7,14 +7,38 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from common.errors import UserError
 from common.land import NO_CLASS, LandClass, LandEncoding, hex_to_rgb
 
 _LINE_HEIGHT = 20
 _GAP = 6
 
 
-def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
-    """Render a batch of one layer as RGB: (batch, 3, height, width) in 0..1."""
+def panel_channels(bands: Sequence[int], encoding: LandEncoding) -> list[int]:
+    """Return the channels of the `image` layer that hold the bands of `--panel-bands`."""
+    if not bands:
+        return []
+    scaling = encoding.by_layer.get("image")
+    if scaling is None:
+        raise UserError(
+            "--panel-bands chooses among an image's bands, but this model has no image."
+        )
+    known = scaling.bands or range(1, len(scaling.low) + 1)
+    if len(bands) not in (1, 3) or not set(bands) <= set(known):
+        raise UserError(
+            "--panel-bands takes one band, or three for red, green and blue, of those that the "
+            f"model has: {' '.join(map(str, known))}."
+        )
+    return [known.index(band) for band in bands]
+
+
+def layer_to_rgb(
+    layer: str, x: Tensor, encoding: LandEncoding, bands: Sequence[int] = ()
+) -> Tensor:
+    """Render a batch of one layer as RGB: (batch, 3, height, width) in 0..1.
+
+    Of an image, it shows the `bands` of the files, counted from 1, or else the first three.
+    """
     if layer == "labels":
         colours = torch.ones(NO_CLASS + 1, 3)
         colours[: len(encoding.classes)] = (
@@ -22,6 +46,8 @@ def layer_to_rgb(layer: str, x: Tensor, encoding: LandEncoding) -> Tensor:
         )
         return colours[x.cpu().long()].permute(0, 3, 1, 2)
     x = x.cpu().float()
+    if layer == "image" and bands:
+        x = x[:, panel_channels(bands, encoding)]
     if layer == "dem":
         x = x - x.amin((1, 2, 3), keepdim=True)
         x = x / x.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)

@@ -15,7 +15,8 @@ from torch import Tensor
 from common.errors import UserError, reason
 from common.land import DFC2020, GEONRW, RAW_HEIGHTS, LandEncoding
 from common.safe_load import read_torch_file, read_yaml
-from models.pretrained import check_state_dict, checkpoint_importer, rename_keys
+from models.pretrained import check_state_dict, checkpoint_importer, rename_keys, stored_model_name
+from models.segment.resnet import ResNetUNet
 from models.segment.unet import UNet, UNetConfig
 
 ORIGINAL_CONFIG = "config.yml"
@@ -103,9 +104,12 @@ def read_original_config(path: Path, *, generator: bool) -> OriginalConfig:
     return OriginalConfig(settings, LandEncoding(dataset.classes, scalings), inputs, output)
 
 
-def load_unet(path: Path) -> UNet:
+def load_unet(path: Path) -> UNet | ResNetUNet:
     """Load a U-Net from our model or run folder, or from the original's run folder or file."""
-    return import_unet(path) if is_original_run(path) else UNet.from_pretrained(path)
+    if is_original_run(path):
+        return import_unet(path)
+    is_resnet = stored_model_name(path) == ResNetUNet.__name__
+    return ResNetUNet.from_pretrained(path) if is_resnet else UNet.from_pretrained(path)
 
 
 @checkpoint_importer("the original's U-Net")

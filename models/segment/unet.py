@@ -49,6 +49,23 @@ class Segmentation(NamedTuple):
     """Spatial means of the encoder's feature maps, fine to coarse, for the Fréchet distance."""
 
 
+def stacked_inputs(model: Pretrained, layers: Mapping[str, Tensor]) -> Tensor:
+    """Check a U-Net's input layers, and concatenate them in channels-last memory."""
+    config = model.config
+    check_inputs(model, *layer_inputs(config.encoding, layers, *config.inputs))
+    x: Tensor = config.encoding.stack(layers, *config.inputs)
+    if any(side % config.multiple for side in x.shape[-2:]):
+        raise ValueError(f"{tuple(x.shape)}: sides must be multiples of {config.multiple}")
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def without_void(logits: Tensor, encoding: LandEncoding) -> Tensor:
+    """Give the void classes a probability of 0, in place, with a logit that is finite in fp16."""
+    for void in encoding.void_classes:
+        logits[:, void] = -1e4
+    return logits
+
+
 def _double_conv(inputs: int, outputs: int, norm: bool) -> nn.Sequential:
     """Two 3x3 convolutions, each followed by optional batch norm and a ReLU."""
     layers: list[nn.Module] = []
@@ -84,11 +101,7 @@ class UNet(Pretrained):
 
     def forward(self, layers: Mapping[str, Tensor]) -> Segmentation:
         """Segment a batch. Each input layer is (B, channels, H, W), scaled by the encoding."""
-        check_inputs(self, *layer_inputs(self.config.encoding, layers, *self.config.inputs))
-        x = self.config.encoding.stack(layers, *self.config.inputs)  # (B, input channels, H, W)
-        if any(side % self.config.multiple for side in x.shape[-2:]):
-            raise ValueError(f"{tuple(x.shape)}: sides must be multiples of {self.config.multiple}")
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = stacked_inputs(self, layers)  # (B, input channels, H, W)
 
         # The contracting path. At level i, c = width * 2**i and (h, w) = (H, W) / 2**i.
         skips = []
@@ -104,6 +117,4 @@ class UNet(Pretrained):
 
         features = torch.cat([skip.detach().mean((2, 3)) for skip in skips], dim=1)  # (B, sum of c)
         logits = self.to_classes(x)  # (B, classes, H, W)
-        for void in self.config.encoding.void_classes:
-            logits[:, void] = -1e4  # a probability of 0, yet finite in fp16
-        return Segmentation(logits, features)
+        return Segmentation(without_void(logits, self.config.encoding), features)
