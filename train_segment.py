@@ -47,7 +47,7 @@ class ModelOptions:
     """Use batch norm after each convolution. The original has none, and needs far more steps."""
     encoder: str | None = field(default=None, kw_only=True)
     """A pretrained ResNet as the encoder: a name on the Hugging Face Hub such as
-    timm/resnet18.a1_in1k, a folder or a file of weights. It changes the presets' other values."""
+    timm/resnet18.a1_in1k, a folder or a file of weights. It has a small preset of its own."""
 
 
 @dataclass
@@ -102,11 +102,12 @@ PAPER = Config(epochs=100, batch_size=32, lr=2e-4, crop=(256,), width=64, levels
                batch_norm=False, loss="sigmoid", weight_decay=5e-4, lr_decay=0, val_samples=0,
                val_stride=0)
 SMALL_ENCODER = replace(SMALL, crop=(96,), batch_size=8, levels=4, dice_weight=1, colour_jitter=0.1)
-MEDIUM = replace(SMALL_ENCODER, steps=5000, crop=(128,), val_crop=256, val_samples=100,
-                 eval_every=1000, save_every=500)
+MEDIUM = replace(SMALL_ENCODER, steps=4500, crop=(160,), lr=4e-3, encoder_lr=6e-4,
+                 class_weights=("sqrt",), val_crop=256, val_samples=100, log_every=250,
+                 eval_every=1500, save_every=500)
 # fmt: on
 PRESETS = {"tiny": TINY, "small": SMALL, "medium": MEDIUM, "paper": PAPER}
-PRESETS |= {"small/encoder": SMALL_ENCODER, "medium/encoder": MEDIUM}
+PRESETS |= {"small/encoder": SMALL_ENCODER}  # in place of SMALL, if there is an --encoder
 BEST = Best("val/miou", higher_is_better=True, also_shown=("val/iou/*",))
 
 
@@ -215,7 +216,8 @@ def main(cfg: Config) -> None:
     val = data.val(encoding, cfg.val_stride, keep_small=cfg.val_stride is None)
     whole = WholeScenes(val, unet.config.reach) if cfg.val_stride is None else None
     if cfg.eval_only:
-        evaluate_saved_model(accelerator, cfg, scorer, whole or val, BEST)
+        scored = whole if whole and not cfg.val_samples else val
+        evaluate_saved_model(accelerator, cfg, scorer, scored, BEST)
         return
 
     weights = class_weights(encoding, cfg.class_weights).to(accelerator.device)  # (classes,)

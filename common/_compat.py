@@ -310,7 +310,7 @@ MOVED = {
     "inference.scene_inputs:GivenScene": "inference.scene_inputs:InputScene",
     "inference.setting": "inference",
     "inference.tiling": "inference.land_inputs",
-    "inference.tiling:tiled": "inference.land_inputs:apply_in_tiles",
+    "inference.tiling:tiled": "inference.tiles:apply_in_tiles",
     "models.averaging": "models.layers",
     "models.averaging:update_average": "models.layers:update_ema",
     "models.batch_norm": "models.layers",

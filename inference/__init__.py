@@ -48,7 +48,7 @@ Input = str | Path | Array
 # A Python call runs where its model is, with the caller's threads and autocast.
 _FILE_OPTIONS = {
     *("inputs", "input", "dem", "image", "sar", "colmap", "poses"),
-    *("out", "overwrite", "fps", "crf"),
+    *("out", "overwrite", "format", "fps", "crf"),
     *("device", "precision", "threads", "bits"),
 }
 _HALF_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}

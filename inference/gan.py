@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from common.flags import NonNegativeInt
-from common.logging import log
 from common.panels import to_pixels
 from common.sampling import keyed_rng
 from data.land.drawing import layer_to_rgb
 from data.land.raster import BandTags, Box, covering_boxes
 from data.land.writer import OutputWindow, write_raster
 from inference import Input, as_model, as_options, evaluating, on_chosen_device
+from inference.land_files import write_each
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
 from models.gan.spade import SPADE
 
@@ -82,8 +82,7 @@ def predict(folder: Path, options: Options) -> None:
         pixels = to_pixels(layer_to_rgb(layer, torch.from_numpy(scaled)[None], encoding))
         return np.moveaxis(pixels[0], -1, 0)
 
-    with ExitStack() as stack:
-        inputs = LandInputs(stack, model.config, options)
+    def write(inputs: LandInputs) -> None:
         scaling = encoding.by_layer[layer]
         is_png = inputs.out.suffix.lower() == ".png"
         convert = to_rgb if is_png else scaling.decode
@@ -93,7 +92,8 @@ def predict(folder: Path, options: Options) -> None:
         tags = BandTags(scaling.names, scaling.scales, scaling.offsets)
         nodata = np.nan if is_float else None
         write_raster(inputs.out, inputs.reference, windows, nodata=nodata, tags=tags)
-    log.info(f"wrote {inputs.out}")
+
+    write_each(model.config, options, write)
 
 
 def _generate(model: SPADE, inputs: LandRasters, seed: int) -> Iterator[OutputWindow]:

@@ -15,7 +15,7 @@ from tyro.conf import Positional
 from common.errors import UserError
 from common.flags import NonNegativeInt, PositiveInt
 from common.land import NO_CLASS, LandEncoding, hex_to_rgb
-from common.logging import PREDICT, log, progress_bar
+from common.logging import PREDICT, log
 from data.images import to_uint8
 from data.land.bands import highest_band, needs_alpha_band, with_bands
 from data.land.classes import ClassLegend, unknown_class_message
@@ -33,9 +33,12 @@ from inference import (
     check_paths,
     tiles_per_batch,
 )
+from inference.tiles import FADE, apply_in_tiles, with_context
+
+FILE_SUFFIXES = (".tif", ".tiff", ".png")
+"""The endings that make `--out` a file."""
 
 _MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
-_FADE = 32  # width, in pixels, of the cross-fade between neighbouring tiles
 
 # Tolerances for hand-painted label maps.
 _COLOUR_TOLERANCE = 24  # largest RGB distance, in 8-bit levels, from a class's colour
@@ -48,10 +51,13 @@ class RasterOptions(DeviceOptions):
     """Options shared by the two land-cover tasks."""
 
     inputs: Positional[tuple[Path, ...]] = ()
-    """Main input: the label map for a model that takes one, otherwise the input raster.
-    Give any further rasters with --dem, --image or --sar."""
+    """Files or folders of the main input: label maps for a model that takes them, otherwise the
+    rasters. Give any further layers with --dem, --image or --sar, as a file or a folder."""
     out: Path
-    """Output file: a GeoTIFF (.tif), or a .png for viewing."""
+    """Output file: a GeoTIFF (.tif), or a .png for viewing.
+    Or a folder, which gets a file for each input, under the input's stem."""
+    format: Literal["tif", "png"] = "tif"
+    """Format of the files that are written into a folder."""
     dem: Path | None = None
     """Digital elevation model, on the same pixel grid as the other inputs."""
     image: Path | None = None
@@ -72,49 +78,7 @@ class RasterOptions(DeviceOptions):
     """Pixels of context around each tile.
     By default, the radius of the network's receptive field, up to 192."""
     overwrite: bool = False
-    """Overwrite the output file if it exists."""
-
-
-def _with_context(box: Box, height: int, width: int, tile: int, margin: int) -> Box:
-    """The window that the network sees for a tile: the tile, its cross-fade and its margin."""
-    top, left = max(0, box.top - margin), max(0, box.left - margin)
-    reach = tile + min(_FADE, tile) + margin
-    return Box(top, left, min(height, box.top + reach) - top, min(width, box.left + reach) - left)
-
-
-def apply_in_tiles(
-    run: Callable[[Box], np.ndarray], height: int, width: int, tile: int, margin: int
-) -> Iterator[tuple[Box, np.ndarray]]:
-    """Apply `run` tile by tile, and yield (channels, height, width) windows covering the raster.
-
-    Each tile is run with `margin` pixels of context. If that covers the receptive field, the result
-    equals that of the whole raster at once. Otherwise a cross-fade between tiles hides the seams.
-    """
-    fade = min(_FADE, tile)
-    ramp = ((np.arange(fade) + 0.5) / fade).astype(np.float32)
-    from_left = np.empty(0)  # the overlap that the previous tile in the row adds to this one
-    from_above: dict[int, np.ndarray] = {}  # the overlap from the row above, by column
-
-    def weights(start: int, length: int) -> np.ndarray:
-        rising = ramp if start else np.ones_like(ramp)
-        return np.concatenate([rising, np.ones(tile - fade, np.float32), 1 - ramp])[:length]
-
-    windows = covering_boxes(height, width, tile)
-    for box in progress_bar(windows, "tiles", len(windows)):
-        bottom, right = min(height, box.top + tile + fade), min(width, box.left + tile + fade)
-        context = _with_context(box, height, width, tile, margin)
-        result, (top, left) = run(context), context[:2]
-        result = result[:, box.top - top : bottom - top, box.left - left : right - left]
-        result = result * np.outer(
-            weights(box.top, bottom - box.top), weights(box.left, right - box.left)
-        )
-        if box.left:
-            result[:, :, :fade] += from_left
-        if box.top:
-            result[:, :fade, :tile] += from_above[box.left]
-        from_left = result[:, :, tile:]
-        from_above[box.left] = result[:, tile:, :tile].copy()
-        yield box, result[:, :tile, :tile]
+    """Overwrite output files that exist."""
 
 
 class _Config(Protocol):
@@ -202,6 +166,7 @@ class LandRasters:
             margin = min(_MAX_DEFAULT_MARGIN, self._config.reach)
         # Round up, so that every tile is aligned with the network's coarsest feature map.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
+        fade = 0 if margin >= self._config.reach else min(FADE, tile)  # exact tiles have no seams
         height, width = self.reference.shape
         size = batch_size or options.batch_size or tiles_per_batch((tile + 2 * margin) ** 2, device)
 
@@ -226,7 +191,7 @@ class LandRasters:
             tiles = covering_boxes(height, width, tile)
             for start in range(0, len(tiles), size):
                 boxes = [
-                    _with_context(x, height, width, tile, margin)
+                    with_context(x, height, width, margin, fade)
                     for x in tiles[start : start + size]
                 ]
                 by_size, done = defaultdict(list), dict[Box, np.ndarray]()
@@ -237,7 +202,8 @@ class LandRasters:
                 yield from (done[box] for box in boxes)
 
         outputs = outputs_in_order()
-        for box, result in apply_in_tiles(lambda _: next(outputs), height, width, tile, margin):
+        tiling = height, width, tile, margin, fade
+        for box, result in apply_in_tiles(lambda _: next(outputs), *tiling):
             yield box, result[:-1], result[-1] > 0.5
         for warning in self._warnings:
             log.warning(warning)
@@ -335,9 +301,12 @@ class LandInputs(LandRasters):
 
     def __init__(self, stack: ExitStack, config: _Config, options: RasterOptions) -> None:
         self.out = options.out.expanduser().resolve()
-        paths = _paths_by_layer(config.inputs, options)
-        if self.out.suffix.lower() not in (".tif", ".tiff", ".png"):
-            raise UserError(f"--out {self.out} should end in .tif or .png.")
+        given = inputs_by_layer(config.inputs, options)
+        paths = {layer: files[0].expanduser() for layer, files in given.items()}
+        if len(options.inputs) > 1:
+            raise UserError(f"--out {self.out} can hold the result of one input only.")
+        if self.out.suffix.lower() not in FILE_SUFFIXES:
+            raise UserError(f"--out {self.out} should end in .tif or .png, or be a folder.")
         check_paths(list(paths.values()), self.out, [self.out.suffix.lower()], options.overwrite)
         super().__init__(stack, config, options, paths)
         for suffix in (".ovr", ".msk", ".aux.xml"):
@@ -377,16 +346,15 @@ def _snap_to_classes(
     return np.where(on_edge, labels[tuple(sources)], NO_CLASS)
 
 
-def _paths_by_layer(layers: Sequence[str], options: RasterOptions) -> dict[str, Path]:
-    """Match the positional input and the flags to the layers that the model takes."""
+def inputs_by_layer(layers: Sequence[str], options: RasterOptions) -> dict[str, Sequence[Path]]:
+    """Match the positional inputs and the flags to the model's layers. The main layer is first."""
     flags = {"dem": options.dem, "image": options.image, "sar": options.sar}
-    named = {layer: path for layer, path in flags.items() if path}
+    named: dict[str, Sequence[Path]] = {layer: [path] for layer, path in flags.items() if path}
     unnamed = sorted((layer for layer in layers if layer not in named), key=lambda x: x != "labels")
-    if len(unnamed) != len(options.inputs) or len(unnamed) > 1 or not named.keys() <= set(layers):
+    if len(unnamed) != bool(options.inputs) or not named.keys() <= set(layers):
         first, *others = sorted(layers, key=lambda layer: layer != "labels")
         usage = " ".join([first.upper(), *(f"--{layer} {layer.upper()}" for layer in others)])
         raise UserError(
             f"this model takes {' and '.join(layers)}: {PREDICT} MODEL {usage} --out FILE"
         )
-    named |= zip(unnamed, options.inputs, strict=True)
-    return {layer: named[layer].expanduser() for layer in layers}
+    return dict.fromkeys(unnamed, options.inputs) | named

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from common.errors import UserError
 from common.land import LandClass, LandEncoding, hex_to_rgb
 from common.logging import log
+from data.land.raster import BandTags
 from data.land.writer import OutputWindow, write_raster
 from inference import Input, as_model, as_options, evaluating, on_chosen_device
+from inference.land_files import write_each
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
+from models.layers import fold_batch_norm
+from models.segment.resnet import ResNetUNet
 from models.segment.unet import UNet
 
 
@@ -21,12 +26,16 @@ from models.segment.unet import UNet
 class Options(RasterOptions):
     """Predict a land-cover label map from an optical or radar image with a U-Net."""
 
+    probabilities: bool = False
+    """Write a float32 band for each class, with its probability, in place of the class values."""
+
 
 class LabelMap(NamedTuple):
     """A predicted label map, on the pixel grid of the inputs."""
 
     labels: np.ndarray
-    """The class value of each pixel, (height, width). No-data is the highest free value."""
+    """The class value of each pixel, (height, width). No-data is the highest free value.
+    With `probabilities`, it is instead (height, width, classes), and NaN without data."""
     valid: np.ndarray
     """The (height, width) mask of pixels that every input has."""
     classes: dict[int, str]
@@ -34,7 +43,7 @@ class LabelMap(NamedTuple):
 
 
 def segment_image(
-    model: UNet | str | Path,
+    model: UNet | ResNetUNet | str | Path,
     image: Input | None = None,
     *,
     dem: Input | None = None,
@@ -46,46 +55,69 @@ def segment_image(
     Give the layers that the model takes, each as a path or as an array (height, width), (height,
     width, bands) or (bands, height, width). A raster is in its stored units; 8-bit imagery may also
     be floats in 0..1. NaN, or the mask of a masked array, marks no-data. The options are described
-    in `Options`: `tile`, `margin`, `batch_size` and `bands`.
+    in `Options`: `tile`, `margin`, `batch_size`, `bands` and `probabilities`.
     """
-    settings, model = as_options(Options, options), as_model(model, UNet)
+    settings, model = as_options(Options, options), _as_unet(model)
     classes = _predicted_classes(model.config.encoding)
     sources = {"image": image, "dem": dem, "sar": sar}
     with ExitStack() as stack, evaluating(model):
         inputs = LandRasters(stack, model.config, settings, sources)
-        labels, valid = inputs.stitch(_segment(model, inputs), _nodata(classes))
+        windows = _segment(model, inputs, settings.probabilities)
+        labels, valid = inputs.stitch(
+            windows, np.nan if settings.probabilities else _nodata(classes)
+        )
     names = {int(value): land.name for value, land in classes.items()}
-    return LabelMap(labels[..., 0], valid, names)
+    return LabelMap(labels if settings.probabilities else labels[..., 0], valid, names)
 
 
 @on_chosen_device
 def predict(folder: Path, options: Options) -> None:
-    """Write a single-band raster of class values, with a colour table if its type can have one."""
-    model = as_model(folder, UNet)
+    """Write each input's class values, with their names and colours, or its probabilities."""
+    model = _as_unet(folder)
+    fold_batch_norm(model)
     classes = _predicted_classes(model.config.encoding)
     dtype = next(iter(classes)).dtype
-    with ExitStack() as stack:
-        inputs = LandInputs(stack, model.config, options)
+    legend = {f"CLASS_{value}_NAME": land.name for value, land in classes.items()}
+    legend |= {f"CLASS_{value}_COLOUR": land.colour for value, land in classes.items()}
+
+    def write(inputs: LandInputs) -> None:
         is_png = inputs.out.suffix.lower() == ".png"
-        if is_png and dtype not in (np.uint8, np.uint16):
+        if is_png and (options.probabilities or dtype not in (np.uint8, np.uint16)):
+            values = f"the class values {min(classes)} to {max(classes)}"
             raise UserError(
-                f"a PNG cannot hold the class values {min(classes)} to {max(classes)}. "
-                "Give --out a name that ends in .tif."
+                f"a PNG cannot hold {'probabilities' if options.probabilities else values}. "
+                "Give --out a name that ends in .tif, or use --format tif."
             )
+        windows = _segment(model, inputs, options.probabilities)
+        if options.probabilities:
+            names = BandTags([land.name for land in classes.values()])
+            return write_raster(inputs.out, inputs.reference, windows, None, np.nan, names, legend)
         has_table = dtype == np.uint8 or (dtype == np.uint16 and not is_png)
         colours = {int(value): hex_to_rgb(land.colour) for value, land in classes.items()}
-        windows = _segment(model, inputs)
         table = colours if has_table else None
-        write_raster(inputs.out, inputs.reference, windows, table, _nodata(classes))
+        write_raster(inputs.out, inputs.reference, windows, table, _nodata(classes), None, legend)
+
     log.info(", ".join(f"{value}: {land.name}" for value, land in classes.items()))
-    log.info(f"wrote {inputs.out}")
+    write_each(model.config, options, write)
 
 
-def _segment(model: UNet, inputs: LandRasters) -> Iterator[OutputWindow]:
-    """Yield the class values tile by tile, so that they can be written in bounded memory."""
-    device, values = next(model.parameters()).device, _class_values(model.config.encoding)
+def _as_unet(model: UNet | ResNetUNet | str | Path) -> UNet | ResNetUNet:
+    kinds: tuple[Any, ...] = UNet, ResNetUNet
+    return as_model(model, *kinds)
+
+
+def _segment(
+    model: UNet | ResNetUNet, inputs: LandRasters, probabilities: bool
+) -> Iterator[OutputWindow]:
+    """Yield the class values or probabilities tile by tile, to be written in bounded memory."""
+    encoding = model.config.encoding
+    device, values = next(model.parameters()).device, _class_values(encoding)
     for box, logits, valid in inputs.batched_results(lambda x, _: model(x).logits, device):
-        yield box, values[logits.argmax(axis=0)][None], valid
+        scores = torch.from_numpy(logits)  # (classes, height, width)
+        if probabilities:
+            yield box, np.delete(scores.softmax(dim=0).numpy(), encoding.void_classes, 0), valid
+        else:
+            yield box, values[scores.max(dim=0).indices.numpy()][None], valid
 
 
 def _class_values(encoding: LandEncoding) -> np.ndarray:

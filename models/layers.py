@@ -6,12 +6,14 @@ checkpointing and the EMA.
 
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 from torch.utils.checkpoint import checkpoint
 
 from common.errors import UserError
@@ -208,6 +210,17 @@ class SyncedBatchNorm(BatchNormND):
         momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean, momentum)
         self.running_var.lerp_(variance, momentum)
+
+
+def fold_batch_norm(model: nn.Module) -> None:
+    """For prediction, merge each batch norm into the convolution before it in a `Sequential`.
+
+    The model must be in evaluation mode, and can no longer be trained or saved.
+    """
+    for block in [x for x in model.modules() if isinstance(x, nn.Sequential)]:
+        for index, (conv, norm) in enumerate(pairwise([*block])):
+            if type(conv) is nn.Conv2d and isinstance(norm, SyncedBatchNorm):
+                block[index], block[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
 
 
 class Checkpointable(nn.Module):

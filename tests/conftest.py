@@ -80,3 +80,21 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no real data: set VISIONLOOPS_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def random_vgg(tmp_path_factory):
+    """A folder with random weights in the shapes of VGG-16."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder, weights, channels = tmp_path_factory.mktemp("vgg"), {}, 3
+    widths = [64] * 2 + [128] * 2 + [256] * 3 + [512] * 6
+    torch.manual_seed(0)
+    for number, width in zip([0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28], widths, strict=True):
+        weights[f"features.{number}.weight"] = (
+            torch.randn(width, channels, 3, 3) / channels**0.5 / 2
+        )
+        weights[f"features.{number}.bias"], channels = torch.zeros(width), width
+    save_file(weights, folder / "model.safetensors")
+    return folder

@@ -12,6 +12,7 @@ from typing import Literal, cast, get_args
 
 from common.errors import UserError, did_you_mean
 from common.file_checks import wrong_type_hint
+from common.files import suppress_bad_input
 from common.flags import NonNegativeInt, PositiveInt, height_and_width, reading_options
 from common.land import DFC2020, UNLABELLED, LandClass, LandEncoding, Raster, Sensor
 from common.logging import counted, log
@@ -211,7 +212,7 @@ class LandData:
         With `keep`, a stored encoding that already has its statistics keeps them.
         """
         if stored and keep and any(scaling.mean for scaling in stored.scalings):
-            return self._with_options(stored)
+            return self._with_class_colours(self._with_options(stored))
         known = stored or self._collection.known
         by_index = self._reads_by_index(stored)
         bands = {
@@ -251,6 +252,19 @@ class LandData:
             return encoding
         crops = Crops("", for_encoding(regions, encoding), encoding, self.crop, self.size)
         return with_class_colours(crops, self.layers[-1])
+
+    def _with_class_colours(self, stored: LandEncoding) -> LandEncoding:
+        """Give a generator that does not store its classes' colours those of the training files."""
+        if "labels" not in self.layers[:-1] or stored.by_layer[self.layers[-1]].by_class:
+            return stored
+        with suppress_bad_input(UserError):
+            if self.data or not self.val_data:
+                regions = for_encoding(self._train_regions, stored)
+                check_files(regions, stored)
+                crops = Crops("", regions, stored, self.crop, self.size)
+                return with_class_colours(crops, self.layers[-1])
+        log.warning("the training data is not available, so the baseline is the mean colour")
+        return stored
 
     def _with_options(self, stored: LandEncoding) -> LandEncoding:
         """A model's encoding, with what the options say about the files that it is scored on."""

@@ -1,7 +1,7 @@
 """Recognising the layout of a folder of rasters, and grouping its files into tiles."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from common.errors import UserError
 from common.file_checks import check_file_type
 from common.files import list_folder, natural_key, skip_wrapper_folders, walk
 from common.land import DFC2020, GEONRW, LandEncoding
+from common.logging import counted, log
 from common.safe_load import text_lines
 from data.hub import parse_columns
 from data.land.raster import RASTER_SUFFIXES
@@ -112,6 +113,32 @@ def _rasters_under(root: Path) -> list[Path]:
         return path.suffix.lower() in RASTER_SUFFIXES and path != root
 
     return [path.relative_to(root) for path, _ in walk(root, is_raster) if is_raster(path)]
+
+
+def rasters_of_layer(root: Path, layer: str, keep: Callable[[Path], bool]) -> list[Path]:
+    """The rasters under `root` that `keep` accepts, less those that are named as other layers.
+
+    If all are named alike, they are all taken.
+    """
+    files = [file for file in _rasters_under(root) if keep(root / file)]
+    by_layer: dict[str, list[Path]] = {}
+    for file in sorted(files, key=natural_key):
+        folders = [_FOLDER_ALIASES.get(part.casefold(), part) for part in file.parent.parts]
+        by_layer.setdefault(_guess_layer([*folders, file.stem]), []).append(root / file)
+    chosen = next(iter(by_layer.values())) if len(by_layer) == 1 else by_layer.get(layer, [])
+    if 0 < len(chosen) < len(files):
+        others = [paths[0] for name, paths in by_layer.items() if name != layer]
+        log.info(
+            f"passing over {counted(len(files) - len(chosen), 'file')} of other layers than "
+            f"{layer}, such as {others[0]}"
+        )
+    return chosen
+
+
+def scene_key(path: Path) -> tuple[str, ...]:
+    """A file's folders and stem without the words that name layers, as its partners have them."""
+    folders = filter(None, map(_without_layer_words, path.absolute().parent.parts))
+    return *folders, _without_layer_words(path.stem)
 
 
 def _is_pattern(entry: str) -> bool:

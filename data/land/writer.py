@@ -1,5 +1,6 @@
 """Writing a raster window by window, with the georeferencing of another."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -10,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from common.files import GuardedFile, atomic_write
-from common.logging import log
+from common.logging import warn_once
 from common.private_apis import gdal_address, gdal_error_class
 from data.land.raster import BandTags, Box, gdal_env
+
+_BLOCK = 256  # side of a GeoTIFF's tiles, by default
 
 OutputWindow = tuple[Box, np.ndarray, np.ndarray]
 """A window's position, its (bands, height, width) values, and the mask of its valid pixels."""
@@ -54,6 +57,8 @@ def _write_geotiff(
     colours: Mapping[int, tuple[int, ...]] | None,
     nodata: float | None,
     tags: BandTags | None = None,
+    legend: Mapping[str, str] | None = None,
+    with_overviews: bool = False,
 ) -> None:
     windows = iter(windows)
     first = next(windows)
@@ -90,6 +95,15 @@ def _write_geotiff(
                 file.write_mask(valid, window=window)
             for each in written:
                 each.check()
+        if legend:
+            file.update_tags(**legend)
+        if with_overviews:
+            # Each halves the one before, until one block shows the whole raster.
+            count = math.ceil(math.log2(max(like.width, like.height) / _BLOCK))
+            is_labels = legend and dtype.kind != "f"  # of which a mean would be another class
+            resampling = rasterio.enums.Resampling["nearest" if is_labels else "average"]
+            if count > 0:
+                file.build_overviews([2 ** (level + 1) for level in range(count)], resampling)
 
 
 def write_raster(
@@ -99,18 +113,20 @@ def write_raster(
     colours: Mapping[int, tuple[int, ...]] | None = None,
     nodata: float | None = None,
     tags: BandTags | None = None,
+    legend: Mapping[str, str] | None = None,
 ) -> None:
     """Atomically write a GeoTIFF or a PNG with the size of the rasterio dataset `like`.
 
     Invalid pixels are set to `nodata`. If that is None they are set to 0, and the file gets a mask.
-    A GeoTIFF also gets the bands' `tags`.
+    A GeoTIFF is tiled, with overviews. It gets the bands' `tags`, and the classes' `legend` as
+    metadata.
     """
     with gdal_env() as rasterio, atomic_write(path) as staged:
         from rasterio import shutil
 
         try:
             if path.suffix.lower() != ".png":
-                _write_geotiff(rasterio, staged, like, windows, colours, nodata, tags)
+                _write_geotiff(rasterio, staged, like, windows, colours, nodata, tags, legend, True)
                 return
             # PNG can only be written from top to bottom, so it is copied from a GeoTIFF.
             with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
@@ -121,4 +137,4 @@ def write_raster(
         except gdal_error_class() as error:
             raise OSError(str(error)) from error
     if like.crs:
-        log.warning("a PNG is not georeferenced: write a .tif to keep the coordinates")
+        warn_once("a PNG is not georeferenced: write a .tif to keep the coordinates")

@@ -14,20 +14,6 @@ from tests.support.media import drifting, save_frames
 from tests.support.running import ROOT, call, metrics
 
 
-@pytest.fixture(scope="module")
-def random_vgg(tmp_path_factory):
-    folder, weights, channels = tmp_path_factory.mktemp("vgg"), {}, 3
-    widths = [64] * 2 + [128] * 2 + [256] * 3 + [512] * 6
-    torch.manual_seed(0)
-    for number, width in zip([0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28], widths, strict=True):
-        weights[f"features.{number}.weight"] = (
-            torch.randn(width, channels, 3, 3) / channels**0.5 / 2
-        )
-        weights[f"features.{number}.bias"], channels = torch.zeros(width), width
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
 def test_it_gives_the_official_values(real_data):
     folder = os.environ.get("VISIONLOOPS_TEST_VGG16")
     if not folder:

@@ -9,7 +9,7 @@ import predict
 from common.errors import UserError
 from common.land import DFC2020, LandClass, LandEncoding, Scaling
 from data.land.raster import gdal_env
-from inference.land_inputs import apply_in_tiles
+from inference.tiles import apply_in_tiles
 from models import SPADE, SPADEConfig, UNet, UNetConfig
 from tests.support.rasters import COLOURS, PLACE, classes, looks, read, write, write_palette
 
