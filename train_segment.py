@@ -62,13 +62,16 @@ class OptimiserOptions:
     lr_decay: NonNegativeFloat = 0.5
     """Fraction of the run, at its end, over which the learning rate decays linearly to 0.
     The original has no decay."""
-    encoder_lr: NonNegativeFloat = field(default=3e-4, kw_only=True)
+    encoder_lr: NonNegativeFloat = field(default=6e-4, kw_only=True)
     """Learning rate of a pretrained --encoder. 0 freezes it, with its batch norm statistics."""
     class_weights: tuple[str, ...] = field(default=(), kw_only=True)
     """Weights of the classes in the cross entropy: inverse (of each class's frequency),
     sqrt (of that), or NAME=WEIGHT for any of the classes. They are scaled to a mean of 1."""
     dice_weight: NonNegativeFloat = field(default=0.0, kw_only=True)
     """Weight of a soft Dice loss, in which a rare class counts as much as a common one."""
+    crop_candidates: PositiveInt = field(default=1, kw_only=True)
+    """Class-aware sampling: choose each training crop among this many random ones,
+    favouring those that have several classes, or rare ones."""
     colour_jitter: NonNegativeFloat = field(default=0.0, kw_only=True)
     """Augmentation: the standard deviation of random changes to an image's brightness, contrast,
     saturation and colour balance, such as 0.1."""
@@ -80,7 +83,7 @@ class MetricOptions(MayChangeOnResume):
 
     val_stride: NonNegativeInt | None = None
     """Distance in pixels between validation crops; 0 takes only each scene's centre. With None it
-    is twice the crop size, but the last step and --eval-only score every pixel once."""
+    is twice the crop size, but the last step, --eval-only and --val-samples 0 score every pixel."""
     panel_bands: tuple[PositiveInt, ...] = field(default=(), kw_only=True)
     """Bands of the image files that panels show as red, green and blue, counted from 1.
     By default, the first three that the model has."""
@@ -101,10 +104,10 @@ TINY = replace(SMALL, steps=8, workers=0, crop=(32,), val_crop=0, width=4, level
 PAPER = Config(epochs=100, batch_size=32, lr=2e-4, crop=(256,), width=64, levels=4,
                batch_norm=False, loss="sigmoid", weight_decay=5e-4, lr_decay=0, val_samples=0,
                val_stride=0)
-SMALL_ENCODER = replace(SMALL, crop=(96,), batch_size=8, levels=4, dice_weight=1, colour_jitter=0.1)
-MEDIUM = replace(SMALL_ENCODER, steps=4500, crop=(160,), lr=4e-3, encoder_lr=6e-4,
-                 class_weights=("sqrt",), val_crop=256, val_samples=100, log_every=250,
-                 eval_every=1500, save_every=500)
+SMALL_ENCODER = replace(SMALL, steps=2500, crop=(96,), batch_size=8, levels=4, dice_weight=1,
+                        crop_candidates=4, colour_jitter=0.1, eval_every=500, save_every=500)
+MEDIUM = replace(SMALL_ENCODER, steps=4500, crop=(160,), lr=4e-3, crop_candidates=1,
+                 class_weights=("sqrt",), val_samples=0, eval_every=1500)
 # fmt: on
 PRESETS = {"tiny": TINY, "small": SMALL, "medium": MEDIUM, "paper": PAPER}
 PRESETS |= {"small/encoder": SMALL_ENCODER}  # in place of SMALL, if there is an --encoder
@@ -213,26 +216,26 @@ def main(cfg: Config) -> None:
     set_up(accelerator, cfg)
     cfg, data, unet = build(cfg)
     scorer, encoding = SegmentationScorer(unet, cfg.panel_bands), unet.config.encoding
-    val = data.val(encoding, cfg.val_stride, keep_small=cfg.val_stride is None)
-    whole = WholeScenes(val, unet.config.reach) if cfg.val_stride is None else None
+    crops = data.val(encoding, cfg.val_stride, keep_small=cfg.val_stride is None)
+    full = WholeScenes(crops, unet.config.reach) if cfg.val_stride is None else None
+    val = full if full and cfg.val_samples == 0 else crops
     if cfg.eval_only:
-        scored = whole if whole and not cfg.val_samples else val
-        evaluate_saved_model(accelerator, cfg, scorer, scored, BEST)
+        evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
 
     weights = class_weights(encoding, cfg.class_weights).to(accelerator.device)  # (classes,)
     model, optimizer = accelerator.prepare(unet, make_optimizer(unet, cfg))
 
-    with Run(accelerator, cfg, unet, data.train(encoding), val, BEST) as run:
+    with Run(accelerator, cfg, unet, data.train(encoding, cfg.crop_candidates), val, BEST) as run:
         for step in run.steps():
             run.record(train_step(accelerator, model, optimizer, step, cfg, weights))
             if run.due(cfg.eval_every):
-                on_crops, on_all = evaluate(accelerator, cfg, scorer, val), None
-                if whole and step.number == step.total:
-                    on_all = evaluate(accelerator, replace(cfg, val_samples=0), scorer, whole)
-                run.report(on_crops, on_all)  # the crops' score picks best/
+                report, fuller = evaluate(accelerator, cfg, scorer, val), None
+                if full and val is crops and step.number == step.total:
+                    fuller = evaluate(accelerator, replace(cfg, val_samples=0), scorer, full)
+                run.report(report, fuller)
         if run.finished and accelerator.is_main_process:
-            print_next_command(run.folder, val.example(cfg.inputs), "labels.tif")
+            print_next_command(run.folder, crops.example(cfg.inputs), "labels.tif")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from data.splits import ConcatIndex
 
 _PIXELS_PER_CROP = 1000 * 1000  # an epoch has one crop per this area, that of a GeoNRW tile
 _CROP_TRIES = 20  # attempts to find a crop that has data in half of its pixels, and some label
+_RAREST = 0.005  # a class that is rarer counts as this frequent, when crops are chosen
 _PANEL_CANDIDATES = 64  # validation crops that are compared, to choose those of a panel
 
 
@@ -118,6 +119,8 @@ class RandomCrops(Crops):
 
     flip: bool
     quarter_turns: bool = False
+    candidates: int = 1
+    """Number of positions among which a crop is chosen, by the classes that they have."""
 
     def __len__(self) -> int:
         return len(self._index)
@@ -135,11 +138,9 @@ class RandomCrops(Crops):
 
     def sample(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
         """Sample a crop. 8-bit layers stay uint8 unless they are resized: see `as_floats`."""
-        region, attempts = self._region(index), []
+        attempts = []
         for _ in range(_CROP_TRIES):
-            top = region.box.top + rng.integers(region.box.height - self.crop[0] + 1)
-            left = region.box.left + rng.integers(region.box.width - self.crop[1] + 1)
-            attempts.append(self.read(region, int(top), int(left)))
+            attempts.append(self.read(*self._choose_corner(index, rng)))
             has_data = attempts[-1]["valid"].numpy().mean() >= 0.5
             for void in self.encoding.void_classes:
                 attempts[-1]["valid"] &= attempts[-1]["labels"] != void
@@ -159,8 +160,41 @@ class RandomCrops(Crops):
     def name(self, index: int) -> str:
         return self._region(index).name
 
+    def _choose_corner(self, index: int, rng: np.random.Generator) -> tuple[TileRegion, int, int]:
+        """Sample a crop's region, top and left, favouring candidates with several or rare classes.
+
+        Further candidates come from any tile, by its area, as some tiles have only common classes.
+        """
+        corners = []
+        for number in range(self.candidates):
+            region = self._region(index)
+            if number:
+                region = self.places[self._pixels.locate(int(rng.integers(len(self._pixels))))[0]]
+            top = region.box.top + rng.integers(region.box.height - self.crop[0] + 1)
+            left = region.box.left + rng.integers(region.box.width - self.crop[1] + 1)
+            corners.append((region, int(top), int(left)))
+        if len(corners) == 1:
+            return corners[0]
+        odds = np.array([self._rarity(*corner) for corner in corners]) + 1e-9
+        return corners[rng.choice(len(corners), p=odds / odds.sum())]
+
+    def _rarity(self, region: TileRegion, top: int, left: int) -> float:
+        """(Σ √(a class's pixels in the crop / its frequency))²: more for each further class."""
+        only_labels = region._replace(files={"labels": region.files["labels"]})
+        with suppress_bad_input(UserError):  # a damaged file is named when its own turn comes
+            labels = self.read_box(only_labels, Box(top, left, *self.crop))["labels"].numpy()
+            shares = np.array([max(land.share, _RAREST) for land in self.encoding.classes])
+            counts = np.bincount(labels.ravel(), minlength=len(shares))[: len(shares)]
+            counts[self.encoding.void_classes] = 0
+            return float(np.sqrt(counts / shares).sum() ** 2)
+        return 0.0
+
     def _region(self, index: int) -> TileRegion:
         return self.places[self._index.locate(index)[0]]
+
+    @cached_property
+    def _pixels(self) -> ConcatIndex:
+        return ConcatIndex(region.box.height * region.box.width for region in self.places)
 
     @cached_property
     def _index(self) -> ConcatIndex:

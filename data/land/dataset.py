@@ -309,8 +309,8 @@ class LandData:
         log.info(class_table(classes))
         return classes
 
-    def train(self, encoding: LandEncoding) -> RandomCrops:
-        """The training set, of random crops."""
+    def train(self, encoding: LandEncoding, candidates: int = 1) -> RandomCrops:
+        """The training set, of random crops. With more `candidates`, it favours rare classes."""
         origin = self._collection.origin
         regions = for_encoding(self._train_regions, encoding)
         flip, turns = self.options.flip, self.options.quarter_turns
@@ -318,7 +318,7 @@ class LandData:
             raise UserError(
                 "--quarter-turns needs square crops: give --crop and --resize one number."
             )
-        return RandomCrops(origin, regions, encoding, self.crop, self.size, flip, turns)
+        return RandomCrops(origin, regions, encoding, self.crop, self.size, flip, turns, candidates)
 
     def val(
         self, encoding: LandEncoding, stride: int | None, keep_small: bool = False

@@ -126,6 +126,7 @@ def test_the_encoder_has_its_own_learning_rate_or_is_frozen(resnet, tmp_path, lr
 def practice(resnet):
     return (
         *("--encoder", resnet, "--levels", 3, "--dice-weight", 1, "--class-weights", "sqrt"),
+        *("--crop-candidates", 3),
         *("--quarter-turns", "--colour-jitter", 0.2, "--steps", 4, "--batch-size", 4),
     )
 
@@ -231,6 +232,20 @@ def test_quarter_turns_give_all_eight_views_with_their_labels(tmp_path):
     assert all(np.array_equal(x["image"], looks(x["labels"].numpy())) for x in samples)
     with pytest.raises(UserError, match="square crops"):
         call("train_segment", "--quarter-turns", "--crop", 32, 64, "--out", tmp_path / "run")
+
+
+def test_more_candidates_give_more_crops_of_a_rare_class(tmp_path):
+    for i in range(5):
+        labels = np.zeros((32, 32), np.uint8)
+        labels[:8] = i == 0
+        write(tmp_path / f"images/{i}.tif", looks(labels))
+        write(tmp_path / f"masks/{i}.tif", labels)
+    data = LandData(str(tmp_path), None, ("image", "labels"), SceneOptions(val_crop=0))
+    plain, aware = (
+        np.mean([train.sample(i % 4, keyed_rng(i))["labels"].any() for i in range(200)])
+        for train in (data.train(data.encoding(), count) for count in (1, 4))
+    )
+    assert plain == 0.25 and aware > 0.45
 
 
 def test_colour_jitter_changes_only_the_image_and_keeps_its_gaps():
