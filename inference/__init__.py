@@ -5,7 +5,9 @@ writes that result for `predict.py`. This file has what they all do first: check
 the inputs, and get the model ready on its device.
 """
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -129,6 +131,14 @@ def best_device() -> torch.device:
     wants_cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "y", "on", "t")
     accelerator = None if wants_cpu else torch.accelerator.current_accelerator(check_available=True)
     return _chosen_device.get() or accelerator or torch.device("cpu")
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed memory, and not have the kernel clear new pages for each tensor."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
 
 
 def tiles_per_batch(pixels: int, device: torch.device) -> int:

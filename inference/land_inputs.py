@@ -160,6 +160,19 @@ class LandRasters:
         batch_size: int | None = None,
     ) -> Iterator[OutputWindow]:
         """Like `results`, for a network that takes a batch of tiles and their windows."""
+        return self.results_within(
+            lambda x, boxes, rows, columns: network(x, boxes)[..., rows, columns],
+            device,
+            batch_size,
+        )
+
+    def results_within(
+        self,
+        network: Callable[[dict[str, Tensor], list[Box], slice, slice], Tensor],
+        device: torch.device,
+        batch_size: int | None = None,
+    ) -> Iterator[OutputWindow]:
+        """Like `batched_results`, for a network that returns only the given rows and columns."""
         multiple, options = self._config.multiple, self._options
         margin = options.margin
         if margin is None:
@@ -167,43 +180,41 @@ class LandRasters:
         # Round up, so that every tile is aligned with the network's coarsest feature map.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
         fade = 0 if margin >= self._config.reach else min(FADE, tile)  # exact tiles have no seams
-        height, width = self.reference.shape
+        shape: tuple[int, int] = self.reference.shape
         size = batch_size or options.batch_size or tiles_per_batch((tile + 2 * margin) ** 2, device)
 
-        def run_batch(boxes: list[Box]) -> Iterator[np.ndarray]:
+        def run_batch(boxes: list[Box], kept: Box) -> Iterator[np.ndarray]:
             layers, masks = zip(*map(self._read, boxes), strict=True)
-            rows, columns = boxes[0][2:]
             # Pad each side to a multiple of the network's stride, and to at least two strides.
-            padding = [(0, max(-side % multiple, 2 * multiple - side)) for side in (rows, columns)]
+            padding = [(0, max(-side % multiple, 2 * multiple - side)) for side in boxes[0][2:]]
             inputs = {}
             for name in layers[0]:
                 stacked = np.stack([each[name] for each in layers])
                 padded = np.pad(stacked, [(0, 0)] * (stacked.ndim - 2) + padding, "edge")
                 inputs[name] = torch.from_numpy(padded).to(device)
+            rows = slice(kept.top, kept.top + kept.height)
+            columns = slice(kept.left, kept.left + kept.width)
             with torch.no_grad():
-                outputs = network(inputs, boxes)[..., :rows, :columns].float().cpu().numpy()
+                outputs = network(inputs, boxes, rows, columns).float().cpu().numpy()
             # The validity mask goes through the blending as one more channel.
-            return (
-                np.concatenate([x, valid[None]]) for x, valid in zip(outputs, masks, strict=True)
-            )
+            pairs = zip(outputs, masks, strict=True)
+            return (np.concatenate([x, valid[None, rows, columns]]) for x, valid in pairs)
 
         def outputs_in_order() -> Iterator[np.ndarray]:
-            tiles = covering_boxes(height, width, tile)
+            tiles = covering_boxes(*shape, tile)
             for start in range(0, len(tiles), size):
-                boxes = [
-                    with_context(x, height, width, margin, fade)
-                    for x in tiles[start : start + size]
-                ]
-                by_size, done = defaultdict(list), dict[Box, np.ndarray]()
-                for box in dict.fromkeys(boxes):  # those at the raster's edges are smaller
-                    by_size[box[2:]].append(box)
-                for alike in by_size.values():
-                    done.update(zip(alike, run_batch(alike), strict=True))
-                yield from (done[box] for box in boxes)
+                alike, done = defaultdict(list), dict[Box, np.ndarray]()
+                for box in tiles[start : start + size]:  # those at the raster's edges differ
+                    seen, kept = (with_context(box, *shape, x, fade) for x in (margin, 0))
+                    kept = kept._replace(top=kept.top - seen.top, left=kept.left - seen.left)
+                    alike[seen[2:], kept].append((box, seen))
+                for (_, kept), group in alike.items():
+                    outputs = run_batch([seen for _, seen in group], kept)
+                    done.update(zip((box for box, _ in group), outputs, strict=True))
+                yield from (done[box] for box in tiles[start : start + size])
 
-        outputs = outputs_in_order()
-        tiling = height, width, tile, margin, fade
-        for box, result in apply_in_tiles(lambda _: next(outputs), *tiling):
+        outputs = outputs_in_order()  # their margins are already cut off
+        for box, result in apply_in_tiles(lambda _: next(outputs), *shape, tile, 0, fade):
             yield box, result[:-1], result[-1] > 0.5
         for warning in self._warnings:
             log.warning(warning)
@@ -265,8 +276,10 @@ class LandRasters:
     def _read_raster(self, layer: str, file: RasterFile, box: Box) -> tuple[np.ndarray, np.ndarray]:
         scaling = self._scalings[layer]
         values, valid = read_scaled(file, box, scaling)
+        if layer == "dem" or scaling.dtype == "uint8":
+            return values, valid
         clipped = valid & (values % 1 == 0).all(axis=0)  # every channel is exactly 0 or 1
-        if layer != "dem" and scaling.dtype != "uint8" and clipped.sum() > 0.9 * valid.sum():
+        if clipped.sum() > 0.9 * valid.sum():
             warning = (
                 f"{file.path} has whole tiles outside the model's range of {scaling.span}. "
                 "Is it in other units?"

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common.errors import UserError
 from common.land import LandClass, LandEncoding, hex_to_rgb
 from common.logging import log
-from data.land.raster import BandTags
+from common.private_apis import has_hooks
+from data.land.raster import BandTags, Box
 from data.land.writer import OutputWindow, write_raster
-from inference import Input, as_model, as_options, evaluating, on_chosen_device
+from inference import Input, as_model, as_options, evaluating, keep_freed_memory, on_chosen_device
 from inference.land_files import write_each
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
 from models.layers import fold_batch_norm
+from models.segment.fast_paths import logits_within
 from models.segment.resnet import ResNetUNet
 from models.segment.unet import UNet
 
@@ -75,6 +78,7 @@ def predict(folder: Path, options: Options) -> None:
     """Write each input's class values, with their names and colours, or its probabilities."""
     model = _as_unet(folder)
     fold_batch_norm(model)
+    keep_freed_memory()
     classes = _predicted_classes(model.config.encoding)
     dtype = next(iter(classes)).dtype
     legend = {f"CLASS_{value}_NAME": land.name for value, land in classes.items()}
@@ -112,7 +116,13 @@ def _segment(
     """Yield the class values or probabilities tile by tile, to be written in bounded memory."""
     encoding = model.config.encoding
     device, values = next(model.parameters()).device, _class_values(encoding)
-    for box, logits, valid in inputs.batched_results(lambda x, _: model(x).logits, device):
+
+    def network(layers: dict[str, Tensor], _: list[Box], rows: slice, columns: slice) -> Tensor:
+        if type(model) is UNet and not has_hooks(model):  # a subclass has its own forward pass
+            return logits_within(model, layers, rows, columns)
+        return model(layers).logits[..., rows, columns]
+
+    for box, logits, valid in inputs.results_within(network, device):
         scores = torch.from_numpy(logits)  # (classes, height, width)
         if probabilities:
             yield box, np.delete(scores.softmax(dim=0).numpy(), encoding.void_classes, 0), valid
