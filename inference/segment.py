@@ -19,6 +19,7 @@ from data.land.writer import OutputWindow, write_raster
 from inference import Input, as_model, as_options, evaluating, keep_freed_memory, on_chosen_device
 from inference.land_files import write_each
 from inference.land_inputs import LandInputs, LandRasters, RasterOptions
+from models.fast_paths import is_eager_cpu
 from models.layers import fold_batch_norm
 from models.segment.fast_paths import logits_within
 from models.segment.resnet import ResNetUNet
@@ -118,7 +119,11 @@ def _segment(
     device, values = next(model.parameters()).device, _class_values(encoding)
 
     def network(layers: dict[str, Tensor], _: list[Box], rows: slice, columns: slice) -> Tensor:
-        if type(model) is UNet and not has_hooks(model):  # a subclass has its own forward pass
+        if (
+            type(model) is UNet
+            and is_eager_cpu(layers[model.config.inputs[0]])
+            and not has_hooks(model)
+        ):
             return logits_within(model, layers, rows, columns)
         return model(layers).logits[..., rows, columns]
 

@@ -1,6 +1,7 @@
 """Writing a raster window by window, with the georeferencing of another."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -21,6 +22,41 @@ OutputWindow = tuple[Box, np.ndarray, np.ndarray]
 """A window's position, its (bands, height, width) values, and the mask of its valid pixels."""
 
 
+class _ConsistentFile(GuardedFile):
+    """Keeps what a full disk has refused in memory: GDAL reads it back to build overviews, and
+    crashes if it is missing."""
+
+    def __init__(self, name: str, mode: str) -> None:
+        super().__init__(name, mode)
+        self._refused: list[tuple[int, bytes]] = []  # each with its offset
+        self._end = 0  # of what was refused
+
+    def write(self, data: Any) -> int:
+        start, count = self.tell(), super().write(data)
+        if self._failure:
+            self._refused.append((start, bytes(data)))
+            self._end = max(self._end, start + count)
+        return count
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if whence == os.SEEK_END:
+            return super().seek(max(self._end, super().seek(0, whence)) + offset)
+        return super().seek(offset, whence)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start, stored = self.tell(), super().read(size)
+        if not self._refused:
+            return stored
+        end = self._end if size is None or size < 0 else min(self._end, start + size)
+        content = bytearray(stored.ljust(end - start, b"\0"))
+        for offset, data in self._refused:
+            first, last = max(start, offset), min(end, offset + len(data))
+            if first < last:
+                content[first - start : last - start] = data[first - offset : last - offset]
+        self.seek(start + len(content))
+        return bytes(content)
+
+
 @contextmanager
 def gdal_output(path: Path, written: list[GuardedFile] | None = None) -> Iterator[str]:
     """Yield the name under which GDAL writes `path`. A failed write raises when the block ends.
@@ -30,7 +66,7 @@ def gdal_output(path: Path, written: list[GuardedFile] | None = None) -> Iterato
     written = [] if written is None else written
 
     def opener(name: str, mode: str = "rb") -> GuardedFile:
-        written.append(GuardedFile(name, mode.replace("b", "")))
+        written.append(_ConsistentFile(name, mode.replace("b", "")))
         return written[-1]
 
     path.touch()  # a failure to create it would be lost inside GDAL

@@ -36,8 +36,8 @@ class UNetConfig:
 
     @property
     def reach(self) -> int:
-        """An upper bound on the radius of the receptive field, in pixels."""
-        return 7 * self.multiple
+        """The pixels of context that a tile needs, if it starts and ends at a `multiple`."""
+        return 6 * self.multiple
 
 
 class Segmentation(NamedTuple):

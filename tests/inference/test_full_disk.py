@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import predict
 from common.errors import FatalError
+from data.land.raster import Box, open_raster
+from data.land.writer import write_raster
 from tests.support import limits, media, rasters
 from tests.support.devices import suggested_prediction
 from tests.support.running import call, snapshot
@@ -86,3 +89,17 @@ def test_a_prediction(script, small_disk, tmp_path, capfd):
 def test_an_export_of_pairs(small_disk, tmp_path, monkeypatch):
     monkeypatch.setattr("data.pairs.dataset._BUILT_IN", {"train": 60, "val": 2})
     fills_up(small_disk, lambda out: call("train_matching", "--export", out), small_disk / "pairs")
+
+
+@pytest.mark.parametrize("nodata", [0, None], ids=["nodata", "mask"])
+def test_a_disk_that_fills_at_any_point_of_a_geotiff_with_overviews(small_disk, tmp_path, nodata):
+    values = np.random.default_rng(0).integers(3, size=(1, 300, 600), dtype=np.uint8)
+    windows = [(Box(0, 0, 300, 600), values, values[0] > 0)]
+    with open_raster(rasters.write(tmp_path / "like.tif", values)) as like:
+        write_raster(tmp_path / "whole.tif", like.dataset, windows, nodata=nodata)
+        for pages in range((tmp_path / "whole.tif").stat().st_size // 4096 + 1):
+            limits.fill(small_disk, 4096 * pages)
+            with pytest.raises(FatalError, match="No space left"):
+                write_raster(small_disk / "a.tif", like.dataset, windows, nodata=nodata)
+            (small_disk / "ballast").unlink()
+            assert not [*small_disk.iterdir()]

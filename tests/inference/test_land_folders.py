@@ -27,7 +27,7 @@ def untrained(resnet=False):
     if resnet:
         model = ResNetUNet(ResNetUNetConfig(ENCODING, blocks=(1, 1), width=2))
     else:
-        model = UNet(UNetConfig(ENCODING, width=4, levels=2, batch_norm=True))
+        model = UNet(UNetConfig(ENCODING, width=4, levels=3, batch_norm=True))
     for _ in range(30):  # warm up the running statistics
         model({"image": torch.from_numpy(looks(classes()))[None] / 255})
     return model.eval()
