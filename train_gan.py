@@ -17,15 +17,8 @@ from torch.optim import Optimizer
 
 from data.land import LandData, Layer, SceneOptions, Sensor, as_floats
 from evaluation.gan import LPIPS, GeneratorScorer, PretrainedFeatures
-from models.gan import SPADE, Discriminator, DiscriminatorOutput, SPADEConfig
-from models.gan import (
-    VGG16,
-    VGGFeatures,
-    load_discriminator,
-    load_spade,
-    update_ema,
-    use_channels_last,
-)
+from models.gan import SPADE, VGG16, Discriminator, DiscriminatorOutput, SPADEConfig, VGGFeatures
+from models.gan import load_discriminator, load_spade, update_ema, use_channels_last
 from models.segment import load_unet
 from training import MayChangeOnResume, NonNegativeFloat, NonNegativeInt, Options, PositiveInt
 from training import adopt_options, init_from_path, load_init_from, parse, pick_options, set_up

@@ -14,15 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from data.land import (
-    LandData,
-    Raster,
-    SceneOptions,
-    WholeScenes,
-    as_floats,
-    class_weights,
-    jitter_colours,
-)
+from data.land import LandData, Raster, SceneOptions, WholeScenes
+from data.land import as_floats, class_weights, jitter_colours
 from evaluation.segment import SegmentationScorer
 from models.segment import ResNetUNet, ResNetUNetConfig, UNet, UNetConfig, load_unet
 from models.segment import sum_across_ranks, with_pretrained_encoder

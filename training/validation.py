@@ -192,6 +192,13 @@ class _HeldOutReader:
         # The noise is never batched, so that scores compare with those that runs have stored.
         return batch.to_device(self.device, batched_noise=False) if batch else None
 
+    def read_panel(self, samples: SeededDataset, count: int) -> Batch | None:
+        try:
+            samples = getattr(samples, "panel_samples", samples)  # choosing them may read files
+        except UserError as error:
+            self.failure = str(error)
+        return self.read(samples, evenly_spaced(len(samples), count))
+
     def settle(self) -> None:
         """Name the bad samples of every rank, or raise on all of them if one has failed."""
         for problems, failure in gather_object([(self.problems, self.failure)]):
@@ -276,11 +283,10 @@ def evaluate(
         if accelerator.is_main_process and not isinstance(scorer, _FunctionScorer):
             for name, dataset in [("val", held_out), ("train", also_shown)]:
                 if dataset is not None:
-                    samples, count = as_seeded(dataset), min(_PANEL_ROWS, cfg.batch_size)
-                    samples = getattr(samples, "panel_samples", samples)
-                    batch = reader.read(samples, evenly_spaced(len(samples), count))
+                    shown = min(_PANEL_ROWS, cfg.batch_size)
+                    batch = reader.read_panel(as_seeded(dataset), shown)
                     if batch is None and name == "val":
-                        batch = reader.read(held_out, indices[:count])
+                        batch = reader.read(held_out, indices[:shown])
                     images |= {name: scorer.panel(batch)} if batch else {}
             images |= scorer.plots(table)
         reader.settle()

@@ -10,7 +10,7 @@ from common.errors import UserError
 from inference.gan import generate_image
 from inference.segment import segment_image
 from inference.superres import upscale_video
-from models import UNet, VSRNet, VSRNetConfig
+from models import VSRNet, VSRNetConfig
 from tests.scripts.test_promises import SCRIPTS
 from tests.support.devices import predict_as_suggested
 from tests.support.running import call
@@ -78,7 +78,7 @@ def test_a_lack_of_memory_names_the_flags_that_help(trained, tmp_path, monkeypat
         raise torch.OutOfMemoryError
 
     run = trained("train_segment")
-    monkeypatch.setattr(UNet, "forward", fail)
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", fail)
     with pytest.raises(UserError, match=r"out of memory\. Lower --batch-size or --tile"):
         predict_as_suggested(run, tmp_path)
     assert not any(tmp_path.iterdir())

@@ -60,7 +60,8 @@ def test_a_scorer_and_pretrained_features_add_their_scores(gan, unet, tmp_path):
     Dinov2Model(config).save_pretrained(tmp_path / "dino")
     result = scored(gan, "--scorer", unet, "--features", tmp_path / "dino", "--val-samples", 20)
     scores = result["scores"]
-    assert scores["val/real_miou"] == pytest.approx(metrics(unet)[-1]["val/miou"], abs=1e-3)
+    on_the_same_crops = json.loads((unet / "best/score.json").read_text())["value"]
+    assert scores["val/real_miou"] == pytest.approx(on_the_same_crops, abs=1e-3)
     assert 0.2 < scores["val/fake_accuracy"] <= 1 and 0.2 < scores["val/agreement_accuracy"] <= 1
     assert scores["val/unet_fid"] > 0 and scores["val/frechet_dino"] > 0
     assert not any(name.startswith("_") for name in result["samples"][0])

@@ -142,7 +142,7 @@ def disk_fails_after(number):
 
     recorded = []
     before(run.Run, "record", lambda *_: recorded.append(True))
-    before(Crops, "read", fail)
+    before(Crops, "read_box", fail)
 
 
 @fault

@@ -148,7 +148,7 @@ def test_a_run_saves_and_stops_only_if_many_samples_are_bad(tmp_path):
 def test_a_failing_disk_replaces_no_sample_and_costs_no_step(during, tmp_path, monkeypatch):
     flags = (*RUN, "--data", rasters.folders(tmp_path / "data"), "--save-every", 0, "--out")
     call("train_segment", *flags, tmp_path / "whole")
-    read, record, steps = Crops.read, Run.record, []
+    read, record, steps = Crops.read_box, Run.record, []
 
     def failing(*arguments):
         if len(steps) == (4 if during == "evaluation" else 3):
@@ -156,7 +156,7 @@ def test_a_failing_disk_replaces_no_sample_and_costs_no_step(during, tmp_path, m
         return read(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="Check the disk") as caught:
-        patch.setattr(Crops, "read", failing)
+        patch.setattr(Crops, "read_box", failing)
         patch.setattr(Run, "record", lambda *x: steps.append(record(*x)))
         call("train_segment", *flags, tmp_path / "run")
     assert str(caught.value).endswith(f"The run is saved at step {len(steps)}.")
