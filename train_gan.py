@@ -120,9 +120,9 @@ SMALL = Config(steps=1400, batch_size=16, lr=4e-4, val_samples=256, eval_batch_s
                eval_every=280, save_every=280)
 TINY = replace(SMALL, steps=8, batch_size=4, val_crop=0, width=4, label_width=4, d_width=4,
                val_samples=5, log_every=1)
-MEDIUM = replace(SMALL, steps=5000, batch_size=4, crop=(64,), levels=3, noise=4, lr=1e-3, d_lr=1e-3,
-                 feature_weight=2, perceptual_weight=16, perceptual_stages=4, log_every=250,
-                 eval_every=1250, save_every=500)
+MEDIUM = replace(SMALL, steps=2500, batch_size=4, crop=(64,), levels=3, noise=4, lr=1e-3, d_lr=1e-3,
+                 lr_decay=0, feature_weight=2, perceptual_weight=16, perceptual_stages=4,
+                 log_every=250, eval_every=1250, save_every=500)
 PAPER = Config(epochs=200, batch_size=32, lr=1e-4, crop=(256,), inputs=("dem", "labels"), width=64,
                levels=4, label_width=128, body_blocks=9, noise=0, d_width=64, lr_decay=0,
                colour_weight=0, average=0, reuse_fake=False, val_samples=0, val_stride=0)
