@@ -155,10 +155,8 @@ def colour_loss(fake: Tensor, real: Tensor, valid: Tensor) -> Tensor:
 
 def perceptual_loss(vgg: VGGFeatures, fake: Tensor, real: Tensor, stages: int) -> Tensor:
     """L1 at the first layer of each VGG stage, with the weights of Park et al. (2019)."""
-    rgb = torch.arange(3, device=fake.device) % fake.shape[1]  # the first three bands, or repeats
-    layers = zip(
-        *(vgg.features(x[:, rgb], layer=0) for x in (fake, real)), PERCEPTUAL_WEIGHTS, strict=True
-    )
+    rgb = [x.repeat(1, 3, 1, 1)[:, :3] for x in (fake, real)]  # the first three bands, or repeats
+    layers = zip(*(vgg.features(x, layer=0) for x in rgb), PERCEPTUAL_WEIGHTS, strict=True)
     return torch.stack([weight * F.l1_loss(a, b) for a, b, weight in islice(layers, stages)]).sum()
 
 
