@@ -193,7 +193,8 @@ def build(cfg: Config) -> tuple[Config, LandData, UNet | ResNetUNet]:
 def make_optimizer(model: UNet | ResNetUNet, cfg: Config) -> Optimizer:
     """Adam, with a group of its own for a pretrained encoder."""
     pretrained = [*model.encoder.parameters()] if cfg.encoder else []
-    new = [x for x in model.parameters() if id(x) not in set(map(id, pretrained))]
+    in_encoder = set(pretrained)
+    new = [x for x in model.parameters() if x not in in_encoder]
     optimizer = fused_adam(new, weight_decay=cfg.weight_decay)
     if pretrained and cfg.encoder_lr:
         optimizer.add_param_group({"params": pretrained, "pretrained": True})

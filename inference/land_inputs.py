@@ -20,7 +20,16 @@ from data.images import to_uint8
 from data.land.bands import highest_band, needs_alpha_band, with_bands
 from data.land.classes import ClassLegend, unknown_class_message
 from data.land.palettes import contradicts
-from data.land.raster import COLOUR_FLAG, Box, RasterFile, covering_boxes, open_array, open_raster
+from data.land.raster import (
+    COLOUR_FLAG,
+    MAX_MARGIN,
+    Box,
+    RasterFile,
+    covering_boxes,
+    open_array,
+    open_raster,
+    with_context,
+)
 from data.land.scaling import check_aligned, check_raster, read_scaled
 from data.land.scan import used_palette
 from data.land.writer import OutputWindow
@@ -33,12 +42,11 @@ from inference import (
     check_paths,
     tiles_per_batch,
 )
-from inference.tiles import FADE, apply_in_tiles, with_context
+from inference.tiles import FADE, apply_in_tiles
 
 FILE_SUFFIXES = (".tif", ".tiff", ".png")
 """The endings that make `--out` a file."""
 
-_MAX_DEFAULT_MARGIN = 192  # largest default margin around a tile, in pixels
 
 # Tolerances for hand-painted label maps.
 _COLOUR_TOLERANCE = 24  # largest RGB distance, in 8-bit levels, from a class's colour
@@ -172,11 +180,11 @@ class LandRasters:
         device: torch.device,
         batch_size: int | None = None,
     ) -> Iterator[OutputWindow]:
-        """Like `batched_results`, for a network that returns only the given rows and columns."""
+        """Yield each window's output, from a network that returns the given rows and columns."""
         multiple, options = self._config.multiple, self._options
         margin = options.margin
         if margin is None:
-            margin = min(_MAX_DEFAULT_MARGIN, self._config.reach)
+            margin = min(MAX_MARGIN, self._config.reach)
         # Round up, so that every tile is aligned with the network's coarsest feature map.
         tile, margin = (side + -side % multiple for side in (options.tile, margin))
         fade = 0 if margin >= self._config.reach else min(FADE, tile)  # exact tiles have no seams

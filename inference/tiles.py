@@ -5,18 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from common.logging import progress_bar
-from data.land.raster import Box, covering_boxes
+from data.land.raster import Box, covering_boxes, with_context
 
 FADE = 32
 """Width, in pixels, of the cross-fade between neighbouring tiles."""
-
-
-def with_context(box: Box, height: int, width: int, margin: int, fade: int) -> Box:
-    """The window that the network sees for a tile: the tile, its cross-fade and its margin."""
-    top, left = max(0, box.top - margin), max(0, box.left - margin)
-    bottom = min(height, box.top + box.height + fade + margin)
-    right = min(width, box.left + box.width + fade + margin)
-    return Box(top, left, bottom - top, right - left)
 
 
 def apply_in_tiles(

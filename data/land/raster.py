@@ -38,6 +38,8 @@ RASTER_SUFFIXES = {
 }
 COLOUR_FLAG = 1 << 40
 """A colour's integer code is this plus 0xRRGGBB. The code of a grey or a number is its value."""
+MAX_MARGIN = 192
+"""The most context, in pixels, that a tile gets by default, in evaluation and prediction alike."""
 _UNTAGGED_NODATA = -9999.0  # values this low are no-data, even if the file does not say so
 _CHECKED_BYTES = 2**20
 _CACHE_BYTES = 128 * 2**20  # GDAL would take 5% of the machine's memory, in every process
@@ -97,6 +99,14 @@ def covering_boxes(height: int, width: int, side: int) -> list[Box]:
         for top in range(0, height, side)
         for left in range(0, width, side)
     ]
+
+
+def with_context(box: Box, height: int, width: int, margin: int, fade: int = 0) -> Box:
+    """The window that the network sees for a tile: the tile, its cross-fade and its margin."""
+    top, left = max(0, box.top - margin), max(0, box.left - margin)
+    bottom = min(height, box.top + box.height + fade + margin)
+    right = min(width, box.left + box.width + fade + margin)
+    return Box(top, left, bottom - top, right - left)
 
 
 def spread_indices(size: int, count: int) -> list[int]:

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from common.logging import counted
 from data.land.crops import GridCrops, TileRegion, resize_layer
-from data.land.raster import Box, covering_boxes
+from data.land.raster import MAX_MARGIN, Box, covering_boxes, with_context
 
 _SIDE = 512  # of the part of a window that is scored
-_MAX_MARGIN = 192
 
 
 @dataclass
@@ -34,11 +33,9 @@ class WholeScenes:
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
         region, own = self._windows[index]
-        margin = min(_MAX_MARGIN, self.reach)
+        margin = min(MAX_MARGIN, self.reach)
         margin += -margin % 32  # so that all windows are aligned with the coarsest feature map
-        top, left = max(0, own.top - margin), max(0, own.left - margin)
-        height = min(region.box.height, own.top + own.height + margin) - top
-        width = min(region.box.width, own.left + own.width + margin) - left
+        top, left, height, width = with_context(own, region.box.height, region.box.width, margin)
         box = Box(region.box.top + top, region.box.left + left, height, width)
         sample = self.crops.read_box(region, box)
 

@@ -26,7 +26,7 @@ class ResNetUNetConfig:
     inputs: tuple[Raster, ...] = ("image",)
     """The input rasters, in the order in which their channels are concatenated."""
     encoder: str = ""
-    """Where the encoder's first weights came from. This is only a record."""
+    """The pretrained ResNet that initialised the encoder. Loading the model does not need it."""
     blocks: tuple[PositiveInt, ...] = (2, 2, 2, 2)
     """Number of residual blocks in each stage. There may be fewer than four stages."""
     bottleneck: bool = False
