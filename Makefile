@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The script chooses its own number of threads. The flag only spares the launcher's warning.
 demo: .venv/.installed
 	$(BIN)/accelerate launch --quiet --config_file accelerate_configs/cpu.yaml \
-		--num_cpu_threads_per_process 1 train_vae.py
+		--num_cpu_threads_per_process 1 train_vae.py --val-horizon 10
 
 install: .venv/.installed
 

@@ -4,7 +4,7 @@ accelerate launch train_objects.py                                  # MulMON on 
 accelerate launch train_objects.py --arch iodine --data my_images/  # or scenes, or hf:NAME
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -21,7 +21,7 @@ from training import MemoryOptions, NonNegativeFloat, NonNegativeInt, Options, P
 from training import MayChangeOnResume, ScheduleOptions, adopt_options, for_arch, pick_options
 from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
 from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command
-from training import exit_on_user_error, height_and_width, init_from_path, log, set_up
+from training import Muon, exit_on_user_error, height_and_width, init_from_path, log, set_lr, set_up
 
 
 @dataclass
@@ -91,6 +91,8 @@ class LossOptions:
     background_sigma: NonNegativeFloat | None = None
     """A smaller standard deviation for the first slot, which makes it a one-colour background.
     It is phased in during the third quarter of the run."""
+    joint_channels: bool = field(default=False, kw_only=True)
+    """One slot explains all three channels of a pixel. The originals mix each channel apart."""
     sigma_start: NonNegativeFloat = 0.0
     """Anneal σ linearly from this value towards 0, until it reaches --sigma.
     A value below --sigma has no effect."""
@@ -106,6 +108,8 @@ class LossOptions:
     """The optimiser. For the original's RMSprop with a constant learning rate, add --lr-floor 1."""
     clip: NonNegativeFloat = 5.0
     """Clip the gradient norm to this value, unless --clip-grad-norm is given. 0 turns it off."""
+    muon_scale: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Train the hidden layers with Muon, at this multiple of --lr. 0 leaves them to Adam."""
 
 
 @dataclass
@@ -132,14 +136,17 @@ class Config(
     """Train MulMON or IODINE to decompose a scene into one slot for each object."""
 
     task = "objects"
+    presets_version = 2
 
 
 # fmt: off
-SMALL = Config(generated="blocks", scenes=2000, steps=2500, batch_size=8, lr=3e-3, lr_warmup=100,
+PLAIN = Config(generated="blocks", scenes=2000, steps=2500, batch_size=8, lr=3e-3, lr_warmup=100,
                lr_hold=0.7, lr_floor=0.02, val_samples=256, eval_batch_size=16, log_every=250,
                eval_every=1250, save_every=500)
+SMALL = replace(PLAIN, steps=2000, slots=5, background_sigma=0.2, muon_scale=3.3, eval_every=1000)
+MEDIUM = replace(SMALL, steps=4000, scenes=10_000, slots=4, iterations=5, lr_hold=0.6)
 # At σ = 0.4 the Gaussian's constant is 0, so the loss stays away from 0, as relative tests need.
-TINY = replace(SMALL, scenes=24, steps=8, lr_warmup=0, size=(12,), iterations=3, decoder_width=8,
+TINY = replace(PLAIN, scenes=24, steps=8, lr_warmup=0, size=(12,), iterations=3, decoder_width=8,
                refiner_widths=(8, 8), sigma=0.4, val_samples=5, log_every=1)
 PAPER = Config(generated="clevr", scenes=1500, steps=800_000, batch_size=8, lr=2e-4, lr_warmup=0,
                lr_hold=0, lr_floor=0.1, lr_decay_steps=1_000_000, adam_beta2=0.999, size=(64,),
@@ -150,13 +157,18 @@ PAPER = Config(generated="clevr", scenes=1500, steps=800_000, batch_size=8, lr=2
                save_every=2000)
 PRESETS = {
     "tiny": TINY, "tiny/iodine": replace(TINY, arch="iodine"),
-    "small": SMALL, "small/iodine": replace(SMALL, arch="iodine", iterations=5),
+    "small": SMALL, "small/iodine": replace(PLAIN, arch="iodine", iterations=5),
+    "medium": MEDIUM,
+    "medium/iodine": replace(MEDIUM, arch="iodine", generated="tetrominoes", scenes=30_000,
+                             size=(35,), steps=3500, slots=3, iterations=8, joint_channels=True,
+                             sigma=0.7, background_sigma=None, beta=0.1, lr_hold=0.4),
     "paper": PAPER,
     "paper/iodine": replace(PAPER, arch="iodine", batch_size=32, lr=3e-4, lr_floor=1, clip=0,
                             size=(128,), iterations=6, latent=64, decoder_width=64,
                             refiner_widths=(64, 64, 64, 64), lstm_width=256),
 }
 # fmt: on
+MUON_DECAY = 0.02  # the decoupled weight decay of the layers that Muon trains
 BEST = Best("val/rmse")
 # No weight's shape depends on these options, so they may differ from those of --init-from.
 SHAPE_INDEPENDENT = ("slots", "iterations", "sigma", "nll_weight", "beta")
@@ -195,8 +207,7 @@ def train_step(
 ) -> Metrics:
     """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, sigma = scheduled_lr(step, cfg.lr, cfg), pixel_sigma(step, cfg)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
+    set_lr(optimizer, lr, cfg.muon_scale)
 
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
@@ -229,6 +240,10 @@ def build(cfg: Config) -> tuple[Config, SceneData, MulMON | IODINE]:
         stored = {k: v for k, v in asdict(initial.config).items() if k in vars(cfg)}
         free = [*SHAPE_INDEPENDENT, "size"] if isinstance(initial, IODINE) else SHAPE_INDEPENDENT
         cfg = adopt_options(cfg, stored | {"arch": type(initial).__name__.lower()}, may_differ=free)
+    elif cfg.background_sigma and "background_sigma" not in cfg.given:
+        # A preset's background σ keeps its ratio to --sigma.
+        ratio = cfg.sigma / SMALL.sigma if "sigma" in cfg.given else 1
+        cfg = replace(cfg, background_sigma=ratio * cfg.background_sigma)
 
     reading = ReadConfig((cfg.size[0], cfg.size[1]), 3, 3, cfg.columns, posed=cfg.arch == "mulmon")
     data = SceneData(baseline_data(cfg), cfg.val_data, reading, cfg)
@@ -274,7 +289,9 @@ def main(cfg: Config) -> None:
         return
 
     optimizer: Optimizer
-    if cfg.optimizer == "adam":
+    if cfg.muon_scale and cfg.optimizer == "adam":
+        optimizer = Muon.for_hidden_layers(network, MUON_DECAY, cfg.adam_beta2)
+    elif cfg.optimizer == "adam":
         optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
     else:
         optimizer = torch.optim.RMSprop(network.parameters())

@@ -4,7 +4,8 @@ accelerate launch train_vae.py                    # built-in bouncing digits
 accelerate launch train_vae.py --data my_videos/  # or a file, or hf:NAME
 """
 
-from dataclasses import asdict, dataclass, replace
+import math
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,14 +16,14 @@ from torch.optim import Optimizer
 from tyro.conf import DisallowNone
 
 from data.video import ClipData, MovingDigits, write_frames
-from evaluation.vae import RolloutScorer
+from evaluation.vae import LPIPS, VGG16, RolloutScorer, mean_first_frame
 from models.vae import VRNN, PixelLoss, VRNNConfig
 from models.vae import checkpoint_activations, load_vrnn, use_channels_last
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
 from training import adopt_options, height_and_width, load_init_from, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, linear_decay, mean_metrics, skip_if_nonfinite
 from training import Best, evaluate, evaluate_saved_model, print_next_command
-from training import example_sample, to_float_images
+from training import Muon, NonNegativeInt, as_seeded, example_sample, set_lr, to_float_images
 from training import UserError, atomic_write, exit_on_user_error, log, require_unused
 
 
@@ -67,7 +68,17 @@ class ModelOptions:
     """Condition each level's prior on the coarser latents. The original does not."""
     predict_change: DisallowNone[bool | None] = None
     """Predict the residual from the previous frame instead of the frame itself.
-    By default this is on, except for digits."""
+    By default this is on, except for digits and with --warp."""
+    patch: PositiveInt | None = field(default=1, kw_only=True)
+    """Side of the square of pixels that the finest stage takes as one position.
+    None takes the largest of 4, 2 and 1 for which --size is a multiple of 16 patches."""
+    warp: NonNegativeInt = field(default=0, kw_only=True)
+    """Predict a frame by shifting the previous one by up to this many pixels. 0 draws it anew."""
+    sprites: NonNegativeInt | None = field(default=0, kw_only=True)
+    """Number of rigid sprites on black that --warp shifts. With 0 it shifts each patch on its own.
+    None means --digits for digits, and otherwise 0."""
+    skips: bool = field(default=False, kw_only=True)
+    """Give each decoder stage the previous frame's features of its own resolution."""
 
 
 @dataclass
@@ -81,7 +92,10 @@ class LossOptions:
     closed_form_kl: bool = True
     """Compute the KL in closed form. The original estimates it from one sample."""
     weight_decay: NonNegativeFloat = 1e-4
-    """Adam's weight decay, an L2 penalty on every parameter."""
+    """Adam's weight decay, an L2 penalty on every parameter.
+    With --muon-scale, it is instead a decoupled decay of the weights that Muon trains."""
+    muon_scale: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Train the hidden layers with Muon, at this multiple of --lr. 0 leaves them to Adam."""
 
 
 @dataclass
@@ -108,10 +122,16 @@ class RolloutOptions(MayChangeOnResume):
 
     samples: PositiveInt = 5
     """Number of rollouts for each clip: the N of best-of-N. Published results use 100."""
+    val_horizon: PositiveInt | None = field(default=None, kw_only=True)
+    """Number of frames to predict during evaluation. By default it is --horizon."""
     temperature: NonNegativeFloat = 1.0
     """Sampling temperature, which scales the prior's standard deviation."""
     export: Path | None = None
     """With --eval-only, write each evaluated clip's rollouts as PNG files into this new folder."""
+    lpips: bool = field(default=False, kw_only=True)
+    """Also report LPIPS, a perceptual distance. It is slow on a CPU, and downloads VGG-16."""
+    lpips_weights: str = field(default=VGG16, kw_only=True)
+    """VGG-16 for --lpips: its name on the Hugging Face Hub, or a folder."""
 
 
 @dataclass
@@ -121,17 +141,22 @@ class Config(
     """Train a VRNN to continue video clips."""
 
     task = "vae"
+    presets_version = 2
 
 
 # fmt: off
-SMALL = Config(steps=600, batch_size=4, lr=2e-3, val_samples=128, log_every=50, eval_every=300,
-               save_every=100)
-TINY = replace(SMALL, steps=8, size=(32,), width=4, horizon=2, samples=2, val_samples=5,
-               log_every=1)
+SMALL = Config(steps=1200, batch_size=10, lr=6e-3, muon_scale=1.5, beta_warmup=500, patch=None,
+               warp=4, sprites=None, skips=True, width_factors=(2, 4, 4, 4, 4, 8), top_latent=8,
+               fine_latents=(4, 3), samples=10, val_samples=64, log_every=100, eval_every=600,
+               save_every=200)
+MEDIUM = replace(SMALL, steps=2400, batch_size=8, horizon=5, val_horizon=10, samples=20,
+                 log_every=250, eval_every=1200, save_every=500)
+TINY = Config(steps=8, batch_size=4, lr=2e-3, size=(32,), width=4, horizon=2, samples=2,
+              val_samples=5, log_every=1, eval_every=300, save_every=100)
 PAPER = Config(epochs=500, batch_size=16, lr=1e-4, horizon=10, width=64, predict_change=False,
                beta_warmup=0, lr_batch=16, lr_warmup=5, warmup_unit="epochs", lr_decay=0, samples=2)
 # fmt: on
-PRESETS = {"tiny": TINY, "small": SMALL, "paper": PAPER}
+PRESETS = {"tiny": TINY, "small": SMALL, "medium": MEDIUM, "paper": PAPER}
 BEST = Best("val/nats_per_frame")
 
 
@@ -158,8 +183,7 @@ def train_step(
 ) -> Metrics:
     """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, beta = learning_rate(step, cfg), kl_weight(step, cfg)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
+    set_lr(optimizer, lr, cfg.muon_scale)
 
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
@@ -186,6 +210,14 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
     if initial:
         cfg = adopt_options(cfg, asdict(initial.config), may_differ=["frame_stride"])
 
+    if cfg.patch is None:
+        cfg = replace(cfg, patch=math.gcd(4, *(side // 16 for side in cfg.size)))
+    # A flag overrides the preset's or the stored run's value of the option that it competes with.
+    if cfg.predict_change and "warp" not in cfg.given:
+        cfg = replace(cfg, warp=0)
+    if "horizon" in cfg.given and "val_horizon" not in cfg.given:
+        cfg = replace(cfg, val_horizon=None)
+
     data = ClipData(
         cfg.data,
         cfg.val_data,
@@ -196,12 +228,15 @@ def build(cfg: Config) -> tuple[Config, ClipData, VRNN]:
         digits=cfg.digits,
         time_axis=cfg.time_axis,
         columns=cfg.columns,
+        val_frames=cfg.val_horizon and cfg.context + cfg.val_horizon,
     )
     # Moving digits and natural video need different defaults.
     digits = isinstance(data.val if cfg.eval_only else data.train, MovingDigits)
     cfg = replace(cfg, channels=data.channels, loss=cfg.loss or ("bce" if digits else "l1"))
     if cfg.predict_change is None:
-        cfg = replace(cfg, predict_change=not digits)
+        cfg = replace(cfg, predict_change=not (digits or cfg.warp))
+    if cfg.sprites is None:
+        cfg = replace(cfg, sprites=cfg.digits if digits and cfg.warp and cfg.context > 1 else 0)
 
     model = VRNN(pick_options(VRNNConfig, cfg))
     if initial:
@@ -238,13 +273,19 @@ def main(cfg: Config) -> None:
     assert cfg.loss is not None
     export = cfg.export and cfg.export.expanduser()
     scorer = RolloutScorer(vrnn, cfg.loss, cfg.samples, cfg.temperature, export, cfg.beta)
+    scorer.mean_frame = mean_first_frame(as_seeded(data.val))
+    scorer.lpips = LPIPS(cfg.lpips_weights) if cfg.lpips else None
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)
         return
 
     if cfg.preset == "paper":  # faster for a large model, but `parameters_to_vector` refuses it
         use_channels_last(vrnn)
-    optimizer = fused_adam(vrnn.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
+    optimizer: Optimizer
+    if cfg.muon_scale:
+        optimizer = Muon.for_hidden_layers(vrnn, cfg.weight_decay)
+    else:
+        optimizer = fused_adam(vrnn.parameters(), lr=cfg.lr, weight_decay=cfg.weight_decay)
     checkpoint_activations(vrnn, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(vrnn, optimizer)
 

@@ -4,7 +4,7 @@ accelerate launch train_views.py                                # GQN on built-i
 accelerate launch train_views.py --arch jump --data my_scenes/  # or a file, or hf:NAME
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -15,14 +15,23 @@ from torch.optim import Optimizer
 
 from data.scenes import POSE_ENTRIES, BuiltInOptions, ReadConfig, SceneData, ViewpointEncoding
 from data.scenes import ViewFormat, context_range, held_out_views, training_views
-from evaluation.views import ViewScorer
+from evaluation.views import LPIPS, VGG16, ViewScorer
 from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll, init_view_weights
 from models.views import checkpoint_activations, load_view_model, use_channels_last
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
 from training import ScheduleOptions, adopt_options, for_arch, height_and_width, parse, pick_options
 from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
 from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command
-from training import UserError, exit_on_user_error, init_from_path, log, set_up
+from training import (
+    Muon,
+    NonNegativeInt,
+    UserError,
+    exit_on_user_error,
+    init_from_path,
+    log,
+    set_lr,
+    set_up,
+)
 
 
 @dataclass
@@ -67,6 +76,8 @@ class ModelOptions:
     In the pyramid, the next layer spans the whole feature map."""
     encoder_kernel: PositiveInt = 1
     """Kernel size of the unstrided layers in JUMP's encoder."""
+    film: bool = field(default=False, kw_only=True)
+    """The viewpoint also scales the features of a pyramid encoder (FiLM). The originals' do not."""
     layers: PositiveInt = 3
     """Number of steps of the recurrent, DRAW-like latent model."""
     shared_core: bool = True
@@ -91,6 +102,9 @@ class ModelOptions:
     """Number of channels in the scene features that JUMP's prior and posterior read."""
     read_width: PositiveInt = 64
     """Number of channels in the canvas features that JUMP's renderer reads back."""
+    palette: NonNegativeInt = field(default=0, kw_only=True)
+    """Number of colours that each cell of the output mixes by a softmax, for sharper edges.
+    With 0 the output is linear, as in the originals."""
     tuned_init: bool = True
     """Use an initialisation that is tuned to learn quickly, instead of PyTorch's default."""
 
@@ -109,6 +123,8 @@ class LossOptions:
     """Interpolate --pixel-noise linearly between its values, instead of jumping."""
     beta: NonNegativeFloat = 1.0
     """Weight of the KL term."""
+    muon_scale: NonNegativeFloat = field(default=0.0, kw_only=True)
+    """Train the hidden layers with Muon, at this multiple of --lr. 0 leaves them to Adam."""
 
 
 @dataclass
@@ -119,6 +135,10 @@ class MetricOptions(MayChangeOnResume):
     """Number of context views during evaluation."""
     val_sigma: NonNegativeFloat = 0.7
     """Standard deviation of the pixel noise in the validation ELBO."""
+    lpips: bool = field(default=False, kw_only=True)
+    """Also report LPIPS, a perceptual distance. It is slow on a CPU, and downloads VGG-16."""
+    lpips_weights: str = field(default=VGG16, kw_only=True)
+    """VGG-16 for --lpips: its name on the Hugging Face Hub, or a folder."""
 
 
 @dataclass
@@ -135,14 +155,20 @@ class Config(
     """Train GQN or JUMP to render a scene from a camera that it was not shown."""
 
     task = "views"
+    presets_version = 2
 
 
 # fmt: off
-SMALL = Config(steps=10_000, batch_size=32, lr=2e-3, val_samples=512, eval_batch_size=64,
-               log_every=500, eval_every=2500, save_every=2500)
-SMALL_JUMP = replace(SMALL, arch="jump", steps=9000, batch_size=24, lr=1e-3, targets=3, stride=32,
-                     encoder_widths=(32, 64, 128, 64), width=192, inference_width=64, latent=32,
-                     canvas_width=12, pixel_noise=(0.2,))
+SMALL = Config(steps=3500, batch_size=48, lr=6e-3, muon_scale=6, lr_warmup=50, lr_hold=0.1,
+               targets=2, width=64, film=True, palette=4, val_samples=512, eval_batch_size=64,
+               log_every=250, eval_every=1750, save_every=1000)
+MEDIUM = replace(SMALL, steps=12_000, scenes=40_000, width=96, lr_floor=0.02, eval_every=4000)
+SMALL_JUMP = replace(SMALL, arch="jump", steps=2000, batch_size=64, lr=2e-3, muon_scale=10,
+                     targets=3, stride=32, encoder_widths=(32, 64, 128, 64), layers=2, width=192,
+                     inference_width=64, latent=32, canvas_width=24, pixel_noise=(0.05,),
+                     lr_hold=0.2, eval_every=1000)
+MEDIUM_JUMP = replace(SMALL_JUMP, steps=8000, scenes=40_000, lr_floor=0.02, eval_every=4000,
+                      encoder_widths=(32, 64, 128, 256, 128), encoder_strides=(4, 2, 2, 2))
 TINY = Config(steps=8, batch_size=8, lr=2e-3, lr_warmup=0, scenes=32, context=(1, 3), size=(16,),
               encoder_widths=(8, 8, 8, 16), width=8, canvas_width=4, val_samples=5, log_every=1)
 TINY_JUMP = replace(TINY, arch="jump", targets=None, stride=16, pixel_noise=(0.2,))
@@ -159,13 +185,16 @@ PAPER_JUMP = replace(PAPER, arch="jump", steps=None, epochs=40, targets=None, vi
 PRESETS = {
     "tiny": TINY, "tiny/jump": TINY_JUMP, "tiny/narratives": replace(TINY_JUMP, arch="narratives"),
     "small": SMALL, "small/jump": SMALL_JUMP,
-    "small/narratives": replace(SMALL_JUMP, arch="narratives", steps=6000),
+    "small/narratives": replace(SMALL_JUMP, arch="narratives", steps=1500),
+    "medium": MEDIUM, "medium/jump": MEDIUM_JUMP,
+    "medium/narratives": replace(MEDIUM_JUMP, arch="narratives"),
     "paper": PAPER, "paper/jump": PAPER_JUMP,
     "paper/narratives": replace(PAPER_JUMP, arch="narratives", layers=4, width=64, read_width=64,
                                 inference_width=64, pixel_noise=(2, 0.5), noise_steps=(100_000,),
                                 noise_ramps=True),
 }
 # fmt: on
+MUON_DECAY = 0.02  # the decoupled weight decay of the layers that Muon trains
 BEST = Best("val/mse", also_shown=("val/mse_wrong_*", "val/kl", "val/nats_per_dim"))
 
 
@@ -183,8 +212,7 @@ def train_step(
 ) -> Metrics:
     """One optimiser step on the step's batch. Returns the metrics to log."""
     lr, noise = scheduled_lr(step, cfg.lr, cfg), pixel_noise(step, cfg)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
+    set_lr(optimizer, lr, cfg.muon_scale)
 
     metrics: list[dict[str, Tensor]] = []
     for batch in step.micro_batches:
@@ -242,6 +270,8 @@ def build(cfg: Config) -> tuple[Config, SceneData, GQN | JUMP]:
         model = GQN(pick_options(GQNConfig, cfg, **derived))
     else:
         model = JUMP(pick_options(JUMPConfig, cfg, **derived))
+    if cfg.lpips and (cfg.channels not in (1, 3) or min(cfg.size) < 16):
+        raise UserError("--lpips needs grey or RGB images of at least 16 pixels a side.")
     if initial:
         model.load_state_dict(initial.state_dict())
     elif cfg.tuned_init:
@@ -273,6 +303,7 @@ def main(cfg: Config) -> None:
     val = held_out_views(data, view_format, cfg.val_context, data.others)
     targets_at_once = 1 if cfg.arch == "gqn" else min(cfg.targets or val.targets, val.targets)
     scorer = ViewScorer(network, data.mean_images[0], cfg.val_sigma, targets_at_once)
+    scorer.lpips = LPIPS(cfg.lpips_weights) if cfg.lpips else None
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, val, BEST)
         return
@@ -281,7 +312,11 @@ def main(cfg: Config) -> None:
     train = training_views(data, view_format, context, cfg.targets)
     if cfg.preset == "paper":  # faster for a large model, but `parameters_to_vector` refuses it
         use_channels_last(network)
-    optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
+    optimizer: Optimizer
+    if cfg.muon_scale:
+        optimizer = Muon.for_hidden_layers(network, MUON_DECAY, cfg.adam_beta2)
+    else:
+        optimizer = fused_adam(network.parameters(), betas=(0.9, cfg.adam_beta2))
     checkpoint_activations(network, cfg.activation_checkpointing)
     model, optimizer = accelerator.prepare(network, optimizer)
 

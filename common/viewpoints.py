@@ -53,6 +53,21 @@ def encode_cameras(
     return torch.cat([position, torch.stack(pair, dim=-1).flatten(-2), rest[..., 2:]], dim=-1)
 
 
+def nearest_views(cameras: Tensor, queries: Tensor) -> Tensor:
+    """For each of the (B, Q, entries) `queries`, the index of the nearest of a scene's `cameras`.
+
+    Poses are compared by direction, and by position in units of the scene's spread of cameras.
+    """
+    both = torch.cat([cameras, queries], dim=1)
+    if both.shape[2] >= POSE_ENTRIES:
+        positions = both[..., :3] - both[..., :3].mean(dim=1, keepdim=True)
+        spread = positions.square().sum(dim=2, keepdim=True).mean(dim=1, keepdim=True).sqrt()
+        scaled = torch.cat([positions / (spread + 1e-6), both[..., 3:]], dim=2)
+        both = encode_cameras(scaled, "cos-sin")
+    known, asked = both.tensor_split([cameras.shape[1]], dim=1)
+    return (asked[:, :, None] - known[:, None]).square().sum(dim=3).argmin(dim=2)  # (B, Q)
+
+
 def check_encoding(encoding: ViewpointEncoding, entries: int) -> None:
     """Raise a `UserError` if `encoding` needs a pose and the cameras have too few entries."""
     if encoding != "raw" and entries < POSE_ENTRIES:

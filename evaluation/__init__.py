@@ -5,6 +5,7 @@ logged. PSNR and SSIM are computed per channel: they reduce only the last two ax
 """
 
 import math
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -53,6 +54,22 @@ def _local_mean(x: Tensor) -> Tensor:
             total.add_(x.narrow(axis, shift, length), alpha=_WINDOW[shift])
         x = total
     return x
+
+
+def strongest_baselines(
+    metrics: Mapping[str, float], kinds: Sequence[str], signs: Mapping[str, int]
+) -> dict[str, float]:
+    """Return `baseline/strongest_x`: the best of `baseline/x` and of each `baseline/KIND_x`.
+
+    `signs` maps each metric x to 1 if its higher values are better, and otherwise to -1.
+    """
+    strongest = {}
+    for name, sign in signs.items():
+        keys = [f"baseline/{name}", *(f"baseline/{kind}_{name}" for kind in kinds)]
+        values = [sign * metrics[key] for key in keys if key in metrics]
+        if values:
+            strongest[f"baseline/strongest_{name}"] = sign * max(values)
+    return strongest
 
 
 def metric_key(column: str) -> str:

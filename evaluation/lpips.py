@@ -30,13 +30,19 @@ class LPIPS(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        """Compare RGB or grey images (N, C, H, W) in 0..1. `second` may be a batch of one."""
-        if min(first.shape[-2:]) < _LEAST_SIDE:
+        """Compare RGB or grey images (N, C, H, W) in 0..1. Either may be a batch of one."""
+        return self.distance(self.embed(first), self.embed(second))
+
+    def embed(self, images: Tensor) -> list[Tensor]:
+        """Compute the feature maps that `distance` takes, for images that are compared often."""
+        if min(images.shape[-2:]) < _LEAST_SIDE:
             raise UserError(f"--lpips needs images of at least {_LEAST_SIDE} pixels a side.")
-        distances = []
-        with torch.autocast(first.device.type, enabled=False):
-            stages = (self.vgg.features(x.float(), layer=-1) for x in (first, second))
-            for head, *maps in zip(self.heads, *stages, strict=True):
-                difference = torch.sub(*(F.normalize(x, dim=1, eps=1e-10) for x in maps))
-                distances.append((head * difference.square()).sum(dim=1).mean(dim=(1, 2)))
-        return torch.stack(distances).sum(dim=0)  # (N,)
+        with torch.autocast(images.device.type, enabled=False):
+            stages = self.vgg.features(images.float(), layer=-1)
+            return [F.normalize(x, dim=1, eps=1e-10) for x in stages]
+
+    def distance(self, first: list[Tensor], second: list[Tensor]) -> Tensor:
+        """Return the (N,) distances between two results of `embed`."""
+        stages = zip(self.heads, first, second, strict=True)
+        terms = [(head * (a - b).square()).sum(dim=1).mean(dim=(1, 2)) for head, a, b in stages]
+        return torch.stack(terms).sum(dim=0)

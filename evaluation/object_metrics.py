@@ -1,4 +1,4 @@
-"""Metrics of object-centric models: mIoU and ARI of segmentations, and DCI of latents.
+"""Metrics of object-centric models: mIoU, mBO and ARI of segmentations, and DCI of latents.
 
 Slots have no fixed order, so the segmentation metrics start from an `overlap_table` of ground-truth
 labels and slots.
@@ -49,6 +49,12 @@ def matched_miou(table: np.ndarray) -> np.ndarray:
 
     totals = [scores[linear_sum_assignment(scores, maximize=True)].sum() for scores in iou(table)]
     return np.array(totals) / table.any(axis=-1).sum(axis=-1)
+
+
+def mean_best_overlap(table: np.ndarray) -> np.ndarray:
+    """Return mBO: the mean, over the visible objects, of an object's highest IoU with any slot."""
+    visible = table[..., 1:, :].any(axis=-1).sum(axis=-1)
+    return iou(table)[..., 1:, :].max(axis=-1).sum(axis=-1) / visible
 
 
 def ari(table: np.ndarray) -> np.ndarray:

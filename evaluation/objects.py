@@ -1,6 +1,7 @@
 """Evaluation of object-centric models: rendering error, segmentation metrics and DCI.
 
-The baseline for renderings is the mean training image; for segmentations it is four quadrants.
+The baselines for renderings are the mean training image and the nearest observed view. Those for
+segmentations are four quadrants, and connected regions of one colour.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from common.viewpoints import Views
+from common.viewpoints import Views, nearest_views
 from data.scenes.drawing import colour_labels, slot_columns
-from evaluation import colour_rmse, metric_key
+from evaluation import colour_rmse, metric_key, strongest_baselines
+from evaluation.colour_regions import colour_regions
 from evaluation.object_metrics import (
     Regressor,
     ari,
@@ -22,6 +24,7 @@ from evaluation.object_metrics import (
     foreground_ari,
     iou,
     matched_miou,
+    mean_best_overlap,
     original_miou,
     overlap_table,
 )
@@ -34,6 +37,7 @@ _MASK_METRICS = {
     "ari": ari,
     "miou": matched_miou,
     "miou_original": original_miou,
+    "mbo": mean_best_overlap,
 }
 
 
@@ -69,6 +73,9 @@ class ObjectScorer:
             observed = data["context"].pixels  # (B, context, C, H, W)
             all_views = counts.new_ones(observed.shape[:2])
             metrics["rmse_observed"] = colour_rmse(inferred.context.image, observed, all_views)
+            nearest = nearest_views(data["context"].cameras, data["targets"].cameras)
+            copied = observed.take_along_dim(nearest[..., None, None, None], dim=1)
+            metrics["baseline_nearest_rmse"] = colour_rmse(copied, truth, counts)
 
         target_labels = inferred.targets.labels  # (B, targets, H, W)
         context_labels = inferred.context.labels if inferred.context else None
@@ -87,6 +94,8 @@ class ObjectScorer:
         # A segmentation metric is NaN where it is undefined. A NaN in an RMSE is a fault: keep it.
         known = {k: x if "rmse" in k else x[~np.isnan(x)] for k, x in table.items() if k[0] != "_"}
         metrics = {metric_key(name): float(x.mean()) for name, x in known.items() if len(x)}
+        signs = {"rmse": -1} | dict.fromkeys(_MASK_METRICS, 1)
+        metrics |= strongest_baselines(metrics, ["nearest", "colour"], signs)
         if "_factors" in table:
             latents, factors = table["_latents"], table["_factors"]
             usable = np.isfinite(latents).all(axis=2) & np.isfinite(factors).all(axis=2)
@@ -140,14 +149,25 @@ class ObjectScorer:
         # Each key is a template for the names of that table's metrics.
         tables = {"{}": overlap_table(true, targets[row][counts], labels, slots)}
         tables["baseline_{}"] = overlap_table(true, quadrants.expand_as(true), labels, 4)
-        metrics = {}
+        # The colour baseline segments the images that the model is given. For a novel view, it
+        # repeats its segmentation of the nearest observed one.
+        given = batch.data["targets" if context is None else "context"]
+        if objects >= 0:
+            regions = torch.stack([*map(colour_regions, given.pixels[row].cpu())]).to(targets)
+        else:  # nothing is scored
+            regions = torch.zeros_like(given.images[row, :, 0]).to(targets)
+        num_regions, metrics = int(regions.max()) + 1, {}
         if context is not None:
+            observed = overlap_table(masks[:num_context], regions, labels, num_regions)
+            tables["baseline_colour_{}_observed"] = observed
+            regions = regions[nearest_views(given.cameras, batch.data["targets"].cameras)[row]]
             tables["{}_observed"] = overlap_table(masks[:num_context], context[row], labels, slots)
             # Pooling the views tests whether an object keeps its slot from view to view.
             pooled = tables["{}"].sum(axis=0) + tables["{}_observed"].sum(axis=0)
             metrics = {
                 f"{name}_pooled": _mean_over_views(name, pooled[None]) for name in ("fg_ari", "ari")
             }
+        tables["baseline_colour_{}"] = overlap_table(true, regions[counts], labels, num_regions)
         for template, table in tables.items():
             metrics |= {
                 template.format(name): _mean_over_views(name, table) for name in _MASK_METRICS
@@ -176,6 +196,6 @@ class ObjectScorer:
 
 
 def _mean_over_views(metric: str, tables: np.ndarray) -> float:
-    """Average a metric over views. It skips those that are all void; fg_ari, those of no object."""
-    tables = tables[tables[:, 1 if metric == "fg_ari" else 0 :].any(axis=(1, 2))]
+    """Average a metric over views. It skips those without any pixel that the metric scores."""
+    tables = tables[tables[:, 1 if metric in ("fg_ari", "mbo") else 0 :].any(axis=(1, 2))]
     return float(_MASK_METRICS[metric](tables).mean()) if len(tables) else np.nan

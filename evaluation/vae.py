@@ -1,21 +1,32 @@
-"""Evaluation of video prediction: the ELBO, and rollout metrics against copying the last frame."""
+"""Evaluation of video prediction: the ELBO, and rollouts' metrics beside those of still frames."""
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from common.errors import UserError
 from common.files import atomic_write
 from common.panels import ImageFrames, line_plot, rollout_animation
-from common.sampling import Batch, to_float_images
+from common.sampling import Batch, SeededDataset, keyed_rng, to_float_images
 from data.images import write_frames
 from evaluation import metric_key, psnr, ssim
+from evaluation.lpips import LPIPS
 from models.vae.vrnn import VRNN, PixelLoss
+from models.vgg import VGG16
+
+__all__ = ["LPIPS", "VGG16", "RolloutScorer", "mean_first_frame"]
 
 _FUTURES_SHOWN = 5
+_MEAN_FRAME_CLIPS = 256
+_BLURS = (1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8)  # σ of the blurred copies, in shorter sides
+_SIGNS = {"mse": -1, "psnr": 1, "ssim": 1, "lpips": -1}  # 1 if a metric's higher values are better
+_LABELS = {"mse": "MSE", "psnr": "PSNR, dB", "ssim": "SSIM", "lpips": "LPIPS"}
 
 
 @dataclass
@@ -31,6 +42,9 @@ class RolloutScorer:
     """Folder in which to save the frames and rollouts of every evaluated clip."""
     beta: float = 1.0
     """Weight of the KL term in `val/loss`."""
+    mean_frame: Tensor | None = field(default=None, kw_only=True)
+    """A typical frame, (C, H, W) in 0..1, which is one more baseline."""
+    lpips: LPIPS | None = field(default=None, kw_only=True)
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Return per-clip metrics: (B,), or (B, horizon) if the name ends in `by_frame`."""
@@ -42,22 +56,25 @@ class RolloutScorer:
             _export(self.export, batch.indices, context, truth, futures)
 
         metrics = {"reconstruction": out.error(truth, self.loss), "kl": out.kl().sum(dim=1)}
-        copy = context[:, -1:].expand_as(truth)  # the baseline repeats the last context frame
-        metrics["mse"] = (futures[:, 0] - truth).square().mean(dim=(1, 2, 3, 4))
-        metrics["baseline_mse"] = (copy - truth).square().mean(dim=(1, 2, 3, 4))
-        for name, metric in [("psnr", psnr), ("ssim", ssim)]:
-            by_frame = metric(futures, truth[:, None]).mean(dim=-1)  # (B, N, horizon)
-            # Best-of-N picks one whole rollout per clip, separately for each metric.
-            best = by_frame.mean(dim=2).argmax(dim=1)  # (B,)
-            curves = {  # each (B, horizon)
-                name: by_frame[torch.arange(len(clips), device=best.device), best],
-                f"{name}_mean": by_frame.mean(dim=1),
-                f"baseline_{name}": metric(copy, truth).mean(dim=-1),
-            }
-            metrics |= {key: curve.mean(dim=1) for key, curve in curves.items()}
-            metrics |= {f"{key}_by_frame": curve for key, curve in curves.items()}
         metrics["nats_per_frame"] = (metrics["reconstruction"] + metrics["kl"]) / horizon
-        return metrics
+        metrics["mse"] = (futures[:, 0] - truth).square().mean(dim=(1, 2, 3, 4))
+
+        # A baseline shows one still frame at every step. The first is the last context frame.
+        stills = self._stills(context[:, -1])  # (B, baselines, 1, C, H, W)
+        mean = futures.mean(dim=1)
+        curves = {"mse_of_mean": _mse(mean, truth).mean(dim=-1)}  # each (B, horizon)
+        if self.samples > 1:
+            curves["sample_variance"] = futures.var(dim=1).mean(dim=(2, 3, 4))
+        for name, (ours, baselines) in self._compare(futures, stills, truth).items():
+            metrics[f"_baselines_{name}"] = baselines  # (B, baselines, horizon)
+            curves[f"baseline_{name}"] = baselines[:, 0]
+            if name != "mse":
+                # Best-of-N picks one whole rollout per clip, separately for each metric.
+                best = (_SIGNS[name] * ours).mean(dim=2).argmax(dim=1)  # (B,)
+                curves[name] = ours[torch.arange(len(clips), device=best.device), best]
+                curves[f"{name}_mean"] = ours.mean(dim=1)
+        metrics |= {name: curve.mean(dim=1) for name, curve in curves.items()}
+        return metrics | {f"{name}_by_frame": curve for name, curve in curves.items()}
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Average over clips, with 95% confidence intervals for best-of-N PSNR and SSIM."""
@@ -67,6 +84,13 @@ class RolloutScorer:
         metrics["val/loss"] = metrics["val/reconstruction"] + self.beta * metrics["val/kl"]
         for name in ("psnr", "ssim"):
             metrics[f"val/{name}_ci95"] = 1.96 * table[name].std() / math.sqrt(len(table[name]))
+        for name, (column, baseline) in _curves(table).items():
+            metrics[f"baseline/strongest_{name}"] = baseline.mean()
+            ours = table[f"{column}_by_frame"].mean(axis=0)
+            for ahead in sorted({1, (len(ours) + 1) // 2, len(ours)}):
+                metrics[f"val/{column}_at_{ahead}"] = ours[ahead - 1]
+                metrics[f"baseline/strongest_{name}_at_{ahead}"] = baseline[ahead - 1]
+        metrics["baseline/mse_of_mean"] = metrics["baseline/strongest_mse"]
         metrics = {name: float(value) for name, value in metrics.items()}
         return metrics | {"val/best_of": self.samples}
 
@@ -80,15 +104,40 @@ class RolloutScorer:
         return rollout_animation(context, columns)
 
     def plots(self, table: dict[str, np.ndarray]) -> dict[str, ImageFrames]:
-        """Plot PSNR against the number of frames predicted."""
-        labels = {
-            "psnr": f"best of {self.samples}",
-            "psnr_mean": "mean of the roll-outs",
-            "baseline_psnr": "copy of the last frame",
+        """Plot each metric against the number of frames predicted."""
+        plots = {}
+        for name, (column, baseline) in _curves(table).items():
+            if name == "mse":
+                columns = {f"mean of {self.samples} rollouts": column}
+            else:
+                columns = {f"best of {self.samples}": column, "average rollout": f"{name}_mean"}
+            columns["copy of the last frame"] = f"baseline_{name}"
+            lines = {label: table[f"{x}_by_frame"].mean(axis=0) for label, x in columns.items()}
+            lines["strongest baseline"] = baseline
+            ahead = range(1, len(baseline) + 1)
+            plots[name] = line_plot(ahead, lines, "frames ahead", _LABELS[name])
+        return plots
+
+    def _stills(self, last: Tensor) -> Tensor:
+        """The baselines' frames: the `last` one, its blurred copies, black and the mean frame."""
+        blurred = [_blur(last, fraction * min(last.shape[2:])) for fraction in _BLURS]
+        mean = [] if self.mean_frame is None else [self.mean_frame.to(last).expand_as(last)]
+        return torch.stack([last, *blurred, torch.zeros_like(last), *mean], dim=1)[:, :, None]
+
+    def _compare(self, futures: Tensor, stills: Tensor, truth: Tensor) -> dict[str, list[Tensor]]:
+        """Each metric of the rollouts and of the baselines, as (B, candidates, horizon) each."""
+        results = {
+            name: [metric(x, truth[:, None]).mean(dim=-1) for x in (futures, stills)]
+            for name, metric in [("mse", _mse), ("psnr", psnr), ("ssim", ssim)]
         }
-        lines = {label: table[f"{name}_by_frame"].mean(axis=0) for name, label in labels.items()}
-        steps_ahead = range(1, table["psnr_by_frame"].shape[1] + 1)
-        return {"psnr": line_plot(steps_ahead, lines, "frames ahead", "PSNR, dB")}
+        if self.lpips:
+            lpips, rows = self.lpips.to(truth.device), []
+            for clip, frames in enumerate(truth):  # a rollout at a time, which bounds the memory
+                true = lpips.embed(frames)
+                candidates = [*futures[clip], *stills[clip]]
+                rows.append(torch.stack([lpips.distance(lpips.embed(x), true) for x in candidates]))
+            results["lpips"] = [*torch.stack(rows).tensor_split([futures.shape[1]], dim=1)]
+        return results
 
     def _split(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the clips in 0..1, their context frames and their ground-truth future."""
@@ -100,6 +149,45 @@ class RolloutScorer:
         return self.model.sample(
             context, truth.shape[1], samples=samples, temperature=temperature, noise=batch.noise
         )
+
+
+def mean_first_frame(clips: SeededDataset) -> Tensor | None:
+    """Average the first frames of evenly spaced clips, as (C, H, W) in 0..1, if any can be read."""
+    frames = []
+    for index in range(0, len(clips), len(clips) // _MEAN_FRAME_CLIPS + 1):
+        with suppress(UserError):  # the evaluation names a clip that cannot be read
+            clip = torch.as_tensor(clips.sample(index, keyed_rng("mean frame", index)))
+            frames.append(to_float_images(clip[0]))
+    return torch.stack(frames).mean(dim=0) if frames else None
+
+
+def _mse(prediction: Tensor, truth: Tensor) -> Tensor:
+    return (prediction - truth).square().mean(dim=(-2, -1))
+
+
+def _blur(frames: Tensor, sigma: float) -> Tensor:
+    """Blur the last two axes with a Gaussian, whose weights sum to 1 at the borders too."""
+    for _ in range(2):
+        positions = torch.arange(frames.shape[-1], device=frames.device)
+        weights = F.softmax(-0.5 * ((positions[:, None] - positions) / sigma) ** 2, dim=0)
+        with torch.autocast(frames.device.type, enabled=False):
+            frames = (frames @ weights).mT
+    return frames
+
+
+def _curves(table: dict[str, np.ndarray]) -> dict[str, tuple[str, np.ndarray]]:
+    """For each metric, the model's column and the strongest baseline's mean at each step.
+
+    The strongest is chosen anew for each step, on the very clips that are scored.
+    """
+    return {
+        name: (
+            "mse_of_mean" if name == "mse" else name,
+            sign * (sign * table[f"_baselines_{name}"].mean(axis=0)).max(axis=0),
+        )
+        for name, sign in _SIGNS.items()
+        if f"_baselines_{name}" in table
+    }
 
 
 def _export(

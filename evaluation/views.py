@@ -1,20 +1,28 @@
 """Evaluation of novel view synthesis: the ELBO, and the error of samples from the prior.
 
-The baselines are the mean training image, and the model given a wrong camera or a wrong context.
+The baselines are the mean training image, the nearest context view and the context's average. The
+model is also scored with a wrong camera and with a wrong context.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from common.viewpoints import Views
-from evaluation import MAX_PSNR, colour_rmse, metric_key
+from common.viewpoints import Views, nearest_views
+from evaluation import MAX_PSNR, colour_rmse, metric_key, ssim, strongest_baselines
+from evaluation.lpips import LPIPS
+from models.vgg import VGG16
 from models.views.base import ViewModel, gaussian_nll
 
+__all__ = ["LPIPS", "VGG16", "ViewScorer"]
+
+_SAMPLES_AVERAGED = 8
+_SSIM_WINDOW = 11  # smaller images have no SSIM
 _CONTEXT_SHOWN = 4
 _SAMPLES_SHOWN = 3
 
@@ -30,6 +38,7 @@ class ViewScorer:
     """Standard deviation of the Gaussian pixel likelihood in the ELBO."""
     bound_targets: int = 1
     """Number of targets, counted from the last, that the posterior sees and the ELBO covers."""
+    lpips: LPIPS | None = field(default=None, kw_only=True)
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Return per-scene metrics. Each prediction is a single sample, clamped to 0..1."""
@@ -46,12 +55,8 @@ class ViewScorer:
         predicted = predict(context, targets.cameras)  # (B, targets, C, H, W)
         mean = self.mean_image.to(truth).expand_as(truth)
         metrics = {  # each (B,)
-            "mse": mse(predicted),
-            "baseline_mse": mse(mean),
             "mse_wrong_camera": mse(predict(context, batch.data["wrong_camera"][:, None])),
             "mae_255": 255 * (predicted - truth)[:, -1].abs().mean(dim=(1, 2, 3)),
-            "rmse": colour_rmse(predicted, truth, counts),
-            "baseline_rmse": colour_rmse(mean, truth, counts),
             # Two independent samples differ by twice the variance, in expectation.
             "sample_variance": mse(predict(context, query), predicted) / 2,
         }
@@ -64,14 +69,34 @@ class ViewScorer:
         dimensions = elbo_targets.images[0].numel()
         metrics["kl"] = out.kl()
         nll = gaussian_nll(out.squared_error(elbo_targets), dimensions, self.sigma)  # (B,)
-        return metrics | {"nats_per_dim": (metrics["kl"] + nll) / dimensions}
+        metrics["nats_per_dim"] = (metrics["kl"] + nll) / dimensions
+
+        samples = [predict(context, query) for _ in range(_SAMPLES_AVERAGED)]
+        metrics["mse_of_mean"] = mse(torch.stack(samples).mean(dim=0))
+
+        # Each key is the prefix of that candidate's metrics.
+        candidates = {"": predicted, "baseline_": mean}
+        if context.images.shape[2] == truth.shape[2]:  # a sketch is no guess at a colour image
+            nearest = nearest_views(context.cameras, targets.cameras)[..., None, None, None]
+            candidates["baseline_nearest_"] = context.pixels.take_along_dim(nearest, dim=1)
+            candidates["baseline_average_"] = context.pixels.mean(dim=1, keepdim=True)
+        for prefix, images in candidates.items():
+            metrics[f"{prefix}mse"] = mse(images)
+            metrics[f"{prefix}rmse"] = colour_rmse(images, truth, counts)
+            if min(truth.shape[3:]) >= _SSIM_WINDOW:
+                metrics[f"{prefix}ssim"] = ssim(images[:, -1], truth[:, -1]).mean(dim=1)
+            if self.lpips:
+                metrics[f"{prefix}lpips"] = self.lpips.to(truth.device)(images[:, -1], truth[:, -1])
+        return metrics
 
     def summarise(self, table: dict[str, np.ndarray]) -> dict[str, float]:
         """Average over scenes. PSNR and `rmse_255` are computed from the averaged MSE."""
         metrics = {metric_key(name): float(column.mean()) for name, column in table.items()}
-        for prefix in ("val", "baseline"):
-            mse = max(metrics[f"{prefix}/mse"], 10 ** (-MAX_PSNR / 10))
-            metrics[f"{prefix}/psnr"] = -10 * math.log10(mse)
+        signs = {"mse": -1, "rmse": -1, "ssim": 1, "lpips": -1}
+        metrics |= strongest_baselines(metrics, ["nearest", "average"], signs)
+        for prefix in ("val/", "baseline/", "baseline/strongest_"):
+            mse = max(metrics[f"{prefix}mse"], 10 ** (-MAX_PSNR / 10))
+            metrics[f"{prefix}psnr"] = -10 * math.log10(mse)
         return metrics | {"val/rmse_255": 255 * math.sqrt(metrics["val/mse"])}
 
     def panel(self, batch: Batch) -> ImageFrames:

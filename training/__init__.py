@@ -17,6 +17,7 @@ from training.optim import (
     fused_adam,
     linear_decay,
     scheduled_lr,
+    set_lr,
     skip_if_nonfinite,
 )
 from training.options import MayChangeOnResume, MemoryOptions, Options, adopt_options, pick_options
@@ -73,6 +74,7 @@ __all__ = [
     "require_unused",
     "run_while_others_wait",
     "scheduled_lr",
+    "set_lr",
     "set_up",
     "skip_if_nonfinite",
     "to_float_images",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
@@ -58,6 +58,12 @@ def scheduled_lr(step: Step, peak: float, options: ScheduleOptions) -> float:
     return peak * warmup * (1 - decay * (1 - options.lr_floor))
 
 
+def set_lr(optimizer: Optimizer, lr: float, muon_scale: float = 1.0) -> None:
+    """Set the learning rate of every group. `Muon`'s matrices get `muon_scale` times as much."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr * muon_scale if group.get("matrices") else lr
+
+
 def fused_adam(parameters: Iterable[Tensor], **options: Any) -> Optimizer:
     """`torch.optim.Adam(parameters, fused=True, **options)`, with the same results and state.
 
@@ -94,31 +100,47 @@ class Muon(Optimizer):
     def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
         super().__init__(groups, {"lr": 0.0, "matrices": False, "weight_decay": 0.0})
 
+    @classmethod
+    def for_hidden_layers(cls, model: nn.Module, weight_decay: float, beta2: float = 0.99) -> Self:
+        """Muon for each weight that is a matrix of at least 16 by 16, and Adam for the rest."""
+        hidden: list[Tensor] = []
+        others: list[Tensor] = []
+        for x in model.parameters():
+            is_hidden = x.ndim > 1 and min(x.flatten(1).shape) >= 16
+            (hidden if is_hidden else others).append(x)
+        matrices = {"params": hidden, "matrices": True, "weight_decay": weight_decay}
+        return cls([{"params": others, "beta2": beta2}, matrices])
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update every parameter that has a gradient. The weight decay is decoupled."""
         for group in self.param_groups:
             for weight in (x for x in group["params"] if x.grad is not None):
-                direction = _orthogonal_momentum if group["matrices"] else _adam_direction
-                update = direction(weight.grad, self.state[weight])
+                state = self.state[weight]
+                if group["matrices"]:
+                    update = _orthogonal_momentum(weight.grad, state)
+                else:
+                    update = _adam_direction(weight.grad, state, group.get("beta2", 0.99))
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
 
 
 def _orthogonal_momentum(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.05)
     x = gradient.lerp(momentum, 0.95).flatten(1).contiguous()  # Nesterov's
-    x = x / (x.norm() + 1e-12)
+    is_tall = len(x) > x.shape[1]  # its transpose gives the same result from a smaller Gram matrix
+    x = (x.T if is_tall else x) / (x.norm() + 1e-12)
     for _ in range(5):  # a Newton-Schulz iteration, which takes all singular values near to 1
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.view(gradient.shape)
+    return (x.T if is_tall else x).reshape(gradient.shape)
 
 
-def _adam_direction(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+def _adam_direction(gradient: Tensor, state: dict[str, Any], beta2: float) -> Tensor:
     count = state["count"] = state.get("count", 0) + 1
     mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 0.1)
-    square = state.setdefault("square", torch.zeros_like(gradient)).lerp_(gradient.square(), 0.01)
-    return mean / (1 - 0.9**count) / ((square / (1 - 0.99**count)).sqrt() + 1e-8)
+    square = state.setdefault("square", torch.zeros_like(gradient))
+    square.lerp_(gradient.square(), 1 - beta2)
+    return mean / (1 - 0.9**count) / ((square / (1 - beta2**count)).sqrt() + 1e-8)
 
 
 def _match_state_strides(optimizer: Optimizer) -> None:

@@ -46,6 +46,7 @@ _NEVER_IN_EARLIER_NAME = {"clip_grad_norm", "bits", "ignore", "palette", "nodata
     *("drop_ratios", "generator", "synthetic_fraction", "hartley", "consistency"),
     *("ignore_match_files", "quarter_turns", "perceptual_weight", "perceptual_stages"),
     *("encoder_lr", "class_weights", "dice_weight", "colour_jitter", "crop_candidates"),
+    *("patch", "warp", "sprites", "skips", "muon_scale", "film", "joint_channels"),
 }
 
 _LOCK_WAIT = 3  # seconds, for a job that is just ending

@@ -329,7 +329,8 @@ class Best:
     def summary(self, scores: Mapping[str, float]) -> str:
         """One line with this metric, every metric that has a baseline, and `also_shown`.
 
-        A metric such as `val/auc20_ransac` shares the baseline of `val/auc20`.
+        A metric such as `val/auc20_ransac` shares the baseline of `val/auc20`. Where there is a
+        `baseline/strongest_x`, it is printed in place of `baseline/x`.
         """
         self.value(scores)
         own = self.score.replace("val/", "baseline/")
@@ -340,6 +341,7 @@ class Best:
             parts[0] += f" (baseline {scores[shared]:.4g})"
         for name, baseline in scores.items():
             ours = name.replace("baseline/", "val/")
+            baseline = scores.get(name.replace("/", "/strongest_", 1), baseline)
             if name.startswith("baseline/") and ours in scores:
                 parts.append(f"{ours} {scores[ours]:.4g} (baseline {baseline:.4g})")
         further = (name for pattern in self.also_shown for name in fnmatch.filter(scores, pattern))

@@ -1,4 +1,4 @@
-"""The built-in scenes: rooms, Shepard-Metzler shapes, small blocks and a stand-in for CLEVR.
+"""The built-in scenes: rooms, Shepard-Metzler shapes, blocks, Tetrominoes and a stand-in for CLEVR.
 
 Each kind has a function that samples a random layout and a function that shades it.
 `RenderedScenes` renders a split once and reads it from the cache.
@@ -32,6 +32,7 @@ from data.scenes.ray_caster import (
     scatter_discs,
     solids_on_floor,
 )
+from data.scenes.tetrominoes import lay_out_tetrominoes, paint_tetrominoes
 
 CLEVR_COLOURS = {
     "gray": (87, 87, 87),
@@ -51,7 +52,13 @@ _CLEVR_LIGHT = np.array([6.4, -2.9, 8.0])
 _MIN_VISIBLE_PIXELS = 48  # every CLEVR object covers at least this many in the first view, at 64x64
 
 SceneKindName = Literal[
-    "rooms", "shepard-metzler-5", "shepard-metzler-7", "blocks", "blocks-ring", "clevr"
+    "rooms",
+    "shepard-metzler-5",
+    "shepard-metzler-7",
+    "blocks",
+    "blocks-ring",
+    "clevr",
+    "tetrominoes",
 ]
 
 _VERSION = 2  # part of the cache key: raise it whenever a layout or its shading changes
@@ -248,6 +255,7 @@ KINDS: dict[SceneKindName, SceneKind] = {
         partial(lay_out_blocks, azimuths=np.arange(16) * 22.5), shade_blocks, True
     ),
     "clevr": SceneKind(lay_out_clevr, shade_clevr, True),
+    "tetrominoes": SceneKind(lay_out_tetrominoes, paint_tetrominoes),
 }
 
 

@@ -8,7 +8,7 @@ and `index.json` holds each source's `VideoScan`.
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -140,6 +140,7 @@ class CachedClips:
         self._span = span = (frames - 1) * stride + 1
         what = f"{'training' if training else 'validation'} clips of {footage.origin}"
         advice = "Lower --context, --horizon or --frame-stride"
+        advice += "" if training else ", or any --val-horizon"
         self._videos = drop_short_segments(videos, span, what, advice)
         self.files = middle_files(footage, self._videos)
 
@@ -201,6 +202,8 @@ class ClipData(SplitPolicy[VideoCollection | DigitPool, Clips]):
     time_axis: int | None = None
     """Which axis of an array file is time. None infers it."""
     columns: Sequence[str] = ()
+    val_frames: int | None = field(default=None, kw_only=True)
+    """Number of frames in a validation clip, if that differs from `frames`."""
 
     @cached_property
     def channels(self) -> Literal[1, 3]:
@@ -221,11 +224,12 @@ class ClipData(SplitPolicy[VideoCollection | DigitPool, Clips]):
         return find_videos(spec, max(self.size), self.time_axis, self.columns)
 
     def _open(self, source: VideoCollection | DigitPool, training: bool) -> Clips:
+        frames = self._frames(training)
         if isinstance(source, DigitPool):
-            return self._moving_digits(source)
+            return MovingDigits(source, frames, self.size, self.digits, self.stride, self.channels)
         store, videos = decode_to_cache(source, self.size, self.channels)
         return CachedClips(
-            source, store, videos, frames=self.frames, stride=self.stride, training=training
+            source, store, videos, frames=frames, stride=self.stride, training=training
         )
 
     def _divide(self, source: VideoCollection | DigitPool) -> Divided[Clips]:
@@ -235,16 +239,17 @@ class ClipData(SplitPolicy[VideoCollection | DigitPool, Clips]):
             train, val = (
                 DigitPool(source.origin, source.images[i]) for i in every_ninth(len(source.images))
             )
-            return partial(self._moving_digits, train), partial(self._moving_digits, val)
+            return partial(self._open, train, True), partial(self._open, val, False)
         store, videos = decode_to_cache(source, self.size, self.channels)
         train_videos, val_videos = split_videos(videos)
-        clips = partial(CachedClips, source, store, frames=self.frames, stride=self.stride)
-        return partial(clips, train_videos, training=True), partial(
-            clips, val_videos, training=False
+        clips = partial(CachedClips, source, store, stride=self.stride)
+        return (
+            partial(clips, train_videos, frames=self._frames(True), training=True),
+            partial(clips, val_videos, frames=self._frames(False), training=False),
         )
 
     def _files(self, dataset: Clips) -> list[Path]:
         return dataset.files if isinstance(dataset, CachedClips) else []
 
-    def _moving_digits(self, pool: DigitPool) -> MovingDigits:
-        return MovingDigits(pool, self.frames, self.size, self.digits, self.stride, self.channels)
+    def _frames(self, training: bool) -> int:
+        return self.frames if training else self.val_frames or self.frames

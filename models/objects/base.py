@@ -49,6 +49,8 @@ class SlotConfig:
     """Standard deviation of the Gaussian pixel likelihood."""
     background_sigma: float | None = None
     """If set, the first slot is a background of one colour, with this standard deviation."""
+    joint_channels: bool = False
+    """Whether one slot explains all channels of a pixel. The originals mix each channel apart."""
     nll_weight: float = 1.0
     """Weight of the NLL in the loss whose gradients the refinement network sees."""
     beta: float = 1.0
@@ -114,7 +116,7 @@ class SlotModel(Pretrained, Checkpointable):
         sigma = sigma or Sigma(self.config.sigma, self.config.background_sigma)
         std = images.new_full((slots.logits.shape[-4], 1, 1, 1), sigma.objects)  # (K, 1, 1, 1)
         std[0] = sigma.background or sigma.objects
-        return Mixture(slots, images, std, self._MASK_FLOOR)
+        return Mixture(slots, images, std, self._MASK_FLOOR, self.config.joint_channels)
 
     def _slots(self, colours: Tensor, logits: Tensor) -> Slots:
         """Build `Slots`. A background slot is made one flat colour, so it cannot hold an object."""

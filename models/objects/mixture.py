@@ -41,15 +41,22 @@ def _normalise(maps: Tensor) -> Tensor:
 
 
 class Mixture:
-    """The likelihood of (..., 3, H, W) `images` under `slots`, with a mixture per channel."""
+    """The likelihood of (..., 3, H, W) `images` under `slots`."""
 
-    def __init__(self, slots: Slots, images: Tensor, sigma: Tensor, floor: float) -> None:
-        """`sigma` holds (K, 1, 1, 1) standard deviations, and `floor` is added to each mask."""
+    def __init__(
+        self, slots: Slots, images: Tensor, sigma: Tensor, floor: float, joint: bool = False
+    ) -> None:
+        """`sigma` holds (K, 1, 1, 1) standard deviations, and `floor` is added to each mask.
+
+        With `joint`, one slot explains a whole pixel. Otherwise each channel is its own mixture.
+        """
         self.slots, self.masks, self._floor = slots, slots.masks, floor
         self._images, self._sigma = images.unsqueeze(-4), sigma
         self._residual = (self._images - slots.colours) / sigma  # (..., K, 3, H, W)
         # log p(x | slot), then log p(x, slot), then log p(x), for each pixel and channel.
         self._log_prob = -0.5 * self._residual.square() - (sigma * math.sqrt(2 * math.pi)).log()
+        if joint:
+            self._log_prob = self._log_prob.sum(dim=-3, keepdim=True)
         self._log_joint = (self.masks + floor).log() + self._log_prob
         self._log_mixture = self._log_joint.logsumexp(dim=-4, keepdim=True)  # (..., 1, 3, H, W)
 

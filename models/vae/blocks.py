@@ -157,6 +157,10 @@ class LatentBranch(nn.Module):
         nn.init.zeros_(self.head_norm.weight)
         nn.init.normal_(self.head_norm.bias, std=1e-3)
 
+    def start_narrow(self) -> None:
+        """Initialise with a small variance, so that the first samples carry their means."""
+        nn.init.constant_(self.head_norm.bias[len(self.head_norm.bias) // 2 :], -2)
+
     def forward(
         self, features: Tensor, coarser: Sequence[Tensor], state: LSTMState
     ) -> tuple[Gaussian, LSTMState]:

@@ -5,9 +5,9 @@ predicted frames. Frames are (C, H, W), and (c, h, w) is the feature map of some
 network, time and batch share the first axis, with time outermost.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from einops import rearrange, repeat
@@ -31,6 +31,8 @@ from models.vae.blocks import (
     ResBlock,
     conv3x3,
 )
+from models.vae.sprites import SpriteWarp
+from models.vae.warping import PatchWarp, Warp
 
 PixelLoss = Literal["l1", "l2", "bce"]
 
@@ -67,10 +69,26 @@ class VRNNConfig:
     """Whether the decoder predicts the difference from the previous frame, instead of the frame."""
     frame_stride: PositiveInt = 1
     """Temporal stride at which videos are sampled for this model. The network does not use it."""
+    patch: PositiveInt = field(default=1, kw_only=True)
+    """Side of the square of pixels that the finest stage takes as one position."""
+    warp: int = field(default=0, kw_only=True)
+    """The output shifts the previous frame by up to this many pixels. With 0 it is drawn anew."""
+    sprites: int = field(default=0, kw_only=True)
+    """Number of rigid sprites that `warp` shifts. With 0 it shifts each patch on its own."""
+    skips: bool = field(default=False, kw_only=True)
+    """Whether each decoder stage gets the previous frame's features of its own resolution."""
 
     def __post_init__(self) -> None:
-        if any(side < 16 or side % 16 for side in self.size):
-            raise UserError(f"size is {self.size}, but both sides must be multiples of 16.")
+        unit = 16 * self.patch
+        if any(side < unit or side % unit for side in self.size):
+            raise UserError(
+                f"size is {self.size}, but both sides must be multiples of {unit}."
+                + (f" That is 16 times --patch {self.patch}." if self.patch > 1 else "")
+            )
+        if self.warp and self.predict_change:
+            raise UserError("--warp and --predict-change are two kinds of output. Choose one.")
+        if self.sprites and not (self.warp and self.context > 1):
+            raise UserError("--sprites needs a --warp above 0, and a --context of at least 2.")
         if self.levels not in (1, 3):
             raise UserError(f"levels is {self.levels}, but the VRNN has 1 or 3.")
         if len(self.width_factors) != 6 or min(*self.widths, *self.latents, self.context) < 1:
@@ -145,15 +163,17 @@ class VRNN(Pretrained):
         self.config = config
         widths, latents = config.widths, config.latents
         self._latent_stages = _LATENT_STAGES[: config.levels]
-        below_top = (config.size[0] // 16, config.size[1] // 16)  # the size of stage 4's maps
+        unit, values = 16 * config.patch, config.channels * config.patch**2
+        below_top = (config.size[0] // unit, config.size[1] // unit)  # the size of stage 4's maps
+        # The first stage whose maps are 1x1, and whose kernels need only their centre tap.
+        first_flat = _TOP - 1 if config.patch > 1 and below_top == (1, 1) else _TOP
 
         # The frame encoder. Stages 1 to 4 each halve the resolution, and the top pools to 1x1.
-        stem = nn.Sequential(Pointwise(config.channels, widths[0]), ResBlock(widths[0], widths[0]))
+        stem = nn.Sequential(Pointwise(values, widths[0]), ResBlock(widths[0], widths[0]))
         self.encoder = nn.ModuleList([stem])
         for stage, (a, b) in enumerate(pairwise(widths), start=1):
-            top = stage == _TOP
-            pool = nn.MaxPool2d(below_top if top else 2)
-            self.encoder.append(nn.Sequential(pool, ResBlock(a, b, top), ResBlock(b, b, top)))
+            pool, flat = nn.MaxPool2d(below_top if stage == _TOP else 2), stage >= first_flat
+            self.encoder.append(nn.Sequential(pool, ResBlock(a, b, flat), ResBlock(b, b, flat)))
 
         # A prior and a posterior for each level. The `starts` compute the LSTMs' initial states.
         self.priors, self.prior_starts = nn.ModuleList(), nn.ModuleList()
@@ -174,22 +194,36 @@ class VRNN(Pretrained):
             layer: nn.Conv2d | nn.ConvTranspose2d
             if stage == _TOP:
                 layer = ConvTranspose2d(width, widths[stage - 1], below_top)
+            elif stage == first_flat:
+                layer = ConvTranspose2d(width, widths[stage - 1], 2)
             elif stage > 0:
                 layer = ConvTranspose2d(width, widths[stage - 1], 4, stride=2, padding=1)
             else:
                 layer = conv3x3(width, width)
-            self.decoder.append(DecoderBlock(width, latent_at.get(stage, 0), layer, stage == _TOP))
+            latent, flat = latent_at.get(stage, 0), stage >= first_flat
+            self.decoder.append(DecoderBlock(width, latent, layer, flat))
             self.decoder_starts.append(InitialState(width, config.context))
 
-        head = ChangeHead if config.predict_change else conv3x3
-        self.to_frame = head(widths[0], config.channels)
+        # The output either draws a frame, as the original's does, or moves the previous one.
+        self.warp: Warp | None = None
+        sizes = widths[0], latents, config.patch, config.warp
+        if config.sprites:
+            self.warp = SpriteWarp(*sizes, config.sprites)
+        elif config.warp:
+            self.warp = PatchWarp(*sizes, config.channels)
+        else:
+            head = ChangeHead if config.predict_change else conv3x3
+            self.to_frame = head(widths[0], values)
+        for posterior in self.posteriors if self.warp else []:
+            cast(LatentBranch, posterior).start_narrow()
 
     def forward(self, clips: Tensor, noise: NoiseSource | None = None) -> Reconstruction:
         """Reconstruct the frames after the context, with teacher forcing and posterior samples."""
         self._check_clips(clips, self.config.context + 1)
         batch = len(clips)
         frames = _to_sequence(clips)  # ((K + T) * B, C, H, W)
-        features = self._encode(frames)  # for each stage, ((K + T) * B, c, h, w)
+        seen, motion = self._observe_motion(frames, batch)
+        features = self._encode(frames, motion)  # for each stage, ((K + T) * B, c, h, w)
 
         # Time is outermost, so a range of frames is a slice of the first axis.
         split = self.config.context * batch
@@ -207,18 +241,24 @@ class VRNN(Pretrained):
             q, _ = self.posteriors[level](
                 x[target], latents, self.posterior_starts[level](x[context])
             )
+            if self.warp and motion is not None:
+                shortcut = self.warp.posterior_shortcut(level, motion[target], x.shape[2:])
+                q = Gaussian(q.mean + shortcut, q.log_var)
             priors.append(p)
             posteriors.append(q)
             latents.append(q.draw(_standard_normal(noise, q, batch)))  # (T * B, latent, h, w)
 
         # Decode. The context's fine detail reaches the decoder through its initial states.
         states = self._initial_decoder_states([x[context] for x in features])
-        decoded, _ = self._decode(features[_TOP][previous], latents, states)  # (T * B, c, H, W)
+        decoded, _ = self._decode([x[previous] for x in features], latents, states)
         if self.config.predict_change:
             logits = None
-            recon = frames[previous] + self.to_frame(decoded, _changes(frames, batch)[previous])
+            recon = frames[previous] + self._draw(decoded, _changes(frames, batch)[previous])
+        elif self.warp:
+            logits = self.warp(decoded, type(seen)(*(x[:-batch] for x in seen)))
+            recon = logits.sigmoid()
         else:
-            logits = self.to_frame(decoded).float()  # (T * B, C, H, W)
+            logits = self._draw(decoded)  # (T * B, C, H, W)
             recon = logits.sigmoid()
 
         def to_clips(x: Tensor) -> Tensor:
@@ -251,7 +291,8 @@ class VRNN(Pretrained):
         self._check_clips(clips, self.config.context)
         batch = len(clips)
         frames = _to_sequence(clips[:, -self.config.context :])  # (K * B, C, H, W)
-        features = self._encode(frames)  # for each stage, (K * B, c, h, w)
+        seen, motion = self._observe_motion(frames, batch)
+        features = self._encode(frames, motion)  # for each stage, (K * B, c, h, w)
 
         # The context is encoded once, then repeated for each sample. Below, N = B * samples.
         def tile(x: Tensor) -> Tensor:
@@ -265,6 +306,8 @@ class VRNN(Pretrained):
         frame = tile(frames[-batch:])  # (N, C, H, W)
         change = tile(_changes(frames, batch)[-batch:])
         features = [tile(x[-batch:]) for x in features]  # for each stage, (N, c, h, w)
+        if self.warp:
+            seen = type(seen)(*(x.repeat_interleave(samples, dim=0) for x in seen))
 
         futures: list[Tensor] = []
         with weights_copied_once(self.encoder, self.priors, self.decoder):
@@ -272,7 +315,7 @@ class VRNN(Pretrained):
                 progress_bar(range(horizon), "frames", horizon) if progress else range(horizon)
             ):
                 if step > 0:  # feed the last prediction back in
-                    features = self._encode(frame)
+                    features = self._encode(frame, motion)
 
                 # Sample the latents from the priors, coarse to fine.
                 latents: list[Tensor] = []
@@ -283,38 +326,63 @@ class VRNN(Pretrained):
                     epsilon = _standard_normal(noise, p, len(frame))
                     latents.append(p.draw(temperature * epsilon))  # (N, latent, h, w)
 
-                decoded, states = self._decode(features[_TOP], latents, states)  # (N, c, H, W)
+                decoded, states = self._decode(features, latents, states)  # (N, c, h, w)
                 if self.config.predict_change:
                     # Changes below one 8-bit level are dropped, so static regions stay exact.
-                    predicted = F.hardshrink(self.to_frame(decoded, change), 1 / 255)
+                    predicted = F.hardshrink(self._draw(decoded, change), 1 / 255)
                     next_frame = (frame + predicted).clamp(0, 1)
                     frame, change = next_frame, next_frame - frame
+                elif self.warp:
+                    frame, seen, motion = self.warp.advance(decoded, seen)
                 else:
-                    frame = self.to_frame(decoded).float().sigmoid()  # (N, C, H, W)
+                    frame = self._draw(decoded).sigmoid()  # (N, C, H, W)
                 futures.append(frame)
         return rearrange(futures, "t (b n) c h w -> b n t c h w", b=batch)
 
-    def _encode(self, frames: Tensor) -> list[Tensor]:
+    def _observe_motion(self, frames: Tensor, batch: int) -> tuple[Any, Tensor | None]:
+        """The warp's state from the last context frame on, and every frame's motion features."""
+        if not self.warp:
+            return None, None
+        sequence, earlier = frames.unflatten(0, (-1, batch)), self.config.context - 1
+        seen, motion = self.warp.observe(torch.cat([sequence[:1], sequence])[earlier:])
+        return seen, torch.cat([motion.new_zeros(earlier * batch, *motion.shape[1:]), motion])
+
+    def _encode(self, frames: Tensor, motion: Tensor | None = None) -> list[Tensor]:
         """Return every encoder stage's feature maps, finest first."""
-        features = []
-        for stage in self.encoder:
-            frames = stage(frames)
-            features.append(frames)
+        stem, *stages = self.encoder
+        x = stem(self._to_patches(frames))
+        features = [x if motion is None else x + motion]
+        for stage in stages:
+            features.append(stage(features[-1]))
         return features
+
+    def _to_patches(self, frames: Tensor) -> Tensor:
+        """Fold each patch of (N, C, H, W) frames into the channels, which stay last in memory."""
+        if self.config.patch == 1:
+            return frames
+        patches = F.pixel_unshuffle(frames, self.config.patch)
+        return patches.contiguous(memory_format=torch.channels_last)
+
+    def _draw(self, decoded: Tensor, *frames: Tensor) -> Tensor:
+        """Apply `to_frame` to the decoder's features and any `frames`, giving (N, C, H, W)."""
+        patches = self.to_frame(decoded, *map(self._to_patches, frames)).float()
+        return patches if self.config.patch == 1 else F.pixel_shuffle(patches, self.config.patch)
 
     def _initial_decoder_states(self, context: list[Tensor]) -> list[LSTMState]:
         return [start(x) for start, x in zip(self.decoder_starts, context[::-1], strict=True)]
 
     def _decode(
-        self, x: Tensor, latents: list[Tensor], states: list[LSTMState]
+        self, features: list[Tensor], latents: list[Tensor], states: list[LSTMState]
     ) -> tuple[Tensor, list[LSTMState]]:
-        """Decode top-stage features to full resolution, adding each latent at its own stage."""
+        """Decode the previous frame's top-stage features, adding each latent at its own stage."""
         latent_at = dict(zip(self._latent_stages, latents, strict=True))
-        new_states = []
+        x, new_states = features[_TOP], []
         for index, (block, state) in enumerate(zip(self.decoder, states, strict=True)):
             x, state = block(x, latent_at.get(_TOP - index), state)
             new_states.append(state)
-        return x, new_states
+            if self.config.skips:  # the last block keeps the finest stage's resolution
+                x = x + features[max(0, _TOP - index - 1)]
+        return self.warp.add_latents(x, latents) if self.warp else x, new_states
 
     def _check_clips(self, clips: Tensor, min_frames: int) -> None:
         shape = ("batch", f"{min_frames} or more frames", self.config.channels, *self.config.size)

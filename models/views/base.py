@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from common.errors import UserError
@@ -62,6 +63,10 @@ class ViewModelConfig:
     """Channels of the encoder's layers. GQN's tower and pool encoders use only the last number."""
     encoder_strides: tuple[int, ...] = (2, 2, 2)
     """Strides of the pyramid encoder's first layers."""
+    film: bool = False
+    """Whether the viewpoint scales the pyramid encoder's features, besides being an input."""
+    palette: int = 0
+    """Number of colours that each cell mixes for its pixels. With 0 the output is linear."""
     context_views: PositiveInt = 3
     """Default number of context views for prediction."""
     clip: tuple[int, int] | None = None
@@ -120,6 +125,19 @@ class Rendering(NamedTuple):
     def squared_error(self, targets: Views) -> Tensor:
         """The squared error of each scene, summed over its targets and pixels."""
         return (self.images - targets.pixels).square().sum(dim=(1, 2, 3, 4))
+
+
+def mix_palette(pixels: Tensor, palettes: Tensor, channels: int) -> Tensor:
+    """Add to each pixel a softmax mixture of its cell's K colours, which can draw a sharp edge.
+
+    `pixels` is (N, H, W, C + K): a colour and K logits. `palettes` is (N, h, w, K*C), and the
+    result is (N, H, W, C).
+    """
+    grid = {"h": palettes.shape[1], "w": palettes.shape[2]}
+    cells = rearrange(pixels, "n (h p) (w q) c -> n h w c p q", **grid).contiguous()
+    colours, logits = cells.tensor_split([channels], dim=3)
+    mixed = palettes.unflatten(3, (channels, -1)) @ (4 * logits).softmax(dim=3).flatten(4)
+    return rearrange(colours + mixed.view_as(colours), "n h w c p q -> n (h p) (w q) c")
 
 
 def gaussian_nll(squared_error: Tensor, dimensions: int, sigma: float) -> Tensor:

@@ -17,6 +17,8 @@ class PyramidEncoder(nn.Module):
     """The pyramid encoder: a stack of convolutions on the image and its tiled viewpoint.
 
     The first layers have `strides`, each with an equal kernel size. Any later ones have `kernel`.
+    With `film`, the viewpoint also scales the inputs of the third and later layers, as in FiLM
+    (Perez et al., 2018). Undoing a camera's rotation takes such a product.
     """
 
     def __init__(
@@ -26,6 +28,7 @@ class PyramidEncoder(nn.Module):
         widths: Sequence[int],
         strides: Sequence[Size2d],
         kernel: int = 1,
+        film: bool = False,
     ) -> None:
         super().__init__()
         first, others = strides[0], [*strides[1:], *[1] * (len(widths) - len(strides))]
@@ -36,13 +39,17 @@ class PyramidEncoder(nn.Module):
             Conv(*pair, kernel, stride=stride)
             for pair, stride in zip(pairwise(widths), others, strict=True)
         )
+        self.gains = nn.ModuleList(nn.Linear(entries, n) for n in widths[1:-1] if film)
 
     def forward(self, images: Tensor, viewpoints: Tensor) -> Tensor:
         # One convolution on the concatenated [viewpoint, image], as a sum of two terms.
         size = images.shape[1], images.shape[2]
         x = self.from_image(images) + self.from_viewpoint.tiled(viewpoints, size)
-        for layer in self.layers:
-            x = layer(F.relu(x))
+        for index, layer in enumerate(self.layers):
+            x = F.relu(x)
+            if index and self.gains:
+                x = x * (1 + self.gains[index - 1](viewpoints))[:, None, None]
+            x = layer(x)
         return x  # (N, H/s, W/s, widths[-1]), where s is the product of the strides
 
 

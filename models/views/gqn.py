@@ -21,6 +21,7 @@ from common.viewpoints import Views
 from models.fast_paths import weights_copied_once
 from models.grid_layers import (
     Conv,
+    Size2d,
     Upsample,
     adaptive_average,
     gaussian_head,
@@ -29,7 +30,7 @@ from models.grid_layers import (
     upsample,
 )
 from models.layers import check_inputs, view_inputs
-from models.views.base import Rendering, ViewModel, ViewModelConfig
+from models.views.base import Rendering, ViewModel, ViewModelConfig, mix_palette
 from models.views.encoders import PyramidEncoder, TowerEncoder
 
 Encoder = Literal["pyramid", "tower", "pool"]
@@ -212,9 +213,8 @@ class GQN(ViewModel):
         self.encoder: PyramidEncoder | TowerEncoder
         if config.encoder == "pyramid":  # the layer after the strides reduces the map to 1x1
             height, width = (side // math.prod(config.encoder_strides) for side in config.size)
-            self.encoder = PyramidEncoder(
-                *inputs, widths, [*config.encoder_strides, (height, width)]
-            )
+            strides: list[Size2d] = [*config.encoder_strides, (height, width)]
+            self.encoder = PyramidEncoder(*inputs, widths, strides, film=config.film)
         else:
             self.encoder = TowerEncoder(*inputs, widths[-1])
 
@@ -224,7 +224,9 @@ class GQN(ViewModel):
         self.generator = nn.ModuleList(GeneratorCore(config, first) for first in is_first)
         self.prior = Conv(config.width, 2 * config.latent, config.kernel)
         self.posterior = Conv(config.inference_width, 2 * config.latent, config.kernel)
-        self.to_image = Conv(config.canvas_width, config.channels)
+        self.to_image = Conv(config.canvas_width, config.channels + config.palette)
+        if config.palette:
+            self.to_palette = Conv(config.width, config.palette * config.channels)
 
     def represent(self, context: Views) -> Tensor:
         check_inputs(self, *view_inputs("context", context, self.config.context_channels))
@@ -276,8 +278,10 @@ class GQN(ViewModel):
                 canvas.add(generator.paint, h_g)
 
         # The observation model: the image's mean is a 1x1 convolution of the final canvas.
-        images = canvas.image(self.to_image).movedim(-1, 1)  # (N, C, H, W)
-        images = images.unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
+        images = canvas.image(self.to_image)
+        if self.config.palette:
+            images = mix_palette(images, self.to_palette(h_g), self.config.channels)
+        images = images.movedim(-1, 1).unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
         return Rendering(images, priors, posteriors)
 
     def _new_canvas(self) -> Canvas:

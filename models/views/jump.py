@@ -17,7 +17,7 @@ from common.viewpoints import ViewpointEncoding, Views
 from models.fast_paths import batched_weight_gradient, weights_copied_once
 from models.grid_layers import Conv, Upsample, gaussian_head, lstm_step, up_down_matrix
 from models.layers import Checkpointable, Gaussian, check_inputs, view_inputs
-from models.views.base import Rendering, ViewModel, ViewModelConfig
+from models.views.base import Rendering, ViewModel, ViewModelConfig, mix_palette
 from models.views.encoders import PyramidEncoder
 
 _CANVAS_STRIDE = 4  # downsampling factor from the image to the canvas
@@ -166,7 +166,7 @@ class JUMP(ViewModel):
     def __init__(self, config: JUMPConfig) -> None:
         super().__init__()
         self.config = config
-        layers = (config.encoder_widths, config.encoder_strides, config.encoder_kernel)
+        layers = (config.encoder_widths, config.encoder_strides, config.encoder_kernel, config.film)
         self.encoder = PyramidEncoder(config.context_channels, config.viewpoint_size, *layers)
         self.target_encoder = None
         if config.channels != config.context_channels:  # one encoder cannot take both kinds
@@ -174,7 +174,10 @@ class JUMP(ViewModel):
         self.prior = LatentCore(config, config.encoder_widths[-1])
         self.posterior = LatentCore(config, 2 * config.encoder_widths[-1])
         self.renderer = Renderer(config)
-        self.to_image = Upsample(config.canvas_width, config.channels, _CANVAS_STRIDE)
+        outputs = config.channels + config.palette
+        self.to_image = Upsample(config.canvas_width, outputs, _CANVAS_STRIDE)
+        if config.palette:
+            self.to_palette = Conv(config.canvas_width, config.palette * config.channels)
 
     def represent(self, context: Views) -> Tensor:
         check_inputs(self, *view_inputs("context", context, self.config.context_channels))
@@ -198,5 +201,7 @@ class JUMP(ViewModel):
         # Every target of a scene is rendered from the same latents.
         canvas = self.renderer(latents, self.viewpoints(cameras))  # (B*Q, H/4, W/4, canvas_width)
         images = self.to_image(canvas).float()  # (B*Q, H, W, C)
+        if self.config.palette:
+            images = mix_palette(images, self.to_palette(canvas), self.config.channels)
         images = images.movedim(-1, 1).unflatten(0, cameras.shape[:2])  # (B, Q, C, H, W)
         return Rendering(images, priors, posteriors)

@@ -34,7 +34,7 @@ def test_a_copy_has_one_task_and_is_the_clones_own_files(task):
 
 def test_a_copy_of_video_prediction_is_small():
     files = files_of("vae")
-    assert len([name for name in files if name.endswith(".py")]) <= 55
+    assert len([name for name in files if name.endswith(".py")]) <= 60
     assert "windows" not in files["data/video/__init__.py"].partition("\n")[2]
 
 

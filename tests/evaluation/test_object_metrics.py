@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from common.sampling import keyed_rng
+from data.scenes.synthetic import RenderedScenes
+from evaluation.colour_regions import colour_regions
 from evaluation.object_metrics import (
     dci,
     foreground_ari,
     matched_miou,
+    mean_best_overlap,
     original_miou,
     overlap_table,
 )
@@ -32,3 +35,23 @@ def test_dci_tells_separate_factors_from_mixed_ones(regressor):
     assert apart["informativeness"] < 0.05
     assert max(mixed["disentanglement"], mixed["completeness"]) < 0.05
     assert dci(factors[:20], factors[:20], regressor) == {}
+
+
+def test_best_overlap_counts_visible_objects_alone_and_lets_them_share_a_slot():
+    true, predicted = torch.tensor([[[0, 0, 1, 1, 1, 3]]]), torch.tensor([[[0, 1, 2, 2, 2, 2]]])
+    assert mean_best_overlap(overlap_table(true, predicted, 4, 3)) == (3 / 4 + 1 / 4) / 2
+
+
+def test_colour_regions_part_objects_of_one_colour_but_not_the_background():
+    image = torch.zeros(3, 5, 9)
+    image[0, :, 2], image[0, 1:3, 6], image[2, 1:3, 7] = 1, 1, 1
+    regions = colour_regions(image)
+    assert torch.equal(regions == 0, image.sum(dim=0) == 0)
+    assert sorted(regions.flatten().bincount().tolist()) == [2, 2, 5, 36]
+
+
+def test_colour_regions_ignore_shading():
+    scene = RenderedScenes("blocks", "val", 1, (24, 24)).scene(0)
+    regions = colour_regions(torch.tensor(scene.images[0]).movedim(-1, 0) / 255)
+    table = overlap_table(torch.tensor(scene.masks[:1]), regions[None], 4, int(regions.max()) + 1)
+    assert matched_miou(table) == 1

@@ -35,6 +35,13 @@ pytestmark = [
 
 NAMES = [script.name for script in SCRIPTS]
 MODELS = [*NAMES, "train_views --arch jump", "train_objects --arch iodine"]
+# The options of the small and medium presets that the tiny ones lack.
+RECIPES = [
+    "train_vae --patch 2 --warp 2 --skips --muon-scale 1",
+    "train_vae --patch 2 --warp 2 --sprites 2",
+    "train_views --film --palette 4",
+    "train_objects --arch iodine --joint-channels --generated tetrominoes",
+]
 RUN = ("--steps", 4, "--batch-size", 4, "--val-samples", 2, "--log-with", "none", "--no-tf32")
 QUIET = ("--log-every", 0, "--eval-every", 0, "--save-every", 0)
 
@@ -63,7 +70,7 @@ def train(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-@pytest.mark.parametrize("command", [*MODELS, "train_superres --arch recurrent"])
+@pytest.mark.parametrize("command", [*MODELS, *RECIPES, "train_superres --arch recurrent"])
 def test_it_trains_as_on_a_cpu_resumes_and_predicts(command, precision, train, tmp_path, capsys):
     if command == "train_matching":  # with 64 matches, pruning a few others moves a loss by 7%
         command += " --matches 1024"
@@ -108,6 +115,7 @@ def test_a_prediction_in_batches_is_that_of_the_cpu(command, suffix, train, tmp_
     "command",
     [
         *MODELS,
+        *RECIPES,
         "train_superres --flow self-supervised",
         "train_superres --arch recurrent",
         "train_views --encoder tower",

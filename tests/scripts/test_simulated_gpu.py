@@ -55,4 +55,4 @@ def test_nothing_needs_float64_on_the_device_as_mps_has_none():
     output = simulate(
         "-m", "pytest", "-q", "-m", "gpu", "tests/scripts/test_gpu.py", "-k", chosen, SIMULATE_MPS=1
     )
-    assert "10 passed" in output
+    assert "14 passed" in output

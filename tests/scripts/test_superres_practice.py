@@ -13,7 +13,7 @@ from models import RecurrentVSR, VSRNet, VSRNetConfig
 from tests.support.forks import fork
 from tests.support.media import drifting, save_frames, save_video
 from tests.support.running import call, metrics, series, weights
-from training import Muon
+from training import Muon, set_lr
 
 RECURRENT = ("--arch", "recurrent")
 
@@ -140,6 +140,19 @@ def test_muon_orthogonalises_matrices_and_is_adam_elsewhere():
     torch.testing.assert_close(bias, twin)
     assert (torch.linalg.svdvals(kernel.flatten(1) / 3) - 1).abs().max() < 0.35
     assert (kernel * kernel.grad).sum() < 0
+
+
+def test_muon_takes_hidden_layers_at_a_scaled_rate_and_treats_tall_ones_alike():
+    model = torch.nn.ParameterList(torch.zeros(x) for x in [(16, 40), (40, 16), (3, 40), (40,)])
+    wide, tall, output, bias = model
+    wide.grad, output.grad, bias.grad = torch.randn(16, 40), torch.ones(3, 40), torch.ones(40)
+    tall.grad = wide.grad.T.contiguous()
+    muon = Muon.for_hidden_layers(model, 0)
+    set_lr(muon, 0.1, 10)
+    muon.step()
+    torch.testing.assert_close(tall, wide.T, atol=1e-4, rtol=0)
+    assert (torch.linalg.svdvals(tall) - 1).abs().max() < 0.35
+    assert [*output.unique().tolist(), *bias.unique().tolist()] == pytest.approx([-0.1, -0.1])
 
 
 @pytest.mark.parametrize(

@@ -59,11 +59,27 @@ def test_the_paper_preset_has_the_originals_network_and_schedules():
     assert sigmas == pytest.approx([0.25, 0.25, 0.2, 0.15, 0.15])
 
 
+@pytest.mark.parametrize(
+    ("flags", "background"),
+    [
+        ("--preset small", 0.2),
+        ("--preset small --sigma 0.1", 0.08),
+        ("--preset medium --sigma 0.1 --background-sigma 0.05", 0.05),
+        ("--preset medium --arch iodine", None),
+    ],
+)
+def test_the_larger_presets_train_and_a_background_follows_sigma(flags, background, tmp_path):
+    short = ("--steps", 2, "--scenes", 4, "--batch-size", 2, "--val-samples", 2, "--out", tmp_path)
+    call("train_objects", *flags.split(), *short)
+    config = (MulMON if background else IODINE).from_pretrained(tmp_path).config
+    assert config.background_sigma == pytest.approx(background)
+
+
 def test_all_the_scores_are_reported_and_other_slots_can_be_scored(mulmon):
     result = scored(mulmon, "--slots", 6, "--iterations", 2, "--val-context", 3)
     names = {
         f"{name}{end}"
-        for name in ("fg_ari", "ari", "miou", "miou_original", "rmse")
+        for name in ("fg_ari", "ari", "miou", "miou_original", "mbo", "rmse")
         for end in ("", "_observed")
     }
     names |= {"fg_ari_pooled", "ari_pooled", "disentanglement", "completeness", "informativeness"}
@@ -80,7 +96,8 @@ def test_both_scripts_score_the_same_views_of_mulmons_layout(tmp_path):
         call(script, *flags, "--out", tmp_path / script)
     objects, views = (metrics(tmp_path / script)[-1] for script in ("train_objects", "train_views"))
     assert objects["val/count"] == views["val/count"] == 2
-    assert objects["baseline/rmse"] == pytest.approx(views["baseline/rmse"], rel=1e-6)
+    for key in ("baseline/rmse", "baseline/nearest_rmse"):
+        assert objects[key] == pytest.approx(views[key], rel=1e-6)
 
 
 def test_data_without_masks_gets_the_image_scores_and_rmsprop_trains(tmp_path):
@@ -88,7 +105,15 @@ def test_data_without_masks_gets_the_image_scores_and_rmsprop_trains(tmp_path):
     flags = ("--viewpoint", "cos-sin", "--optimizer", "rmsprop", "--lr", 1e-4, "--targets", "None")
     call("train_objects", "--data", tmp_path / "gqn_jaco", *flags, "--out", run := tmp_path / "run")
     scores = {name for name in metrics(run)[-1] if name.startswith(("val", "baseline"))}
-    assert scores == {"val/count", "val/rmse", "val/rmse_observed", "baseline/rmse"}
+    baselines = {f"baseline/{kind}rmse" for kind in ("", "nearest_", "strongest_")}
+    assert scores == {"val/count", "val/rmse", "val/rmse_observed", *baselines}
+
+
+def test_the_colour_baseline_gets_only_the_views_that_the_model_gets(mulmon, iodine):
+    novel, given = (metrics(run)[-1] for run in (mulmon, iodine))
+    assert min(given["baseline/colour_miou"], novel["baseline/colour_miou_observed"]) > 0.9
+    assert novel["baseline/miou"] < novel["baseline/colour_miou"] < 0.9
+    assert novel["baseline/strongest_miou"] == novel["baseline/colour_miou"]
 
 
 def test_an_originals_checkpoint_is_scored_on_the_real_scene(real_data, tmp_path):

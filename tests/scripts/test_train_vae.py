@@ -15,7 +15,7 @@ from models.vae.convert import import_vrnn
 from tests.support.forks import fork
 from tests.support.media import drifting, save_frames, save_video
 from tests.support.parity_cases import Case
-from tests.support.running import call, metrics, options, series
+from tests.support.running import call, metrics, options, series, weights
 from train_vae import kl_weight, learning_rate
 
 
@@ -57,6 +57,47 @@ def test_it_learns_to_beat_a_copy_on_moving_video(tmp_path):
     call("train_vae", "--data", tmp_path / "clips", "--steps", 40, "--size", 16, "--out", out)
     last = metrics(out)[-1]
     assert last["val/psnr"] > last["baseline/psnr"] + 1
+
+
+SMALL = ("--preset", "small", "--steps", 2, "--batch-size", 2, "--val-samples", 1, "--samples", 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", (4, 4, 2, False)),
+        ("--size 32 96 --digits 3 --width 4", (2, 4, 3, False)),
+        ("--size 48 --context 1", (1, 4, 0, False)),
+        ("--predict-change", (4, 0, 0, True)),
+        ("--warp 0", (4, 0, 0, False)),
+    ],
+)
+def test_the_small_presets_output_follows_the_other_flags(flags, expected, tmp_path):
+    call("train_vae", *SMALL, *flags.split(), "--out", tmp_path)
+    config = VRNN.from_pretrained(tmp_path).config
+    assert (config.patch, config.warp, config.sprites, config.predict_change) == expected
+
+
+def test_videos_are_warped_by_patches_and_scored_at_another_horizon(tmp_path):
+    video, run = save_frames(tmp_path / "clip", drifting(80)), tmp_path / "run"
+    call("train_vae", *SMALL, "--data", video, "--val-horizon", 6, "--out", run)
+    assert VRNN.from_pretrained(run).config.sprites == 0
+    assert {"val/ssim_at_1", "val/ssim_at_3", "val/ssim_at_6"} <= metrics(run)[-1].keys()
+    call("train_vae", "--eval-only", "--out", run, "--horizon", 8, "--val-samples", 1)
+    assert "val/ssim_at_8" in json.loads((run / "eval" / "001.json").read_text())["scores"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sprites", [0, 2])
+def test_a_warp_gives_one_result_for_any_processes_and_resumes_exactly(sprites, tmp_path):
+    flags = (*SMALL, "--steps", 4, "--sprites", sprites, "--size", 32, "--log-every", 1)
+    fork("train_vae", *flags, "--out", tmp_path / "one")
+    fork("train_vae", *flags, "--out", tmp_path / "two", processes=2)
+    for stop in (("--stop-at", 2), ()):
+        fork("train_vae", *flags, *stop, "--out", tmp_path / "resumed")
+    one, two = (series(tmp_path / name, "train/loss") for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-3)
+    assert weights(tmp_path / "resumed") == weights(tmp_path / "one")
 
 
 def test_without_a_kl_weight_the_kl_is_still_logged(tmp_path):
@@ -158,9 +199,11 @@ def test_two_processes_decode_once_and_export_every_clip(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_small_preset_beats_the_mean_image_and_the_copy_on_real_digits(real_data, tmp_path):
+def test_the_small_preset_beats_every_baseline_on_real_digits(real_data, tmp_path):
     flags = ("--preset", "small", "--data", real_data / "mnist", "--steps", 200)
     fork("train_vae", *flags, "--beta-warmup", 100, "--out", tmp_path)
     last = metrics(tmp_path)[-1]
     assert last["val/nats_per_frame"] < 0.6 * 783  # the mean training image's bound
-    assert last["val/mse"] < last["baseline/mse"]
+    assert last["val/mse_of_mean"] < last["baseline/strongest_mse"]
+    assert last["val/ssim"] > last["baseline/strongest_ssim"]
+    assert last["val/kl"] > 3

@@ -11,8 +11,10 @@ from PIL import Image
 import predict
 import train_views
 from common.errors import UserError
-from common.viewpoints import Views
+from common.viewpoints import Views, nearest_views
+from evaluation import ssim
 from models import GQN, JUMP
+from models.views.base import mix_palette
 from tests.support import posed
 from tests.support.forks import fork
 from tests.support.media import drifting, save_video
@@ -91,7 +93,7 @@ def test_the_paper_presets_have_the_originals_schedules():
 
 
 def test_the_small_schedules_stretch_over_the_run():
-    cfg = options("train_views")
+    cfg = options("train_views", "--lr-warmup", 200, "--lr-hold", 0.5)
     rates = [scheduled_lr(at(t, 1000), 1, cfg) for t in (0, 199, 500, 750, 1000)]
     assert rates == pytest.approx([1 / 200, 1, 1, 0.525, 0.05])
     assert train_views.pixel_noise(at(500, 1000), cfg) == pytest.approx(1.15)
@@ -121,6 +123,53 @@ def test_the_scores_are_what_their_names_say(jump):
     errors = np.square(RenderedScenes("rooms", "val", 32, posed.SIZE).scene(16).images / 255 - mean)
     assert scores["baseline/mse"] == pytest.approx(errors[-1].mean(), rel=1e-4)
     assert scores["baseline/rmse"] == pytest.approx((3 * errors[3:].mean()) ** 0.5, rel=1e-4)
+
+    scene = RenderedScenes("rooms", "val", 32, posed.SIZE).scene(16)
+    images, positions = scene.images / 255, scene.cameras[:, :3]
+    nearest = images[np.linalg.norm(positions[:3] - positions[-1], axis=1).argmin()]
+    expected = [np.square(x - images[-1]).mean() for x in (nearest, images[:3].mean(axis=0), mean)]
+    found = [scores[f"baseline/{kind}_mse"] for kind in ("nearest", "average", "strongest")]
+    assert found == pytest.approx([*expected[:2], min(expected)], rel=1e-4)
+    pair = (torch.tensor(x).movedim(-1, 0) for x in (nearest, images[-1]))
+    assert scores["baseline/nearest_ssim"] == pytest.approx(ssim(*pair).mean().item(), abs=1e-4)
+
+
+def test_the_nearest_view_is_found_across_the_yaws_wrap_and_in_time():
+    cameras = torch.tensor([[[7, 7, 7, yaw, 0] for yaw in (1.0, 6.2, 3.0, 0.1, 2.5)]])
+    assert nearest_views(cameras[:, :3], cameras[:, 3:]).tolist() == [[1, 2]]
+    times = torch.tensor([0, 0.4, 1, 0.6, 0.8]).view(1, 5, 1)
+    assert nearest_views(times[:, :3], times[:, 3:]).tolist() == [[1, 2]]
+
+
+def test_lpips_is_reported_on_request_and_refused_for_tiny_images(jump, random_vgg, tmp_path):
+    flags = ("--lpips", "--lpips-weights", random_vgg, "--val-samples", 2)
+    scores = scored(jump, *flags)["scores"]
+    assert 0 < scores["baseline/strongest_lpips"] <= scores["baseline/nearest_lpips"]
+    assert scores["val/lpips"] > 0
+    tiny = ("--size", 8, "--encoder-strides", 2, "--steps", 1, "--out", tmp_path / "run")
+    with pytest.raises(UserError, match="--lpips needs"):
+        call("train_views", *tiny, *flags)
+    call("train_views", *tiny)
+    assert "val/ssim" not in metrics(tmp_path / "run")[-1]
+
+
+def test_a_palette_gives_each_pixel_one_of_its_own_cells_colours():
+    palettes, choice = torch.rand(1, 2, 3, 3, 4), torch.randint(4, (1, 4, 6))
+    pixels = torch.cat([torch.ones(1, 4, 6, 3), 50 * torch.eye(4)[choice]], dim=3)
+    images = mix_palette(pixels, palettes.flatten(3), 3)
+    for y, x in np.ndindex(4, 6):
+        expected = 1 + palettes[0, y // 2, x // 2, :, choice[0, y, x]]
+        torch.testing.assert_close(images[0, y, x], expected)
+
+
+@pytest.mark.parametrize("preset", ["small", "medium"])
+@pytest.mark.parametrize("arch", ["gqn", "jump", "narratives"])
+def test_the_larger_presets_train_and_predict(arch, preset, tmp_path):
+    flags = ("--preset", preset, "--arch", arch, "--steps", 2, "--scenes", 8, "--batch-size", 2)
+    call("train_views", *flags, "--val-samples", 2, "--out", run := tmp_path / "run")
+    assert (GQN if arch == "gqn" else JUMP).from_pretrained(run).config.palette == 4
+    run_predict(run, run / "samples" / "scene.npz", "--frames", 2, "--out", tmp_path / "orbit.gif")
+    assert Image.open(tmp_path / "orbit.gif").n_frames == 2
 
 
 def test_sketches_are_turned_into_renders(tmp_path):

@@ -34,15 +34,25 @@ def val_samples(path, *columns):
     return [val.sample(index, keyed_rng(0)) for index in range(len(val))]
 
 
-def test_the_closed_forms_are_the_gradients_of_the_likelihood():
+@pytest.mark.parametrize("joint", [False, True])
+def test_the_closed_forms_are_the_gradients_of_the_likelihood(joint):
     slots = Slots(
         *(torch.randn(2, 4, n, 5, 6, dtype=torch.double).requires_grad_() for n in (3, 1))
     )
     sigma = torch.tensor([0.3, 0.5, 0.5, 0.5]).view(4, 1, 1, 1)
-    mixture = Mixture(slots, torch.rand(2, 3, 5, 6), sigma, 1e-6)
+    mixture = Mixture(slots, torch.rand(2, 3, 5, 6), sigma, 1e-6, joint)
     expected = torch.autograd.grad(0.7 * mixture.nll.sum(), [*slots, mixture.masks])
     to_slots, to_masks = mixture.gradients(0.7)
     torch.testing.assert_close((*to_slots, to_masks), expected)
+
+
+def test_with_joint_channels_black_and_white_slots_cannot_make_red():
+    slots = Slots(
+        torch.tensor([0.0, 1]).view(2, 1, 1, 1).expand(2, 3, 1, 1), torch.zeros(2, 1, 1, 1)
+    )
+    red, sigma = torch.tensor([1.0, 0, 0]).view(3, 1, 1), torch.full((2, 1, 1, 1), 0.1)
+    apart, joint = (Mixture(slots, red, sigma, 0, joint).nll.item() for joint in (False, True))
+    assert joint - apart == pytest.approx(0.5 / 0.1**2 - 2 * np.log(2), abs=1e-3)
 
 
 @pytest.mark.parametrize("background", [None, 0.08])

@@ -55,6 +55,12 @@ def test_the_paper_model_is_the_original_without_its_unused_taps(levels, origina
         {"predict_change": True},
         {"predict_change": True, "context": 1, "channels": 1},
         {"conditioned_prior": False, "context": 3},
+        {"patch": 2, "skips": True},
+        {"patch": 2, "size": (64, 32), "predict_change": True},
+        {"patch": 2, "warp": 2, "context": 1, "skips": True},
+        {"size": (48, 32), "warp": 1, "levels": 1, "context": 3},
+        {"patch": 2, "size": (32, 96), "warp": 4, "sprites": 2, "channels": 1, "context": 3},
+        {"warp": 2, "sprites": 1},
     ],
     ids=str,
 )
