@@ -145,12 +145,12 @@ class Config(
 
 
 # fmt: off
-SMALL = Config(steps=1200, batch_size=10, lr=6e-3, muon_scale=1.5, beta_warmup=500, patch=None,
+SMALL = Config(steps=1000, batch_size=10, lr=6e-3, muon_scale=1.5, beta_warmup=500, patch=None,
                warp=4, sprites=None, skips=True, width_factors=(2, 4, 4, 4, 4, 8), top_latent=8,
-               fine_latents=(4, 3), samples=10, val_samples=64, log_every=100, eval_every=600,
+               fine_latents=(4, 3), samples=10, val_samples=64, log_every=100, eval_every=500,
                save_every=200)
-MEDIUM = replace(SMALL, steps=2400, batch_size=8, horizon=5, val_horizon=10, samples=20,
-                 log_every=250, eval_every=1200, save_every=500)
+MEDIUM = replace(SMALL, steps=2000, batch_size=8, horizon=5, val_horizon=10, samples=20,
+                 log_every=250, eval_every=1000, save_every=500)
 TINY = Config(steps=8, batch_size=4, lr=2e-3, size=(32,), width=4, horizon=2, samples=2,
               val_samples=5, log_every=1, eval_every=300, save_every=100)
 PAPER = Config(epochs=500, batch_size=16, lr=1e-4, horizon=10, width=64, predict_change=False,

@@ -167,7 +167,7 @@ SMALL_JUMP = replace(SMALL, arch="jump", steps=2000, batch_size=64, lr=2e-3, muo
                      targets=3, stride=32, encoder_widths=(32, 64, 128, 64), layers=2, width=192,
                      inference_width=64, latent=32, canvas_width=24, pixel_noise=(0.05,),
                      lr_hold=0.2, eval_every=1000)
-MEDIUM_JUMP = replace(SMALL_JUMP, steps=8000, scenes=40_000, lr_floor=0.02, eval_every=4000,
+MEDIUM_JUMP = replace(SMALL_JUMP, steps=6500, scenes=40_000, lr_floor=0.02, eval_every=3250,
                       encoder_widths=(32, 64, 128, 256, 128), encoder_strides=(4, 2, 2, 2))
 TINY = Config(steps=8, batch_size=8, lr=2e-3, lr_warmup=0, scenes=32, context=(1, 3), size=(16,),
               encoder_widths=(8, 8, 8, 16), width=8, canvas_width=4, val_samples=5, log_every=1)

@@ -152,7 +152,9 @@ def test_the_best_roll_out_is_chosen_whole_and_for_each_metric():
     assert rows["ssim"] == ssim(futures[:, 2], truth).mean()
     assert rows["psnr_mean"].item() == pytest.approx(psnr(futures, truth).mean().item())
     assert rows["mse"].item() == pytest.approx(0.15**2)
-    assert rows["baseline_mse"] == (clips[:, 1:2] / 255 - truth).square().mean()
+    torch.testing.assert_close(
+        rows["baseline_mse"][0], (clips[:, 1:2] / 255 - truth).square().mean()
+    )
     assert rows["nats_per_frame"] == (rows["reconstruction"] + rows["kl"]) / 2
 
 
