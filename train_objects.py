@@ -118,6 +118,9 @@ class MetricOptions(MayChangeOnResume):
 
     val_context: PositiveInt = 2
     """Number of views that MulMON observes during evaluation."""
+    restarts: PositiveInt = field(default=1, kw_only=True)
+    """Number of times that IODINE infers an image's slots in evaluation and prediction.
+    It keeps the result with the lowest loss."""
     dci_regressor: Regressor = "forest"
     """The regressor that predicts object factors from latents, for DCI disentanglement."""
 
@@ -161,7 +164,7 @@ PRESETS = {
     "medium": MEDIUM,
     "medium/iodine": replace(MEDIUM, arch="iodine", generated="tetrominoes", scenes=30_000,
                              size=(35,), steps=3500, slots=3, iterations=8, joint_channels=True,
-                             sigma=0.7, background_sigma=None, beta=0.1, lr_hold=0.4),
+                             sigma=0.7, background_sigma=None, beta=0.1, lr_hold=0.4, restarts=8),
     "paper": PAPER,
     "paper/iodine": replace(PAPER, arch="iodine", batch_size=32, lr=3e-4, lr_floor=1, clip=0,
                             size=(128,), iterations=6, latent=64, decoder_width=64,
@@ -171,7 +174,7 @@ PRESETS = {
 MUON_DECAY = 0.02  # the decoupled weight decay of the layers that Muon trains
 BEST = Best("val/rmse")
 # No weight's shape depends on these options, so they may differ from those of --init-from.
-SHAPE_INDEPENDENT = ("slots", "iterations", "sigma", "nll_weight", "beta")
+SHAPE_INDEPENDENT = ("slots", "iterations", "restarts", "sigma", "nll_weight", "beta")
 
 
 def pixel_sigma(step: Step, cfg: Config) -> Sigma:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.flags import PositiveInt
 from common.sampling import NoiseSource, noise_or_default
 from models.layers import Gaussian, Input, check_inputs, kl
 from models.objects.base import Refinement, Sigma, SlotConfig, SlotModel
@@ -24,6 +25,8 @@ class IODINEConfig(SlotConfig):
     iterations: int = 6
     decoder_layers: int = 5
     refiner_widths: tuple[int, ...] = (32, 32, 32)
+    restarts: PositiveInt = 1
+    """Number of times that `infer` starts anew, since refinement can end in a local optimum."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,11 +70,23 @@ class IODINE(SlotModel):
         slots: int | None = None,
         iterations: int | None = None,
     ) -> Refinement:
-        """Infer the slots of each image. `slots` and `iterations` default to the config's."""
+        """Infer the slots of each image. `slots` and `iterations` default to the config's.
+
+        Of the config's `restarts`, each image keeps the one with the lowest final loss.
+        """
         check_inputs(self, Input("images", images, ("batch", 3, *self.config.size), "images"))
         initial = self.first_posterior(len(images), slots)  # (B, K, D)
         noise = noise_or_default(noise, images)
-        return self._refine(images, initial, self.render, noise, None, iterations)
+        config = self.config
+        tries = [
+            self._refine(images, initial, self.render, noise, None, iterations)
+            for _ in range(config.restarts)
+        ]
+        losses = torch.stack([config.nll_weight * x.nll + config.beta * x.kl for x in tries])
+        chosen = losses[..., -1].argmin(dim=0), torch.arange(len(images), device=images.device)
+        fields = zip(*((*x.posterior, *x.slots, x.nll, x.kl) for x in tries), strict=True)
+        mean, log_var, colours, logits, nll, divergence = (torch.stack(x)[chosen] for x in fields)
+        return Refinement(Gaussian(mean, log_var), Slots(colours, logits), nll, divergence)
 
     def render(self, latents: Tensor) -> Slots:
         """Decode (..., K, D) `latents` to colours and mask logits."""

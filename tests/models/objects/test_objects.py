@@ -78,6 +78,19 @@ def test_a_trained_model_takes_any_number_of_slots_and_iterations(tmp_path):
     assert (out.slots.masks.shape, out.nll.shape) == ((2, 6, 1, 16, 20), (2, 9))
 
 
+def test_each_image_keeps_its_restart_with_the_lowest_loss():
+    once, thrice = (IODINE(IODINEConfig(**SIZES, beta=0.5, restarts=n)) for n in (1, 3))
+    thrice.load_state_dict(once.state_dict())
+    images, stream = torch.rand(8, 3, 16, 20), noise(*range(8))
+    tries = [once.infer(images, noise=stream) for _ in range(3)]
+    best = torch.stack([(x.nll + 0.5 * x.kl)[:, -1] for x in tries]).argmin(dim=0)
+    assert len(best.unique()) > 1
+    kept = thrice.infer(images, noise=noise(*range(8)))
+    for row, number in enumerate(best):
+        assert torch.equal(kept.slots.image[row], tries[number].slots.image[row])
+        assert torch.equal(kept.posterior.mean[row], tries[number].posterior.mean[row])
+
+
 def test_a_pixel_that_no_slot_explains_leaves_the_evidence_finite():
     slots = Slots(torch.full((1, 2, 3, 4, 4), 50.0), torch.zeros(1, 2, 1, 4, 4))
     mixture = Mixture(slots, torch.zeros(1, 3, 4, 4), torch.full((2, 1, 1, 1), 0.1), 1e-12)
