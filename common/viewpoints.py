@@ -32,6 +32,11 @@ class Views(NamedTuple):
         """The images as floats in 0..1."""
         return self.images if self.images.is_floating_point() else self.images / 255
 
+    def nearest_pixels(self, queries: Tensor) -> Tensor:
+        """For each of the (scenes, Q, entries) cameras, the `pixels` of the nearest view."""
+        scenes = torch.arange(len(queries), device=queries.device)[:, None]
+        return self.pixels[scenes, nearest_views(self.cameras, queries)]
+
     def take(self, views: slice | list[int]) -> "Views":
         """Select the same views from every scene."""
         return Views(self.images[:, views], self.cameras[:, views])

@@ -73,8 +73,7 @@ class ObjectScorer:
             observed = data["context"].pixels  # (B, context, C, H, W)
             all_views = counts.new_ones(observed.shape[:2])
             metrics["rmse_observed"] = colour_rmse(inferred.context.image, observed, all_views)
-            nearest = nearest_views(data["context"].cameras, data["targets"].cameras)
-            copied = observed.take_along_dim(nearest[..., None, None, None], dim=1)
+            copied = data["context"].nearest_pixels(data["targets"].cameras)
             metrics["baseline_nearest_rmse"] = colour_rmse(copied, truth, counts)
 
         target_labels = inferred.targets.labels  # (B, targets, H, W)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.panels import ImageFrames, panel
 from common.sampling import Batch
-from common.viewpoints import Views, nearest_views
+from common.viewpoints import Views
 from evaluation import MAX_PSNR, colour_rmse, metric_key, ssim, strongest_baselines
 from evaluation.lpips import LPIPS
 from models.vgg import VGG16
@@ -77,8 +77,7 @@ class ViewScorer:
         # Each key is the prefix of that candidate's metrics.
         candidates = {"": predicted, "baseline_": mean}
         if context.images.shape[2] == truth.shape[2]:  # a sketch is no guess at a colour image
-            nearest = nearest_views(context.cameras, targets.cameras)[..., None, None, None]
-            candidates["baseline_nearest_"] = context.pixels.take_along_dim(nearest, dim=1)
+            candidates["baseline_nearest_"] = context.nearest_pixels(targets.cameras)
             candidates["baseline_average_"] = context.pixels.mean(dim=1, keepdim=True)
         for prefix, images in candidates.items():
             metrics[f"{prefix}mse"] = mse(images)
