@@ -18,20 +18,11 @@ from data.scenes import ViewFormat, context_range, held_out_views, training_view
 from evaluation.views import LPIPS, VGG16, ViewScorer
 from models.views import GQN, JUMP, Encoder, GQNConfig, JUMPConfig, gaussian_nll, init_view_weights
 from models.views import checkpoint_activations, load_view_model, use_channels_last
-from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
-from training import ScheduleOptions, adopt_options, for_arch, height_and_width, parse, pick_options
+from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, NonNegativeInt, PositiveInt
+from training import Options, ScheduleOptions, adopt_options, for_arch, parse, pick_options, set_up
 from training import Metrics, Run, Step, fused_adam, mean_metrics, scheduled_lr, skip_if_nonfinite
-from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command
-from training import (
-    Muon,
-    NonNegativeInt,
-    UserError,
-    exit_on_user_error,
-    init_from_path,
-    log,
-    set_lr,
-    set_up,
-)
+from training import Best, baseline_data, evaluate, evaluate_saved_model, print_next_command, log
+from training import UserError, exit_on_user_error, height_and_width, init_from_path, Muon, set_lr
 
 
 @dataclass
