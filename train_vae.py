@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from tyro.conf import DisallowNone
 
 from data.video import ClipData, MovingDigits, write_frames
-from evaluation.vae import LPIPS, VGG16, RolloutScorer, mean_first_frame
+from evaluation.vae import LPIPS, VGG16, RolloutScorer
 from models.vae import VRNN, PixelLoss, VRNNConfig
 from models.vae import checkpoint_activations, load_vrnn, use_channels_last
 from training import MayChangeOnResume, MemoryOptions, NonNegativeFloat, Options, PositiveInt
@@ -273,7 +273,7 @@ def main(cfg: Config) -> None:
     assert cfg.loss is not None
     export = cfg.export and cfg.export.expanduser()
     scorer = RolloutScorer(vrnn, cfg.loss, cfg.samples, cfg.temperature, export, cfg.beta)
-    scorer.mean_frame = mean_first_frame(as_seeded(data.val))
+    scorer.clips = as_seeded(data.val)
     scorer.lpips = LPIPS(cfg.lpips_weights) if cfg.lpips else None
     if cfg.eval_only:
         evaluate_saved_model(accelerator, cfg, scorer, data.val, BEST)

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from evaluation.lpips import LPIPS
 from models.vae.vrnn import VRNN, PixelLoss
 from models.vgg import VGG16
 
-__all__ = ["LPIPS", "VGG16", "RolloutScorer", "mean_first_frame"]
+__all__ = ["LPIPS", "VGG16", "RolloutScorer"]
 
 _FUTURES_SHOWN = 5
 _MEAN_FRAME_CLIPS = 256
@@ -42,9 +43,13 @@ class RolloutScorer:
     """Folder in which to save the frames and rollouts of every evaluated clip."""
     beta: float = 1.0
     """Weight of the KL term in `val/loss`."""
-    mean_frame: Tensor | None = field(default=None, kw_only=True)
-    """A typical frame, (C, H, W) in 0..1, which is one more baseline."""
+    clips: SeededDataset | None = field(default=None, kw_only=True)
+    """The clips whose mean first frame is one more baseline."""
     lpips: LPIPS | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def _mean_frame(self) -> Tensor | None:
+        return None if self.clips is None else _mean_first_frame(self.clips)
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Return per-clip metrics: (B,), or (B, horizon) if the name ends in `by_frame`."""
@@ -121,7 +126,7 @@ class RolloutScorer:
     def _stills(self, last: Tensor) -> Tensor:
         """The baselines' frames: the `last` one, its blurred copies, black and the mean frame."""
         blurred = [_blur(last, fraction * min(last.shape[2:])) for fraction in _BLURS]
-        mean = [] if self.mean_frame is None else [self.mean_frame.to(last).expand_as(last)]
+        mean = [] if self._mean_frame is None else [self._mean_frame.to(last).expand_as(last)]
         return torch.stack([last, *blurred, torch.zeros_like(last), *mean], dim=1)[:, :, None]
 
     def _compare(self, futures: Tensor, stills: Tensor, truth: Tensor) -> dict[str, list[Tensor]]:
@@ -151,7 +156,7 @@ class RolloutScorer:
         )
 
 
-def mean_first_frame(clips: SeededDataset) -> Tensor | None:
+def _mean_first_frame(clips: SeededDataset) -> Tensor | None:
     """Average the first frames of evenly spaced clips, as (C, H, W) in 0..1, if any can be read."""
     frames = []
     for index in range(0, len(clips), len(clips) // _MEAN_FRAME_CLIPS + 1):

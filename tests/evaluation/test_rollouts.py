@@ -7,12 +7,12 @@ from scipy.ndimage import gaussian_filter
 from common.sampling import Batch
 from evaluation import ssim
 from evaluation.lpips import LPIPS
-from evaluation.vae import RolloutScorer, mean_first_frame
+from evaluation.vae import RolloutScorer
 from models import VRNN, VRNNConfig
 from training import Best, UserError, as_seeded
 
 
-def summary(clips, futures, **options):
+def summary(clips, futures, /, **options):
     model = VRNN(VRNNConfig(channels=1, size=clips.shape[3:], width=4))
     model.sample = lambda *_, **__: futures
     scorer = RolloutScorer(model, "l1", futures.shape[1], **options)
@@ -28,7 +28,7 @@ def test_the_strongest_baseline_is_chosen_for_each_step():
     last[14:18, 13:19] = 1
     blurred = torch.from_numpy(gaussian_filter(last, 2))
     clips = torch.stack([last, last, last, blurred, blurred, 0 * last, mean[0]])[None, :, None]
-    scores = summary(clips, torch.zeros(1, 2, 5, 1, 32, 32), mean_frame=mean)
+    scores = summary(clips, torch.zeros(1, 2, 5, 1, 32, 32), clips=as_seeded([mean[None]]))
     assert scores["baseline/strongest_mse"] < 1e-9
     assert [scores[f"baseline/strongest_ssim_at_{t}"] for t in (1, 3, 5)] == pytest.approx(
         [1] * 3, abs=1e-3
@@ -72,6 +72,8 @@ def test_the_mean_frame_sees_no_future_and_skips_bad_clips():
         def __getitem__(self, index):
             if index == 1:
                 raise UserError("damaged")
-            return torch.tensor([51 * index, 255], dtype=torch.uint8).view(2, 1, 1, 1)
+            return torch.tensor([51 * index, 255]).byte().view(2, 1, 1, 1).expand(2, 1, 16, 16)
 
-    assert mean_first_frame(as_seeded(Clips())).item() == pytest.approx(0.2)
+    clips = torch.tensor([1, 1, 0.2]).view(1, 3, 1, 1, 1).expand(1, 3, 1, 16, 16)
+    scores = summary(clips, clips[:, None, 2:], clips=as_seeded(Clips()))
+    assert scores["baseline/strongest_mse"] < 1e-12

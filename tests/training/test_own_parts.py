@@ -217,7 +217,7 @@ class Edited(train_vae.Config, Augmentation, Display):
 
 
 def edited(*flags):
-    return parse(Edited(**vars(train_vae.SMALL)), [*map(str, flags)])
+    return parse(Edited(**vars(train_vae.TINY)), [*map(str, flags)])
 
 
 def test_a_new_field_of_any_group_is_a_flag_with_its_help(capsys):
@@ -246,9 +246,13 @@ def test_new_fields_are_saved_and_read_back(tmp_path):
 
 
 def test_a_new_field_is_in_the_name_only_away_from_its_default():
-    released = "vae-small-builtin-d3e7792e"
-    assert run_folder(options("train_vae")).name == released
-    assert run_folder(edited()).name == run_folder(edited("--zoom", 3)).name == released
+    released = "vae-tiny-builtin-1f5c114c"
+    assert run_folder(options("train_vae", "--preset", "tiny")).name == released
+    assert (
+        run_folder(options("train_vae", "--preset", "paper")).name == "vae-paper-builtin-124585ed"
+    )
+    same = released.replace("tiny", "small")  # `edited` has tiny's values as its only preset
+    assert run_folder(edited()).name == run_folder(edited("--zoom", 3)).name == same
     flags = [("--margin", 1), ("--jitter", 1), ("--clip-grad-norm", 1), ("--no-bias",), ()]
     assert len({run_folder(edited(*each)).name for each in flags}) == 5
 
