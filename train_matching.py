@@ -281,10 +281,7 @@ def make_optimizer(model: SGANet, cfg: Config) -> Optimizer:
     """Adam, with Muon for the hidden layers' weights if --muon-lr is set."""
     if not cfg.muon_lr:
         return fused_adam(model.parameters(), weight_decay=cfg.weight_decay)
-    hidden = [x for x in model.parameters() if x.ndim == 2 and min(x.shape) >= 16]
-    others = [x for x in model.parameters() if x.ndim != 2 or min(x.shape) < 16]
-    matrices = {"params": hidden, "matrices": True, "weight_decay": cfg.weight_decay}
-    return Muon([{"params": others}, matrices])
+    return Muon.for_hidden_layers(model, cfg.weight_decay)
 
 
 def main(cfg: Config) -> None:

@@ -159,7 +159,8 @@ class ObjectScorer:
         if context is not None:
             observed = overlap_table(masks[:num_context], regions, labels, num_regions)
             tables["baseline_colour_{}_observed"] = observed
-            regions = regions[nearest_views(given.cameras, batch.data["targets"].cameras)[row]]
+            queries = batch.data["targets"].cameras[row, None]
+            regions = regions[nearest_views(given.cameras[row, None], queries)[0]]
             tables["{}_observed"] = overlap_table(masks[:num_context], context[row], labels, slots)
             # Pooling the views tests whether an object keeps its slot from view to view.
             pooled = tables["{}"].sum(axis=0) + tables["{}_observed"].sum(axis=0)
