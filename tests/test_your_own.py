@@ -12,7 +12,7 @@ import torch
 from inference.segment import segment_image
 from tests.support.jobs import Job, free_port
 from tests.support.running import ACCELERATE, ROOT, metrics, series, weights
-from training import load_weights
+from training import UserError, load_weights
 
 PAGE = (ROOT / "docs/your-own.md").read_text().replace("visionloops.", "")  # as in a clone
 SCRIPT, *SNIPPETS = re.findall(r"(?s)```python\n(.*?)```", PAGE)
@@ -82,6 +82,19 @@ def test_a_recipe_changes_the_result_and_resumes_exactly(recipe, load, tmp_path)
     scores = json.loads((tmp_path / "whole/eval/001.json").read_text())["scores"]
     assert scores["val/loss"] == series(tmp_path / "whole", "val/loss")[-1]
     assert bool(series(tmp_path / "whole", "train/l1")) == (recipe == "An extra loss")
+
+
+def test_a_scripts_own_learning_rate_may_change_on_a_resume(load, tmp_path):
+    options = "head_lr: float = 0.1\n    size_lr: int = 8\n    hidden: int = 32"
+    mine = load(SCRIPT.replace("hidden: int = 32", options).replace("cfg.lr", "cfg.head_lr"))
+    flags = "--steps", 2, "--out", "run"
+    mine.run(*flags, "--stop-at", 1)
+    for flag, value in [("--head-lr", 0), ("--size-lr", 4)]:
+        with pytest.raises(UserError, match=f"{flag} was"):
+            mine.run(*flags, flag, value)
+    mine.run(*flags, "--head-lr", 1e-5)
+    state = torch.load(tmp_path / "run/checkpoints/step-00000002/optimizer.bin")
+    assert state["param_groups"][0]["lr"] == 1e-5
 
 
 def test_the_early_stopping_recipe_finishes_the_run(load, tmp_path):

@@ -36,8 +36,6 @@ _WRITTEN = (
 )
 _SET_ASIDE = ("final-step-", "best-step-", "damaged-best")
 _MAY_CHANGE_WITH_OUT = ("steps", "epochs", "lr")  # they are part of the default name
-_OTHER_LRS = ("muon_lr", "d_lr", "encoder_lr")  # so may these, but 0 means another optimiser
-
 
 _NOT_OPTIONS = ("format_version", "reading_version", "presets_version", "task", "versions")
 _PER_LAUNCH = ("config", "out", "stop_at", "max_minutes", "accept_changed_data", "eval_only")
@@ -214,12 +212,17 @@ def _changed_options(folder: Path, cfg: Options) -> list[str]:
     # An option that did not exist then may have any value that the script gives it.
     stored = dict.fromkeys(cfg.given - options_at_default(cfg), "not set") | stored
     free = [*_MAY_CHANGE_WITH_OUT, *(("data", "lr_data") if cfg.accept_changed_data else ())]
-    free += [name for name in _OTHER_LRS if stored.get(name) and getattr(cfg, name, 0)]
+    free += [name for name in stored if _is_tunable_lr(name, stored[name], getattr(cfg, name, 0))]
     return [
         f"{flag(name)} was {stored[name]} and is now {value}"
         for name, value in options_as_dict(cfg, shaping_only=True).items()
         if name not in free and stored.get(name, value) != value
     ]
+
+
+def _is_tunable_lr(name: str, *values: Any) -> bool:
+    """Whether an option is a further learning rate. One of 0 turns a part of the training off."""
+    return name.endswith("_lr") and all(type(x) is float and x > 0 for x in values)
 
 
 def init_from_path(cfg: Options) -> Path | None:

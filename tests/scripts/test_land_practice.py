@@ -129,14 +129,16 @@ def test_the_encoder_has_its_own_learning_rate_or_is_frozen(resnet, tmp_path, lr
         ("train_segment", "--encoder-lr"),
         ("train_gan", "--d-lr"),
         ("train_matching", "--muon-lr"),
+        ("train_superres", "--flow-lr"),
     ],
 )
 def test_every_learning_rate_may_change_on_a_resume_but_not_to_zero(script, flag, resnet, tmp_path):
-    flags = ("--steps", 2, *(("--encoder", resnet) if script == "train_segment" else ()))
+    needs = {"--encoder-lr": ("--encoder", resnet), "--flow-lr": ("--flow", "self-supervised")}
+    flags = ("--steps", 2, *needs.get(flag, ()))
     same, lower = tmp_path / "same", tmp_path / "lower"
     call(script, *flags, flag, 1e-2, "--stop-at", 1, "--out", same)
     shutil.copytree(same, lower)
-    with pytest.raises(UserError, match=f"{flag} was 0.01 and is now 0"):
+    with pytest.raises(UserError, match=f"{flag} (was 0.01 and is now 0|0 would freeze)"):
         call(script, *flags, flag, 0, "--out", lower)
     for run, lr in [(same, 1e-2), (lower, 1e-4)]:
         call(script, *flags, flag, lr, "--out", run)
