@@ -1,5 +1,6 @@
 """What a run logs: metrics, throughput, images and `train.log`, also to Accelerate's trackers."""
 
+import fnmatch
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from statistics import fmean
@@ -188,6 +190,63 @@ def peak_memory(device: torch.device) -> int:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    """An evaluation's metrics as they are printed, each beside its strongest baseline."""
+
+    scores: Mapping[str, float]
+    first: str = ""
+    """The main metric. With one, only it, those with a baseline, and `also_shown` are printed."""
+    baseline_of_first: str = ""
+    also_shown: tuple[str, ...] = ()
+
+    def as_line(self) -> str:
+        """All the metrics in one line, for the log."""
+        return ", ".join(map(self._describe, self._names()))
+
+    def as_table(self, title: str) -> str:
+        """`title` and the first metric, and then a row for each metric."""
+        names = self._names()
+        if not names:
+            return title
+        cells = [("metric", "model", "baseline")]
+        for name in names:
+            value = self.scores[name]
+            pair = (None, value) if name.startswith("baseline/") else (value, self._baseline(name))
+            ours, theirs = ("" if x is None else f"{x:.5g}" for x in pair)
+            cells.append((name, ours, theirs))
+        width = max(len(name) for name, _, _ in cells)
+        lines = (f"  {name:<{width}} {a:>11} {b:>11}".rstrip() for name, a, b in cells)
+        return "\n".join([f"{title}: {self._describe(names[0])}", *lines])
+
+    def _names(self) -> list[str]:
+        scores = self.scores
+        paired = [x.replace("baseline/", "val/", 1) for x in scores if x.startswith("baseline/")]
+        if self.first:
+            names = [self.first, *(name for name in paired if name in scores)]
+            names += [x for pattern in self.also_shown for x in fnmatch.filter(scores, pattern)]
+        else:
+            names = [name for name in scores if name.startswith("val/") and name != "val/count"]
+            names += [name.replace("val/", "baseline/", 1) for name in paired if name not in scores]
+        return list(dict.fromkeys(names))
+
+    def _baseline(self, name: str) -> float | None:
+        """`baseline/strongest_x` goes before `baseline/x`, which `val/x_ransac` shares too."""
+        own = name.replace("val/", "baseline/", 1)
+        if own == name:
+            return None
+        keys = [self.baseline_of_first] if name == self.first else []
+        keys += [own.replace("/", "/strongest_", 1), own]
+        keys += [own.rpartition("_")[0]] if self.first else []
+        return next((self.scores[key] for key in keys if key in self.scores), None)
+
+    def _describe(self, name: str) -> str:
+        value, baseline = self.scores[name], self._baseline(name)
+        if baseline is None:
+            return f"{name} {value:.5g}"
+        return f"{name} {value:.4g} (baseline {baseline:.4g})"
 
 
 def check_trackers(names: Sequence[str]) -> None:

@@ -58,7 +58,7 @@ from training.start import (
     resume_or_start,
     workers_for,
 )
-from training.validation import Best, EvalReport, checksum_of, describe_scores, score_table
+from training.validation import Best, EvalReport, checksum_of, printed_scores
 
 _EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the run has made progress and saved, so job.sh requeues it
 _MAX_UNREAD_STEPS = 1000  # a run that logs even less often still learns that it has diverged
@@ -377,7 +377,7 @@ class Run:
                 speed = line["perf/samples_per_s"]
                 log.info(f"step {step}: loss {line['train/loss']:.5g}, {speed:.4g} samples/s")
             if "val/count" in line and not self._progress.is_complete:
-                log.info(f"step {step}: {describe_scores(line, self._best)}")
+                log.info(f"step {step}: {printed_scores(line, self._best).as_line()}")
         ends = self._preemption.reason or step == self._last or self._progress.stopped_early
         if ends or self._checkpointer.is_due():
             self._save()
@@ -451,7 +451,7 @@ class Run:
             if self._was_finished
             else "finished"
         )
-        log.info(score_table(outcome, progress.scores, self._best))
+        log.info(printed_scores(progress.scores, self._best).as_table(outcome))
         for name in progress.pictures:
             log.info(f"image: {display_path(self.folder / 'samples' / name)}")
         if (self.folder / CURVES_FILE).exists():

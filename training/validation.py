@@ -3,7 +3,6 @@
 Each sample counts exactly once, and gets the same noise, whatever the number of ranks.
 """
 
-import fnmatch
 import json
 import math
 import os
@@ -46,7 +45,7 @@ from common.sampling import (
     seed_global_generators,
 )
 from training.distributed import run_while_others_wait
-from training.logs import finite_or_null, save_image
+from training.logs import ScoreTable, finite_or_null, save_image
 from training.manifest import CodeSnapshot, calling_script, describe_code_changes
 from training.options import Options, options_as_dict
 from training.preemption import raise_if_preempted
@@ -328,7 +327,7 @@ class Best:
 
     def summary(self, scores: Mapping[str, float]) -> str:
         """One line with this metric, every metric that has a baseline, and `also_shown`."""
-        return describe_scores(scores, self)
+        return printed_scores(scores, self).as_line()
 
     def offer(
         self, run: Path, model: Storable, step: int, value: float, test: Any, checksum: str = ""
@@ -360,6 +359,14 @@ class Best:
             write_text(target / _RECORD, json.dumps(record, indent=2) + "\n")
 
 
+def printed_scores(scores: Mapping[str, float], best: Best | None) -> ScoreTable:
+    """The metrics that `best` asks to print or, without one, all of them."""
+    if not (best and scores):
+        return ScoreTable(scores)
+    best.value(scores)  # raises if the evaluation lacks that metric
+    return ScoreTable(scores, best.score, best.baseline, best.also_shown)
+
+
 def _read_record(folder: Path, is_model_folder: bool) -> dict[str, Any]:
     """The record of the model in `best/`, or an empty one. A damaged folder is set aside."""
     if not folder.exists():
@@ -384,64 +391,6 @@ def _read_record(folder: Path, is_model_folder: bool) -> dict[str, Any]:
 
 def _set_aside(folder: Path, name: str) -> Path:
     return folder.rename(unused_path(folder.with_name(name)))
-
-
-_ScoreRow = tuple[str, float, float | None]
-"""A metric's name, its value, and its strongest baseline if it has one."""
-
-
-def _score_rows(scores: Mapping[str, float], best: Best | None) -> list[_ScoreRow]:
-    """The metrics to print: `best`'s own first, or without one, all of them.
-
-    A metric such as `val/auc20_ransac` shares the baseline of `val/auc20`. Where there is a
-    `baseline/strongest_x`, it is taken in place of `baseline/x`.
-    """
-
-    def baseline(name: str) -> float | None:
-        own = name.replace("val/", "baseline/", 1)
-        names = [own.replace("/", "/strongest_", 1), own] if own != name else []
-        if best and names:
-            names = [best.baseline] * (name == best.score) + [*names, own.rpartition("_")[0]]
-        return next((scores[x] for x in names if x in scores), None)
-
-    paired = [x.replace("baseline/", "val/", 1) for x in scores if x.startswith("baseline/")]
-    if best:
-        best.value(scores)
-        further = (name for pattern in best.also_shown for name in fnmatch.filter(scores, pattern))
-        shown = [best.score, *(name for name in paired if name in scores), *further]
-    else:
-        shown = [name for name in scores if name.startswith("val/") and name != "val/count"]
-        shown += [name.replace("val/", "baseline/", 1) for name in paired if name not in scores]
-    return [(name, scores[name], baseline(name)) for name in dict.fromkeys(shown)]
-
-
-def _describe_row(row: _ScoreRow) -> str:
-    name, value, baseline = row
-    return (
-        f"{name} {value:.5g}"
-        if baseline is None
-        else f"{name} {value:.4g} (baseline {baseline:.4g})"
-    )
-
-
-def describe_scores(scores: Mapping[str, float], best: Best | None) -> str:
-    """One line for the log, with each metric beside its baseline."""
-    return ", ".join(map(_describe_row, _score_rows(scores, best)))
-
-
-def score_table(title: str, scores: Mapping[str, float], best: Best | None) -> str:
-    """`title` and the first metric, and then a table of all the metrics beside their baselines."""
-    rows = _score_rows(scores, best) if scores else []
-    if not rows:
-        return title
-    cells = [("metric", "model", "baseline")]
-    for name, value, baseline in rows:
-        values = (None, value) if name.startswith("baseline/") else (value, baseline)
-        ours, theirs = ("" if x is None else f"{x:.5g}" for x in values)
-        cells.append((name, ours, theirs))
-    width = max(len(name) for name, _, _ in cells)
-    lines = (f"  {name:<{width}} {ours:>11} {theirs:>11}".rstrip() for name, ours, theirs in cells)
-    return "\n".join([f"{title}: {_describe_row(rows[0])}", *lines])
 
 
 def baseline_data(cfg: Options) -> str | None:
@@ -505,7 +454,7 @@ def evaluate_saved_model(
 
     def write() -> None:
         scored = counted(len(report.indices), "sample")
-        log.info(score_table(scored, report.scores, best))  # even if no write succeeds
+        log.info(printed_scores(report.scores, best).as_table(scored))  # even if no write succeeds
         results = _writable(folder / "eval")
         candidates = (results / f"{number:03d}.json" for number in count(1))
         path = next(p for p in candidates if not any(p.parent.glob(f"{p.stem}[.-]*")))
