@@ -28,6 +28,11 @@ class PairedCollection(VideoCollection):
 
     low_res: list[VideoSource] = field(default_factory=list)
     scale: int = 4
+    high_res_origin: str = ""
+
+    def without_copies(self) -> VideoCollection:
+        """The same HR videos, in the same order."""
+        return VideoCollection(self.high_res_origin, self.sources)
 
 
 def is_vid4(sources: Sequence[VideoSource]) -> bool:
@@ -85,6 +90,7 @@ def pair_up(high_res: VideoCollection, folder: Path, scale: int) -> PairedCollec
         [high_res.sources[number] for number in sorted(partners)],
         low_res=[copies[partners[number]] for number in sorted(partners)],
         scale=scale,
+        high_res_origin=high_res.origin,
     )
 
 

@@ -78,7 +78,7 @@ class WindowData(SplitPolicy[_Source, SeededDataset]):
     degradation: Degradation | None = None
     """Makes the LR frames of training windows that have no LR copies."""
     val_crf: int | None = None
-    """Compress the LR frames of validation samples that have no LR copies."""
+    """Make the LR validation frames by downsampling and compression, in place of any copies."""
     whole_clips: bool = False
     """Validate on `WholeClip`s instead of windows. A folder of still images will do too."""
     is_test: bool = False
@@ -149,7 +149,7 @@ class WindowData(SplitPolicy[_Source, SeededDataset]):
                 f"{found.origin} holds digits. Super-resolution needs videos or frames."
             )
         folder = Path(lr_data).expanduser() if lr_data and lr_data != "none" else None
-        are_made = self.degradation or self.val_crf is not None or self.cut.resize
+        are_made = self.degradation or self.cut.resize
         if lr_data is None and not (are_made or self.lr_data == "none" or reading_options().legacy):
             folder = official_low_res(root, found, self.scale)
         return pair_up(found, folder, self.scale) if folder else found
@@ -212,10 +212,13 @@ class WindowData(SplitPolicy[_Source, SeededDataset]):
         return windows if is_paired else _degraded(windows, self.degradation)
 
     def _val_samples(self, collection: VideoCollection, videos: list[UsableVideo]) -> SeededDataset:
+        if isinstance(collection, PairedCollection) and self.val_crf is not None:
+            collection = collection.without_copies()
         if self.whole_clips:
             return clips_of_videos(collection, videos, self.cut, self._val_degradation)
-        windows = FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
-        return windows if isinstance(collection, PairedCollection) else self._compressed(windows)
+        return self._compressed(
+            FullFrameWindows(collection, videos, self._val_spec, BlockShuffle())
+        )
 
     def _compressed(self, windows: SeededDataset) -> SeededDataset:
         return _degraded(windows, None if self.val_crf is None else self._val_degradation)

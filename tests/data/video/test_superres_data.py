@@ -85,6 +85,23 @@ def test_reds_has_its_split_and_its_lr_frames(nested, tmp_path):
         assert type(samples(data_at(tmp_path, **options).val)[0]) is Window
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("whole_clips", [False, True])
+def test_val_crf_changes_the_validation_frames_alone(is_named, whole_clips, tmp_path):
+    for seed, clip in enumerate("abc"):
+        save_pair(tmp_path / "GT" / clip, tmp_path / "BIx4" / clip, seed)
+    options = {"val_crf": 28, "whole_clips": whole_clips, "val_scenes": ["b"]}
+    paths = (tmp_path / "GT", tmp_path / "BIx4") if is_named else (tmp_path, None)
+    data = data_at(paths[0], lr_data=paths[1], **options)
+    assert_paired(data.train)
+    unpaired = data_at(paths[0], lr_data="none", **options)
+    assert str(data.val) == str(unpaired.val)
+    found, expected = (
+        [*x.val.clips[0].low_res()] if whole_clips else samples(x.val) for x in (data, unpaired)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_reds_validation_clips_never_get_the_training_clips_of_the_same_number(tmp_path):
     save_pair(tmp_path / "train_sharp/000", tmp_path / "train_sharp_bicubic/X4/000")
     save_frames(tmp_path / "val_sharp/000", drifting(4, (48, 56)))
