@@ -6,6 +6,7 @@ Everything after the task goes to its script. With `--epochs 2`, the timing star
 epoch, which fills the caches.
 """
 
+import os
 import sys
 import time
 from contextlib import closing, suppress
@@ -52,6 +53,7 @@ def _time_loader(accelerator: Accelerator, cfg: Options, model: Any, samples: An
 def main(task: str = "", *flags: str) -> None:
     """Run the script up to its training loop, and time the loader in its place."""
     script = import_module(f"train_{check_task(task)}")
+    os.environ["VISIONLOOPS_KEEP_MEMORY"] = "0"  # a run on a GPU leaves the allocator as it is
     with TemporaryDirectory() as out, patch.object(script, "Run", _time_loader), suppress(_Timed):
         script.main(
             parse(script.PRESETS, ["--threads", "1", "--workers", "0", "--out", out, *flags])
