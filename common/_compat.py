@@ -477,9 +477,9 @@ MOVED = {
     "training.together:on_each": "training.distributed:run_on_all_ranks",
     "training.together:on_main": "training.distributed:run_on_main_rank",
     "training.transcript": "training.logs",
-    "training.transcript:note_error": "training.logs:append_traceback",
-    "training.transcript:start_transcript": "training.logs:start_logging",
-    "training.transcript:transcript_in": "training.logs:log_to_file",
+    "training.transcript:note_error": "common.logging:append_traceback",
+    "training.transcript:start_transcript": "common.logging:start_logging",
+    "training.transcript:transcript_in": "common.logging:log_to_file",
 }
 
 _PREFIX = __name__.removesuffix("common._compat")  # `visionloops.` once installed

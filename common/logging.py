@@ -1,4 +1,4 @@
-"""Console output: log messages and progress bars."""
+"""Log messages, on the console and in a run's `train.log`, and progress bars."""
 
 import logging
 import os
@@ -6,11 +6,16 @@ import re
 import shlex
 import shutil
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from logging.handlers import MemoryHandler
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+from common.errors import UserError
 
 T = TypeVar("T")
 
@@ -21,6 +26,7 @@ PREDICT = "visionloops predict" if __name__.startswith("visionloops.") else "pyt
 
 
 _warned: set[str] = set()
+_held = MemoryHandler(capacity=1)  # buffers messages until the run folder is known
 
 
 def warn_once(message: str, kind: str = "") -> None:
@@ -87,6 +93,48 @@ def print_messages(enabled: bool = True) -> None:
     log.handlers = [console if enabled else logging.NullHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def start_logging(main_process: bool) -> None:
+    """Print messages and Python's warnings, and buffer them for `train.log`."""
+    print_messages(main_process)
+    _held.buffer.clear()
+    if main_process:
+        log.addHandler(_held)
+        logging.captureWarnings(True)
+        logging.getLogger("py.warnings").handlers = list(log.handlers)
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """Append to `path` the buffered messages, all later ones, and any error that ends the block."""
+    file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(Formatter())
+    command = f"$ {shell_command(sys.argv)}"
+    file.handle(logging.makeLogRecord({"msg": command, "levelno": logging.INFO}))
+    _held.setTarget(file)
+    _held.flush()
+    try:
+        yield
+    except Exception as error:
+        trace = None if isinstance(error, UserError) else sys.exc_info()
+        file.handle(log.makeRecord(log.name, logging.ERROR, "", 0, str(error), (), trace))
+        raise
+    finally:
+        _held.setTarget(None)
+        with suppress(OSError):
+            file.close()
+
+
+def append_traceback(path: Path, process: int) -> None:
+    """Append the current exception to `train.log`, from a rank that does not otherwise log."""
+    with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"error in process {process}: {traceback.format_exc()}")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Stay silent: a full disk is reported by the next write that the run depends on."""
 
 
 def progress_bar(

@@ -1,18 +1,15 @@
-"""What a run logs: metrics, throughput, images and `train.log`, also to Accelerate's trackers."""
+"""A run's metrics and images: collected, printed, and written to its folder and its trackers."""
 
 import fnmatch
 import json
-import logging
 import math
 import os
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from logging.handlers import MemoryHandler
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,7 +22,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.files import atomic_write
-from common.logging import Formatter, counted, log, print_messages, shell_command
+from common.logging import counted, log
 from common.panels import ImageFrames, curves_plot, encode_image
 from common.sampling import upload
 from training.checkpoints import Progress
@@ -37,8 +34,6 @@ Metrics = Mapping[str, Tensor | float]
 """A step's metrics. Tensors are averaged over steps and ranks; a float's last value is logged."""
 
 _COMPUTE, _DATA, _REST = "in steps", "waiting for data", "logging, evaluating and saving"
-
-_held = MemoryHandler(capacity=1)  # buffers messages until the run folder is known
 
 
 def mean_metrics(micro_batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
@@ -374,45 +369,3 @@ class RunLogger:
         # TensorBoard raises its writer's error again, in the thread that logs.
         if not type(failure.thread).__module__.startswith("tensorboard"):
             self._thread_hook(failure)
-
-
-def start_logging(main_process: bool) -> None:
-    """Print messages and Python's warnings, and buffer them for `train.log`."""
-    print_messages(main_process)
-    _held.buffer.clear()
-    if main_process:
-        log.addHandler(_held)
-        logging.captureWarnings(True)
-        logging.getLogger("py.warnings").handlers = list(log.handlers)
-
-
-@contextmanager
-def log_to_file(path: Path) -> Iterator[None]:
-    """Append to `path` the buffered messages, all later ones, and any error that ends the block."""
-    file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
-    file.setFormatter(Formatter())
-    command = f"$ {shell_command(sys.argv)}"
-    file.handle(logging.makeLogRecord({"msg": command, "levelno": logging.INFO}))
-    _held.setTarget(file)
-    _held.flush()
-    try:
-        yield
-    except Exception as error:
-        trace = None if isinstance(error, UserError) else sys.exc_info()
-        file.handle(log.makeRecord(log.name, logging.ERROR, "", 0, str(error), (), trace))
-        raise
-    finally:
-        _held.setTarget(None)
-        with suppress(OSError):
-            file.close()
-
-
-def append_traceback(path: Path, process: int) -> None:
-    """Append the current exception to `train.log`, from a rank that does not otherwise log."""
-    with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(f"error in process {process}: {traceback.format_exc()}")
-
-
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """Stay silent: a full disk is reported by the next write that the run depends on."""

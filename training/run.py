@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from common.errors import FatalError, UserError
-from common.logging import counted, log, progress_bar
+from common.logging import append_traceback, counted, log, log_to_file, progress_bar
 from common.model_folder import Storable, checkpoint_folder
 from common.sampling import SeededDataset, seed_global_generators
 from training.checkpoints import Checkpointer
@@ -34,9 +34,7 @@ from training.logs import (
     MetricTracker,
     RunLogger,
     StepTimer,
-    append_traceback,
     check_trackers,
-    log_to_file,
 )
 from training.manifest import CodeSnapshot, calling_script
 from training.optim import NonFiniteGuard

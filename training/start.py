@@ -24,7 +24,7 @@ from common.allocator import keep_freed_memory
 from common.errors import UserError, reason
 from common.files import unused_path
 from common.flags import ReadingOptions, set_reading_options
-from common.logging import counted, log
+from common.logging import counted, log, start_logging
 from common.model_folder import PlainModel, Storable, checkpoint_folder, load_weights
 from common.private_apis import prepared_models, prepared_optimizers
 from common.sampling import SeededDataset, seed_global_generators
@@ -44,7 +44,6 @@ from training.distributed import (
     run_on_main_rank,
     run_while_others_wait,
 )
-from training.logs import start_logging
 from training.manifest import (
     CodeSnapshot,
     DataManifest,
